@@ -1,0 +1,3 @@
+rowstow_library(spec
+  SOURCES src/plan.cpp src/spec.cpp
+  PRIVATE ${ROWSTOW_JSON})

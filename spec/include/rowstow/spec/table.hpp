@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rowstow/spec/enums.hpp"
+
+namespace rowstow {
+
+struct Optimizer {
+  OptimizerType type = OptimizerType::kSgd;
+  double learning_rate = 0.01;
+  double epsilon = 1e-8;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double weight_decay = 0;
+  /// Row-wise Adagrad only; Adam's decay is always decoupled.
+  WeightDecayMode weight_decay_mode = WeightDecayMode::kL2;
+
+  bool operator==(const Optimizer&) const = default;
+};
+
+/// One input that looks a table up.
+struct Feature {
+  std::string name;
+  /// Mean ids per sample.
+  double pooling_factor = 1;
+  /// Samples per rank, where they differ from the training batch.
+  std::optional<std::int64_t> batch_size;
+
+  bool operator==(const Feature&) const = default;
+};
+
+struct MissPoint {
+  /// Cache size as a share of the table's rows.
+  double load_factor = 0;
+  /// Share of a batch's distinct rows that miss under LRU.
+  double miss_share = 0;
+
+  bool operator==(const MissPoint&) const = default;
+};
+
+/// How a table's ids are distributed: a Zipf exponent, or a miss curve.
+struct Access {
+  /// The k-th most frequent row is drawn in proportion to k^-zipf.
+  std::optional<double> zipf;
+  /// Distinct rows in one global batch.
+  double unique_lookups = 0;
+  std::vector<MissPoint> miss_curve;
+
+  // Where the curve was taken, if not at the spec's own figures. It is re-derived for those.
+  std::optional<std::int64_t> global_batch_size;
+  std::optional<std::int64_t> num_embeddings;
+  /// Summed over the table's features.
+  std::optional<double> pooling_factor;
+
+  bool operator==(const Access&) const = default;
+};
+
+/// What the planner may do with a table. An empty list allows everything.
+struct Constraints {
+  std::vector<ShardingType> sharding_types;
+  std::vector<ComputeKernel> compute_kernels;
+  /// Narrowest column shard.
+  std::optional<std::int64_t> min_partition;
+  std::optional<double> min_cache_load_factor;
+  std::optional<double> cache_load_factor;
+  std::vector<int> ranks;
+  /// Tables with the same non-empty label share one rank.
+  std::string colocate;
+
+  bool operator==(const Constraints&) const = default;
+};
+
+struct Table {
+  std::string name;
+  std::int64_t num_embeddings = 0;
+  std::int64_t embedding_dim = 0;
+  /// A table is known by its module and name together.
+  std::string module;
+  DataType data_type = DataType::kFp32;
+  std::optional<DataType> output_data_type;
+  Pooling pooling = Pooling::kSum;
+  bool weighted = false;
+  /// Mean ids per sample; unused if `features` is not empty.
+  double pooling_factor = 1;
+  /// The inputs of a shared table.
+  std::vector<Feature> features;
+  /// Sizes each feature's buffers for this many ids per sample, instead of by `id_headroom`.
+  std::optional<double> max_pooling_factor;
+  std::optional<Access> access;
+  /// Overrides the training optimizer.
+  std::optional<Optimizer> optimizer;
+  Constraints constraints;
+
+  bool operator==(const Table&) const = default;
+};
+
+/// "module.name", or the name alone.
+std::string qualified_name(const std::string& module, const std::string& name);
+inline std::string qualified_name(const Table& table) {
+  return qualified_name(table.module, table.name);
+}
+
+/// The listed features, or the one that is named after the table.
+std::vector<Feature> features_of(const Table& table);
+
+}  // namespace rowstow

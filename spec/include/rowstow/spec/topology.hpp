@@ -1,0 +1,83 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rowstow/spec/enums.hpp"
+#include "rowstow/spec/units.hpp"
+
+namespace rowstow {
+
+/// HBM kept for the dense model, the CUDA context and NCCL: `bytes` plus `share` of the device.
+struct Reserve {
+  Bytes bytes = 0;
+  double share = 0;
+
+  bool operator==(const Reserve&) const = default;
+};
+
+/// Achievable rates per device, in one direction.
+struct Bandwidths {
+  BytesPerSecond hbm = 0;
+  BytesPerSecond host_link = 0;
+  BytesPerSecond intra_host = 0;
+  BytesPerSecond inter_host = 0;
+  /// Host memory as a CPU rank sees it; the default is TorchRec's.
+  BytesPerSecond ddr = 51.0 * kGiB;
+
+  bool operator==(const Bandwidths&) const = default;
+};
+
+/// Figures in which some ranks differ from the rest.
+struct DeviceOverride {
+  std::vector<int> ranks;
+  std::optional<Bytes> hbm;
+  std::optional<Reserve> reserved_hbm;
+  std::optional<Bytes> ddr_per_rank;
+  /// A rate of 0 keeps the topology's.
+  Bandwidths bandwidth{.ddr = 0};
+
+  bool operator==(const DeviceOverride&) const = default;
+};
+
+/// Ranks are numbered host by host.
+struct Topology {
+  int world_size = 1;
+  int local_world_size = 1;
+  /// The preset that the figures came from, if any.
+  std::string hardware;
+  ComputeDevice compute_device = ComputeDevice::kCuda;
+  Bytes hbm = 0;
+  Reserve reserved_hbm{.share = 0.15};
+  /// Host memory is one pool per host or a fixed share per rank: set exactly one.
+  std::optional<Bytes> ddr_per_host;
+  std::optional<Bytes> ddr_per_rank;
+  Bandwidths bandwidth;
+  std::vector<DeviceOverride> devices;
+  std::optional<double> price_per_device_hour;
+
+  int host_count() const { return world_size / local_world_size; }
+  int host_of(int rank) const { return rank / local_world_size; }
+
+  bool operator==(const Topology&) const = default;
+};
+
+/// One rank's figures, with overrides applied.
+struct DeviceFigures {
+  Bytes hbm = 0;
+  Reserve reserved_hbm;
+  /// Absent where host memory is a pool.
+  std::optional<Bytes> ddr;
+  Bandwidths bandwidth;
+};
+
+DeviceFigures device_figures(const Topology& topology, int rank);
+
+/// A cluster of a hardware preset, given by name or file. Throws InputError.
+Topology make_topology(const std::string& hardware, int world_size);
+
+/// The names of the built-in presets.
+std::vector<std::string> preset_names();
+
+}  // namespace rowstow

@@ -1,0 +1,17 @@
+add_library(rowstow_test_support STATIC support/main.cpp)
+target_include_directories(rowstow_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(rowstow_test_support PUBLIC Catch2::Catch2 rowstow::spec fmt::fmt)
+rowstow_compile_options(rowstow_test_support)
+
+# One Catch2 program, test_<name>, run as one CTest test. It may include its layer's src/.
+function(rowstow_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES;INCLUDES;LABELS" ${ARGN})
+  rowstow_executable(test_${name} SOURCES ${ARG_SOURCES}
+                     LIBRARIES rowstow_test_support ${ARG_LIBRARIES})
+  target_include_directories(test_${name} PRIVATE ${ARG_INCLUDES})
+  target_compile_definitions(test_${name} PRIVATE CATCH_CONFIG_FAST_COMPILE)
+  add_test(NAME ${name} COMMAND test_${name})
+  # Tests find their files through the environment, so that objects do not depend on the checkout.
+  set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" TIMEOUT 900 ENVIRONMENT
+    "ROWSTOW_SOURCE_DIR=${PROJECT_SOURCE_DIR};ROWSTOW_COMMAND=${PROJECT_BINARY_DIR}/bin/rowstow")
+endfunction()
