@@ -1,3 +1,30 @@
+file(GLOB presets CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/configs/hardware/*.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${presets})
+foreach(preset IN LISTS presets)
+  cmake_path(GET preset STEM name)
+  file(READ ${preset} json)
+  string(APPEND PRESET_ENTRIES "\n{\"${name}\", R\"json(${json})json\"},")
+endforeach()
+configure_file(src/presets.cpp.in presets.cpp @ONLY)
+
 rowstow_library(spec
-  SOURCES src/plan.cpp src/spec.cpp
+  SOURCES
+    ${CMAKE_CURRENT_BINARY_DIR}/presets.cpp
+    src/files.cpp
+    src/json.cpp
+    src/json_node.cpp
+    src/placement_check.cpp
+    src/plan.cpp
+    src/plan_io.cpp
+    src/read_spec.cpp
+    src/read_tables.cpp
+    src/read_topology.cpp
+    src/settings.cpp
+    src/sharding_rules.cpp
+    src/spec.cpp
+    src/text.cpp
+    src/units.cpp
+    src/validate.cpp
+    src/validate_tables.cpp
+    src/write_spec.cpp
   PRIVATE ${ROWSTOW_JSON})

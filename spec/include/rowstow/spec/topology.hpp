@@ -9,7 +9,7 @@
 
 namespace rowstow {
 
-/// HBM kept for the dense model, the CUDA context and NCCL: `bytes` plus `share` of the device.
+/// HBM kept for the dense model, the CUDA context and NCCL: `bytes`, or a `share` of the device.
 struct Reserve {
   Bytes bytes = 0;
   double share = 0;

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json_fwd.hpp>
+
+#include "rowstow/spec/io.hpp"
+
+// Specs and plans as JSON values, for layers that embed them in their own documents.
+
+namespace rowstow::internal {
+
+inline constexpr int kFormatVersion = 1;
+inline constexpr Bytes kMaxSpecBytes = 64 * kMiB;
+inline constexpr Bytes kMaxPlanBytes = kGiB;
+
+nlohmann::ordered_json spec_document(const Spec& spec);
+nlohmann::ordered_json plan_document(const Plan& plan);
+
+}  // namespace rowstow::internal

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "rowstow/spec/spec.hpp"
+
+namespace rowstow::internal {
+
+/// TorchRec's kernels load four elements at a time.
+inline constexpr std::int64_t kTorchRecWidthStep = 4;
+
+/// Why the table cannot have this sharding type, whatever its `sharding_types` say.
+std::optional<std::string_view> rule_against(const Spec& spec, const Table& table,
+                                             ShardingType type);
+
+/// The sharding types that the table's constraints list, or else the cost model's default ones.
+std::vector<ShardingType> requested_types(const Spec& spec, const Table& table);
+
+/// The kernels that the table's constraints, the type and the device all allow.
+std::vector<ComputeKernel> allowed_kernels(const Spec& spec, const Table& table, ShardingType type);
+
+/// The narrowest column shard, at most the table's width.
+std::int64_t narrowest_width(const Spec& spec, const Table& table);
+
+}  // namespace rowstow::internal

@@ -1,0 +1,140 @@
+#include "rowstow/spec/internal/json_node.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "quantity.hpp"
+#include "rowstow/spec/internal/field_error.hpp"
+#include "rowstow/spec/internal/json.hpp"
+#include "rowstow/spec/internal/text.hpp"
+
+namespace rowstow::internal {
+
+void Node::fail(const std::string& rule, const std::string& hint) const {
+  if (path_.empty()) throw InputError("the document " + rule, hint);
+  constexpr std::size_t kLongest = 60;
+  std::string shown = dump_inline(*value_);
+  if (shown.size() > kLongest) {
+    std::size_t end = kLongest;
+    while ((shown[end] & 0xC0) == 0x80) --end;  // not inside a letter
+    shown = shown.substr(0, end) + "...";
+  }
+  throw FieldError(path_, shown, rule, hint);
+}
+
+std::string Node::path_of(std::string_view key) const {
+  return (path_.empty() ? "" : path_ + ".") + std::string(key);
+}
+
+bool Node::is_object() const { return value_->is_object(); }
+bool Node::is_text() const { return value_->is_string(); }
+
+std::optional<Node> Node::find(std::string_view key) const {
+  if (!is_object()) fail("must be an object, in { }");
+  for (const auto& [name, member] : value_->get_ref<const Json::object_t&>()) {
+    if (name == key && !member.is_null()) return Node(member, path_of(key));
+  }
+  return std::nullopt;
+}
+
+bool Node::is_null(std::string_view key) const {
+  return std::ranges::any_of(value_->get_ref<const Json::object_t&>(), [&](const auto& member) {
+    return member.second.is_null() && member.first == key;
+  });
+}
+
+Node Node::require(std::string_view key, const std::string& hint) const {
+  if (auto member = find(key)) return *std::move(member);
+  throw FieldError(path_of(key), "", "is required",
+                   hint.empty() ? fmt::format("add \"{}\"", key) : hint);
+}
+
+void Node::allow_only(const std::vector<std::string_view>& keys) const {
+  if (!is_object()) fail("must be an object, in { }");
+  for (const auto& [name, member] : value_->get_ref<const Json::object_t&>()) {
+    if (std::ranges::find(keys, name) != keys.end()) continue;
+    Node(member, path_of(name)).fail("unknown key", suggestion(name, keys));
+  }
+}
+
+void Node::allow_either(std::string_view first, std::string_view second) const {
+  if (const auto member = find(second); member && find(first)) {
+    member->fail("cannot be given together with " + path_of(first), "keep one of the two");
+  }
+}
+
+void Node::allow_version(int newest) const {
+  const auto version = find("version");
+  if (!version) return;
+  if (version->count() < 1) version->fail("versions start at 1");
+  if (version->count() > newest) {
+    version->fail(fmt::format("newer than this rowstow, which reads up to version {}", newest),
+                  "upgrade rowstow");
+  }
+}
+
+std::vector<Node> Node::elements() const {
+  if (!value_->is_array()) fail("must be a list, in [ ]");
+  std::vector<Node> nodes;
+  nodes.reserve(value_->size());
+  for (const Json& element : *value_) {
+    nodes.emplace_back(element, path_ + '[' + std::to_string(nodes.size()) + ']');
+  }
+  return nodes;
+}
+
+bool Node::boolean() const {
+  if (!value_->is_boolean()) fail("must be true or false");
+  return value_->get<bool>();
+}
+
+std::string Node::text() const {
+  if (!is_text()) fail("must be text, in quotes");
+  return value_->get<std::string>();
+}
+
+/// Applies a parser of units to the value's text, or to its number as written.
+template <class Parse>
+auto Node::parsed(Parse parse) const {
+  if (!is_text() && !value_->is_number()) fail("must be a number");
+  try {
+    return parse(is_text() ? text() : value_->dump());
+  } catch (const InputError& error) {
+    fail(error.what(), error.hint());
+  }
+}
+
+double Node::number() const {
+  if (value_->is_number()) return value_->get<double>();
+  return parsed([](const std::string& written) {
+    const Quantity quantity = split_quantity(written);
+    if (!quantity.unit.empty()) throw InputError("must be a plain number");
+    return quantity.number;
+  });
+}
+
+std::int64_t Node::count() const {
+  const bool exact = value_->is_number_integer() && std::abs(value_->get<double>()) < 0x1p62;
+  return exact ? value_->get<std::int64_t>() : parsed(parse_count);
+}
+
+int Node::small_count() const {
+  const std::int64_t value = count();
+  if (std::abs(value) > std::numeric_limits<int>::max()) fail("too large");
+  return static_cast<int>(value);
+}
+
+Bytes Node::bytes() const { return value_->is_number() ? count() : parsed(parse_bytes); }
+
+BytesPerSecond Node::rate() const { return parsed(parse_rate); }
+
+std::size_t Node::choice(std::span<const std::string_view> names) const {
+  const std::string written = text();
+  const auto found = std::ranges::find(names, lower_case(trimmed(written)));
+  if (found == names.end()) fail("unknown name", suggestion(written, names));
+  return static_cast<std::size_t>(found - names.begin());
+}
+
+}  // namespace rowstow::internal

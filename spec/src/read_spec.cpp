@@ -1,0 +1,160 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "readers.hpp"
+#include "rowstow/spec/internal/documents.hpp"
+#include "rowstow/spec/internal/field_error.hpp"
+#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/spec/internal/json.hpp"
+#include "rowstow/spec/internal/text.hpp"
+
+namespace rowstow {
+namespace internal {
+namespace {
+
+Training read_training(const Node& node) {
+  node.allow_only({"batch_size", "global_batch_size", "optimizer", "pipeline", "prefetch_depth",
+                   "lookahead", "comms", "id_headroom", "dense_ms", "reserved_hbm_per_sample"});
+  Training training;
+  node.read("batch_size", training.batch_size);
+  node.read("global_batch_size", training.global_batch_size);
+  const Node optimizer = node.require(
+      "optimizer", "add \"optimizer\": sgd, adagrad, rowwise_adagrad, adam, or none for inference");
+  if (optimizer.is_object()) optimizer.require("type");
+  training.optimizer = read_optimizer(optimizer, {});
+  node.read("pipeline", training.pipeline);
+  node.read("prefetch_depth", training.prefetch_depth);
+  node.read("lookahead", training.lookahead);
+  node.read("id_headroom", training.id_headroom);
+  node.read("dense_ms", training.dense_ms);
+  if (const auto reserve = node.find("reserved_hbm_per_sample")) {
+    training.reserved_hbm_per_sample = reserve->bytes();
+  }
+  if (const auto comms = node.find("comms")) {
+    comms->allow_only({"forward", "backward"});
+    training.comms =
+        Comms{comms->require("forward").as<DataType>(), comms->require("backward").as<DataType>()};
+  }
+  return training;
+}
+
+/// Whether the object has a member at a dotted path; a list index ends the path.
+bool has_path(const Node& object, std::string_view path) {
+  const std::size_t end = path.find_first_of(".[");
+  const auto member = object.find(path.substr(0, end));
+  if (!member || end == std::string_view::npos || path[end] == '[') return member.has_value();
+  return member->is_object() && has_path(*member, path.substr(end + 1));
+}
+
+/// Validates, and points at `defaults` where a table inherited the bad value.
+void validate_as_written(const Spec& spec, const Node& root) {
+  try {
+    validate(spec);
+  } catch (const FieldError& error) {
+    const auto defaults = root.find("defaults");
+    const std::size_t end = error.path.find("].");
+    if (!defaults || !error.path.starts_with("tables[") || end == std::string::npos) throw;
+    const std::size_t index = std::stoul(error.path.substr(error.path.find('[') + 1));
+    const std::string field = error.path.substr(end + 2);
+    if (has_path(root.require("tables").elements()[index], field) || !has_path(*defaults, field)) {
+      throw;
+    }
+    throw FieldError("defaults." + field, error.value, error.rule, error.hint());
+  }
+}
+
+/// Notes a table field's default if some table is left with it.
+void note_table_defaults(const Node& root, ReadContext& context) {
+  const auto defaults = root.find("defaults");
+  const std::vector<Node> tables = root.require("tables").elements();
+  const auto note = [&](std::string_view key, std::string_view alternative, const char* value) {
+    const auto lacks = [&](const Node& node) { return !node.find(key) && !node.find(alternative); };
+    if ((!defaults || lacks(*defaults)) && std::ranges::any_of(tables, lacks)) {
+      context.defaults_used.push_back(fmt::format("{} {}", key, value));
+    }
+  };
+  note("data_type", "", "fp32");
+  note("pooling", "", "sum");
+  note("pooling_factor", "features", "1");
+}
+
+void note_defaults(const Spec& spec, const Node& root, ReadContext& context) {
+  auto& used = context.defaults_used;
+  const Node training = root.require("training");
+  if (!root.find("cost_model")) used.emplace_back("cost_model native");
+  if (!spec.training.pipeline)
+    used.push_back(fmt::format("pipeline {}", name_of(pipeline_of(spec))));
+  if (spec.cost_model == CostModelKind::kNative) {
+    if (!training.find("prefetch_depth")) used.emplace_back("prefetch_depth 1");
+    if (!training.find("id_headroom")) used.emplace_back("id_headroom 1.5");
+    if (!training.find("dense_ms")) used.emplace_back("dense_ms 0");
+  } else if (std::ranges::any_of(spec.tables,
+                                 [](const Table& t) { return !t.constraints.min_partition; })) {
+    used.emplace_back("min_partition 128");
+  }
+  note_table_defaults(root, context);
+}
+
+}  // namespace
+
+Optimizer read_optimizer(const Node& node, Optimizer base) {
+  if (!node.is_object()) {
+    base.type = node.as<OptimizerType>();
+    return base;
+  }
+  node.allow_only(
+      {"type", "learning_rate", "epsilon", "beta1", "beta2", "weight_decay", "weight_decay_mode"});
+  node.read("type", base.type);
+  node.read("learning_rate", base.learning_rate);
+  node.read("epsilon", base.epsilon);
+  node.read("beta1", base.beta1);
+  node.read("beta2", base.beta2);
+  node.read("weight_decay", base.weight_decay);
+  node.read("weight_decay_mode", base.weight_decay_mode);
+  return base;
+}
+
+Spec read_spec(const Json& document, ReadContext& context) {
+  const Node root(document);
+  root.allow_version(kFormatVersion);
+  if (root.find("estimate") && !root.find("topology")) {
+    throw InputError("this is a plan, where a spec was expected", "give the spec first");
+  }
+  root.allow_only({"version", "description", "cost_model", "topology", "training", "defaults",
+                   "tables", "$schema"});
+  Spec spec;
+  root.read("cost_model", spec.cost_model);
+  spec.topology = read_topology(root.require("topology"), context);
+  spec.training = read_training(root.require("training"));
+  spec.tables = read_tables(root, spec.training.optimizer);
+  validate_as_written(spec, root);
+  note_defaults(spec, root, context);
+  return spec;
+}
+
+}  // namespace internal
+
+Spec parse_spec(std::string_view text, const SpecOptions& options,
+                const std::filesystem::path& source) {
+  const std::string name = internal::source_name(source);
+  const auto document = internal::naming_source(name, [&] { return internal::parse_json(text); });
+  internal::ReadContext context{.folder = source.parent_path()};
+  const std::string edits =
+      options.settings.empty() ? "" : " with " + internal::listed(options.settings);
+  Spec spec = internal::naming_source(
+      name + edits, [&] { return read_spec_with(document, options.settings, context); });
+  if (options.defaults_used != nullptr) *options.defaults_used = std::move(context.defaults_used);
+  return spec;
+}
+
+Spec load_spec(const std::filesystem::path& path, const SpecOptions& options) {
+  return parse_spec(internal::read_file(path, internal::kMaxSpecBytes), options, path);
+}
+
+Spec with_settings(const Spec& spec, const std::vector<std::string>& settings) {
+  internal::ReadContext context;
+  return read_spec_with(internal::spec_document(spec), settings, context);
+}
+
+}  // namespace rowstow

@@ -1,0 +1,124 @@
+#include <algorithm>
+
+#include "readers.hpp"
+
+namespace rowstow::internal {
+namespace {
+
+/// Allowed values as a set, so that their order in the file does not matter.
+template <class Value>
+void read_set(const Node& node, std::string_view key, std::vector<Value>& values) {
+  if (node.is_null(key)) values.clear();
+  const auto member = node.find(key);
+  if (!member) return;
+  values = member->is_text() ? std::vector{member->as<Value>()} : member->as<std::vector<Value>>();
+  if (values.empty()) member->fail("allows nothing", "leave the key out to allow everything");
+  std::ranges::sort(values);
+  values.erase(std::unique(values.begin(), values.end()), values.end());
+}
+
+void read_constraints(const Node& node, Constraints& constraints) {
+  node.allow_only({"sharding_types", "compute_kernels", "min_partition", "min_cache_load_factor",
+                   "cache_load_factor", "ranks", "colocate"});
+  read_set(node, "sharding_types", constraints.sharding_types);
+  read_set(node, "compute_kernels", constraints.compute_kernels);
+  read_set(node, "ranks", constraints.ranks);
+  node.read("min_partition", constraints.min_partition);
+  node.read("min_cache_load_factor", constraints.min_cache_load_factor);
+  node.read("cache_load_factor", constraints.cache_load_factor);
+  node.read("colocate", constraints.colocate);
+  if (node.is_null("colocate")) constraints.colocate.clear();
+}
+
+Access read_access(const Node& node) {
+  node.allow_only({"zipf", "unique_lookups", "miss_curve", "global_batch_size", "num_embeddings",
+                   "pooling_factor"});
+  Access access;
+  node.read("zipf", access.zipf);
+  node.read("global_batch_size", access.global_batch_size);
+  node.read("num_embeddings", access.num_embeddings);
+  node.read("pooling_factor", access.pooling_factor);
+  node.allow_either("zipf", "miss_curve");
+  node.allow_either("zipf", "unique_lookups");
+  if (access.zipf) return access;
+
+  const std::string hint = R"(give "zipf", or both "unique_lookups" and "miss_curve")";
+  access.unique_lookups = node.require("unique_lookups", hint).number();
+  for (const Node& point : node.require("miss_curve", hint).elements()) {
+    const auto pair = point.as<std::vector<double>>();
+    if (pair.size() != 2) point.fail("must be [load factor, miss share]");
+    access.miss_curve.push_back({pair[0], pair[1]});
+  }
+  return access;
+}
+
+std::vector<Feature> read_features(const Node& node) {
+  std::vector<Feature> features;
+  for (const Node& element : node.elements()) {
+    element.allow_only({"name", "pooling_factor", "batch_size"});
+    Feature& feature = features.emplace_back(Feature{.name = element.require("name").text()});
+    element.read("pooling_factor", feature.pooling_factor);
+    element.read("batch_size", feature.batch_size);
+  }
+  if (features.empty()) node.fail("must list at least one feature");
+  return features;
+}
+
+/// Lays the fields of `defaults` or of a table over `table`, key by key.
+void read_fields(const Node& node, const Optimizer& training_optimizer, Table& table) {
+  if (const auto pruning = node.find("pruning")) {
+    pruning->fail("unsupported: this version cannot prune tables", "remove \"pruning\"");
+  }
+  node.allow_only({"name", "module", "num_embeddings", "embedding_dim", "data_type",
+                   "output_data_type", "pooling", "weighted", "pooling_factor", "features",
+                   "max_pooling_factor", "access", "optimizer", "constraints"});
+  node.read("name", table.name);
+  node.read("module", table.module);
+  node.read("num_embeddings", table.num_embeddings);
+  node.read("embedding_dim", table.embedding_dim);
+  node.read("data_type", table.data_type);
+  node.read("output_data_type", table.output_data_type);
+  node.read("pooling", table.pooling);
+  node.read("weighted", table.weighted);
+  node.read("max_pooling_factor", table.max_pooling_factor);
+
+  node.allow_either("pooling_factor", "features");
+  node.read("pooling_factor", table.pooling_factor);
+  if (node.find("pooling_factor") || node.is_null("features")) table.features.clear();
+  if (const auto features = node.find("features")) {
+    table.features = read_features(*features);
+    table.pooling_factor = 1;
+  }
+
+  if (node.is_null("access")) table.access.reset();
+  if (const auto access = node.find("access")) table.access = read_access(*access);
+  if (node.is_null("optimizer")) table.optimizer.reset();
+  if (const auto optimizer = node.find("optimizer")) {
+    table.optimizer = read_optimizer(*optimizer, table.optimizer.value_or(training_optimizer));
+  }
+  if (node.is_null("constraints")) table.constraints = {};
+  if (const auto constraints = node.find("constraints")) {
+    read_constraints(*constraints, table.constraints);
+  }
+}
+
+}  // namespace
+
+std::vector<Table> read_tables(const Node& root, const Optimizer& training_optimizer) {
+  Table prototype;
+  const auto defaults = root.find("defaults");
+  if (defaults) {
+    if (const auto name = defaults->find("name")) name->fail("each table needs its own name");
+    read_fields(*defaults, training_optimizer, prototype);
+  }
+  std::vector<Table> tables;
+  for (const Node& node : root.require("tables").elements()) {
+    read_fields(node, training_optimizer, tables.emplace_back(prototype));
+    for (const char* key : {"name", "num_embeddings", "embedding_dim"}) {
+      if (!defaults || !defaults->find(key)) node.require(key);
+    }
+  }
+  return tables;
+}
+
+}  // namespace rowstow::internal

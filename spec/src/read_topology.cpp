@@ -1,0 +1,156 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "presets.hpp"
+#include "quantity.hpp"
+#include "readers.hpp"
+#include "rowstow/spec/internal/device_fields.hpp"
+#include "rowstow/spec/internal/documents.hpp"
+#include "rowstow/spec/internal/field_error.hpp"
+#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/spec/internal/json.hpp"
+#include "rowstow/spec/internal/text.hpp"
+
+namespace rowstow {
+namespace internal {
+namespace {
+
+constexpr int kDefaultLocalWorldSize = 8;
+
+/// The keys that describe one device, after `others`.
+std::vector<std::string_view> device_keys(std::vector<std::string_view> others) {
+  others.insert(others.end(), {"hbm", "reserved_hbm", "ddr_per_rank"});
+  for (const BandwidthField& field : kBandwidthFields) others.emplace_back(field.key);
+  return others;
+}
+
+/// The keys that a preset may set, after `others`.
+std::vector<std::string_view> hardware_keys(std::vector<std::string_view> others) {
+  others.insert(others.end(),
+                {"local_world_size", "compute_device", "ddr_per_host", "price_per_device_hour"});
+  return device_keys(std::move(others));
+}
+
+Reserve read_reserve(const Node& node) {
+  if (!node.is_text()) {
+    const double number = node.number();
+    return number > 0 && number < 1 ? Reserve{.share = number} : Reserve{.bytes = node.bytes()};
+  }
+  const std::string text = node.text();
+  if (!trimmed(text).ends_with('%')) return {.bytes = node.bytes()};
+  try {
+    const Quantity quantity = split_quantity(text);
+    if (quantity.unit != "%") throw InputError("not a percentage");
+    return {.share = quantity.number / 100};
+  } catch (const InputError& error) {
+    node.fail(error.what(), error.hint());
+  }
+}
+
+void read_bandwidths(const Node& node, Bandwidths& bandwidth) {
+  for (const auto& [key, rate] : kBandwidthFields) {
+    const auto member = node.find(key);
+    if (!member) continue;
+    bandwidth.*rate = member->rate();
+    if (bandwidth.*rate <= 0) member->fail("must be above 0");
+  }
+}
+
+/// Lays a preset's or a spec's figures over `topology`.
+void read_figures(const Node& node, Topology& topology) {
+  node.read("local_world_size", topology.local_world_size);
+  node.read("compute_device", topology.compute_device);
+  node.read("price_per_device_hour", topology.price_per_device_hour);
+  if (const auto hbm = node.find("hbm")) topology.hbm = hbm->bytes();
+  if (const auto reserve = node.find("reserved_hbm")) {
+    topology.reserved_hbm = read_reserve(*reserve);
+  }
+  node.allow_either("ddr_per_host", "ddr_per_rank");
+  if (const auto pool = node.find("ddr_per_host")) {
+    topology.ddr_per_host = pool->bytes();
+    topology.ddr_per_rank.reset();
+  }
+  if (const auto share = node.find("ddr_per_rank")) {
+    topology.ddr_per_rank = share->bytes();
+    topology.ddr_per_host.reset();
+  }
+  read_bandwidths(node, topology.bandwidth);
+}
+
+void read_preset(const Node& hardware, const std::filesystem::path& folder, Topology& topology) {
+  topology.hardware = hardware.text();
+  const auto presets = embedded_presets();
+  const auto built_in =
+      std::ranges::find(presets, lower_case(trimmed(topology.hardware)), &EmbeddedPreset::name);
+  const std::filesystem::path file = folder / topology.hardware;
+  std::error_code ignored;
+  if (built_in != presets.end()) {
+    topology.hardware = built_in->name;
+  } else if (!std::filesystem::is_regular_file(file, ignored)) {
+    hardware.fail("neither a preset nor a file", suggestion(topology.hardware, preset_names()));
+  }
+  const std::string text =
+      built_in != presets.end() ? std::string(built_in->json) : read_file(file, kMiB);
+  naming_source("preset " + topology.hardware, [&] {
+    const Json document = parse_json(text);
+    const Node root(document);
+    root.allow_version(kFormatVersion);
+    root.allow_only({"version", "description", "source", "topology"});
+    const Node figures = root.require("topology");
+    figures.allow_only(hardware_keys({}));
+    read_figures(figures, topology);
+  });
+}
+
+DeviceOverride read_device(const Node& node) {
+  node.allow_only(device_keys({"ranks"}));
+  DeviceOverride device{.ranks = node.require("ranks").as<std::vector<int>>()};
+  std::ranges::sort(device.ranks);
+  if (const auto hbm = node.find("hbm")) device.hbm = hbm->bytes();
+  if (const auto reserve = node.find("reserved_hbm")) device.reserved_hbm = read_reserve(*reserve);
+  if (const auto ddr = node.find("ddr_per_rank")) device.ddr_per_rank = ddr->bytes();
+  read_bandwidths(node, device.bandwidth);
+  return device;
+}
+
+}  // namespace
+
+Topology read_topology(const Node& node, ReadContext& context) {
+  node.allow_only(hardware_keys({"world_size", "hardware", "devices"}));
+  Topology topology{.world_size = node.require("world_size").small_count(),
+                    .local_world_size = kDefaultLocalWorldSize};
+  if (const auto hardware = node.find("hardware")) read_preset(*hardware, context.folder, topology);
+  read_figures(node, topology);
+  topology.local_world_size = std::min(topology.local_world_size, topology.world_size);
+  if (const auto devices = node.find("devices")) {
+    for (const Node& device : devices->elements()) topology.devices.push_back(read_device(device));
+  }
+
+  if (!node.find("local_world_size")) {
+    context.defaults_used.push_back(fmt::format("local_world_size {}", topology.local_world_size));
+  }
+  if (topology.compute_device == ComputeDevice::kCuda) {
+    if (topology.hbm == 0) node.require("hbm", R"(add "hbm", or name a preset in "hardware")");
+    if (!node.find("reserved_hbm") && topology.reserved_hbm == Topology{}.reserved_hbm) {
+      context.defaults_used.emplace_back("reserved_hbm 15%");
+    }
+  }
+  return topology;
+}
+
+}  // namespace internal
+
+Topology make_topology(const std::string& hardware, int world_size) {
+  const internal::Json document{{"hardware", hardware}, {"world_size", world_size}};
+  internal::ReadContext context;
+  return read_topology(internal::Node(document, "topology"), context);
+}
+
+std::vector<std::string> preset_names() {
+  std::vector<std::string> names;
+  for (const auto& preset : internal::embedded_presets()) names.emplace_back(preset.name);
+  return names;
+}
+
+}  // namespace rowstow

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "rowstow/spec/internal/json_node.hpp"
+#include "rowstow/spec/spec.hpp"
+
+namespace rowstow::internal {
+
+struct ReadContext {
+  /// Where files that the spec names are looked for.
+  std::filesystem::path folder;
+  std::vector<std::string> defaults_used;
+};
+
+/// Reads and validates. Errors have a path but no file name.
+Spec read_spec(const nlohmann::ordered_json& document, ReadContext& context);
+Topology read_topology(const Node& node, ReadContext& context);
+std::vector<Table> read_tables(const Node& root, const Optimizer& training_optimizer);
+/// A name, or an object; what it leaves out stays as in `base`.
+Optimizer read_optimizer(const Node& node, Optimizer base);
+
+/// Reads the document as the `PATH=VALUE` settings leave it.
+Spec read_spec_with(const nlohmann::ordered_json& document,
+                    const std::vector<std::string>& settings, ReadContext& context);
+
+}  // namespace rowstow::internal

@@ -1,0 +1,225 @@
+// `PATH=VALUE` edits. They change the document, not the Spec, so that the reader's rules and
+// defaults apply to the result.
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "quantity.hpp"
+#include "readers.hpp"
+#include "rowstow/spec/internal/device_fields.hpp"
+#include "rowstow/spec/internal/documents.hpp"
+#include "rowstow/spec/internal/field_error.hpp"
+#include "rowstow/spec/internal/json.hpp"
+#include "rowstow/spec/internal/text.hpp"
+
+namespace rowstow::internal {
+namespace {
+
+using Keys = std::vector<std::string>;
+
+struct Setting {
+  std::string path;
+  /// The pattern of `tables[...]`, if the path starts so.
+  std::optional<std::string> tables;
+  Keys keys;
+  Json value;
+  /// For a value such as `x2`.
+  std::optional<double> factor;
+};
+
+void read_value(std::string_view text, Setting& setting) {
+  setting.value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (setting.value.is_discarded()) setting.value = text;
+  if (!text.starts_with('x')) return;
+  const Json factor = Json::parse(text.substr(1), nullptr, /*allow_exceptions=*/false);
+  if (factor.is_number()) setting.factor = factor.get<double>();
+}
+
+Setting parse_setting(const std::string& text) {
+  const auto malformed = [&] {
+    return InputError(fmt::format("\"{}\" is not a setting", text),
+                      "write PATH=VALUE, as in topology.world_size=16 or "
+                      "'tables[user*].num_embeddings=x2'");
+  };
+  Setting setting;
+  std::size_t start = 0;
+  if (text.starts_with("tables[")) {
+    const std::size_t end = text.find("].");
+    if (end == std::string::npos) throw malformed();
+    setting.tables = text.substr(7, end - 7);
+    start = end + 2;
+  } else if (text.starts_with("tables.")) {
+    setting.tables = "*";
+    start = 7;
+  }
+  const std::size_t equals = text.find('=', start);
+  if (equals == std::string::npos || equals + 1 == text.size()) throw malformed();
+  setting.path = text.substr(0, equals);
+  while (start <= equals) {
+    const std::size_t end = std::min(text.find('.', start), equals);
+    setting.keys.emplace_back(trimmed(std::string_view(text).substr(start, end - start)));
+    if (setting.keys.back().empty() || setting.keys.size() > 8) throw malformed();
+    start = end + 1;
+  }
+  read_value(trimmed(std::string_view(text).substr(equals + 1)), setting);
+  return setting;
+}
+
+Json multiplied(const Json& value, const Setting& setting, double factor) {
+  if (value.is_number_float()) return value.get<double>() * factor;
+  if (value.is_number()) return std::round(value.get<double>() * factor);
+  const auto* text = value.get_ptr<const std::string*>();
+  if (text == nullptr || text->find_first_of("0123456789") != 0) {
+    throw FieldError(setting.path, "", "has no number to multiply", "give the value itself");
+  }
+  const Quantity quantity = split_quantity(*text);
+  return fmt::format("{} {}", quantity.number * factor, quantity.unit);
+}
+
+Json value_at(const Json& object, const Keys& keys) {
+  const Json* value = &object;
+  for (const std::string& key : keys) {
+    if (!value->is_object() || !value->contains(key)) return nullptr;
+    value = &(*value)[key];
+  }
+  return *value;
+}
+
+/// Sets a member, and drops the members that it is an alternative to.
+void assign(Json& object, const Keys& keys, Json value) {
+  Json* parent = &object;
+  for (std::size_t i = 0; i + 1 < keys.size(); ++i) {
+    if (!parent->is_object()) break;
+    parent = &(*parent)[keys[i]];
+    if (keys[i] == "optimizer" && parent->is_string()) *parent = Json{{"type", *parent}};
+    if (parent->is_null()) *parent = Json::object();
+  }
+  if (!parent->is_object()) {
+    throw FieldError(fmt::format("{}", fmt::join(keys, ".")), "", "is not a field of the spec");
+  }
+  const std::string& key = keys.back();
+  if (key == "zipf") parent->clear();
+  for (const auto& [one, other] : {std::pair{"batch_size", "global_batch_size"},
+                                   {"ddr_per_host", "ddr_per_rank"},
+                                   {"pooling_factor", "features"}}) {
+    if (key == one) parent->erase(other);
+    if (key == other) parent->erase(one);
+  }
+  if (key == "hardware") {
+    for (const char* figure : {"hbm", "devices", "price_per_device_hour", "compute_device"}) {
+      parent->erase(figure);
+    }
+    for (const BandwidthField& field : kBandwidthFields) parent->erase(field.key);
+  }
+  (*parent)[key] = std::move(value);
+}
+
+/// The spec with every figure that a setting can multiply, also those given another way.
+Json current_figures(const Spec& spec) {
+  Json figures = spec_document(spec);
+  const Topology& topology = spec.topology;
+  const int local = topology.local_world_size;
+  const Bytes pool = topology.ddr_per_host.value_or(topology.ddr_per_rank.value_or(0) * local);
+  figures["topology"]["ddr_per_host"] = pool;
+  figures["topology"]["ddr_per_rank"] = pool / local;
+  figures["training"]["batch_size"] = batch_per_rank(spec);
+  figures["training"]["global_batch_size"] = global_batch(spec);
+  return figures;
+}
+
+void apply_to(Json& object, const Json& current, const Setting& setting) {
+  // A shared table has one pooling factor for each feature.
+  if (setting.keys == Keys{"pooling_factor"} && current.contains("features")) {
+    Json features = current["features"];
+    for (Json& feature : features) apply_to(feature, Json(feature), setting);
+    return assign(object, {"features"}, features);
+  }
+  assign(object, setting.keys,
+         setting.factor ? multiplied(value_at(current, setting.keys), setting, *setting.factor)
+                        : setting.value);
+}
+
+void apply_to_tables(Json& document, const Json& current, const Setting& setting,
+                     const std::string& pattern) {
+  std::vector<std::string> names;
+  std::vector<std::size_t> chosen;
+  for (const Node& table : Node(current).require("tables").elements()) {
+    std::string module;
+    table.read("module", module);
+    const std::string name = table.require("name").text();
+    names.push_back(qualified_name(module, name));
+    if (matches_glob(pattern, name) || matches_glob(pattern, names.back())) {
+      chosen.push_back(names.size() - 1);
+    }
+  }
+  for (std::size_t i = 0; chosen.empty() && i < names.size(); ++i) {
+    if (pattern == std::to_string(i)) chosen.push_back(i);  // the path as errors print it
+  }
+  if (chosen.empty())
+    throw FieldError(setting.path, "", "matches no table", suggestion(pattern, names));
+  for (std::size_t i : chosen) apply_to(document["tables"][i], current["tables"][i], setting);
+}
+
+std::optional<Spec> read_if_valid(const Json& document, ReadContext context) {
+  try {
+    return read_spec(document, context);
+  } catch (const InputError&) {
+    return std::nullopt;  // a later setting may mend it
+  }
+}
+
+double total_pooling(const Table& table) {
+  double total = 0;
+  for (const Feature& feature : features_of(table)) total += feature.pooling_factor;
+  return total;
+}
+
+/// Records where each miss curve was taken, if the edits moved the spec away from there.
+void pin_miss_curves(const Spec& before, Spec& after) {
+  for (std::size_t i = 0; i < std::min(before.tables.size(), after.tables.size()); ++i) {
+    const Table& old_table = before.tables[i];
+    Table& table = after.tables[i];
+    if (!table.access || table.access->zipf || table.access != old_table.access) continue;
+    const auto pin = [](auto& pinned, auto old_value, auto value) {
+      if (!pinned && old_value != value) pinned = old_value;
+    };
+    pin(table.access->global_batch_size, global_batch(before), global_batch(after));
+    pin(table.access->num_embeddings, old_table.num_embeddings, table.num_embeddings);
+    pin(table.access->pooling_factor, total_pooling(old_table), total_pooling(table));
+  }
+}
+
+}  // namespace
+
+Spec read_spec_with(const Json& document, const std::vector<std::string>& settings,
+                    ReadContext& context) {
+  if (settings.empty()) return read_spec(document, context);
+  std::vector<Setting> parsed;
+  parsed.reserve(settings.size());
+  for (const std::string& text : settings) parsed.push_back(parse_setting(text));
+  // A new preset replaces the device's figures, so it goes before settings that adjust them.
+  std::ranges::stable_partition(parsed,
+                                [](const Setting& s) { return s.keys.back() == "hardware"; });
+
+  const std::optional<Spec> before = read_if_valid(document, context);
+  Json edited = document;
+  for (const Setting& setting : parsed) {
+    Json current;
+    if (setting.factor || setting.tables) {
+      const auto spec = &setting == parsed.data() ? before : read_if_valid(edited, context);
+      current = spec ? current_figures(*spec) : edited;
+    }
+    if (setting.tables) {
+      apply_to_tables(edited, current, setting, *setting.tables);
+    } else {
+      apply_to(edited, setting.keys[0] == "defaults" ? Json(edited) : current, setting);
+    }
+  }
+  Spec spec = read_spec(edited, context);
+  if (before) pin_miss_curves(*before, spec);
+  return spec;
+}
+
+}  // namespace rowstow::internal

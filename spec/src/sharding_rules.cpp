@@ -1,0 +1,69 @@
+#include "rowstow/spec/internal/sharding_rules.hpp"
+
+#include <algorithm>
+#include <set>
+
+namespace rowstow::internal {
+
+using enum ShardingType;
+
+std::optional<std::string_view> rule_against(const Spec& spec, const Table& table,
+                                             ShardingType type) {
+  const Topology& topology = spec.topology;
+  const bool torchrec = spec.cost_model == CostModelKind::kTorchRec;
+  const bool by_host = type == kTableRowWise || type == kGridShard;
+  const bool by_row = by_host || type == kRowWise;
+  if (torchrec && table.pooling == Pooling::kNone && (by_host || type == kTableColumnWise)) {
+    return "is not one that TorchRec has for sequence tables (pooling none)";
+  }
+  if (torchrec && by_row && topology.compute_device == ComputeDevice::kCpu) {
+    return "is not one that TorchRec has for compute_device cpu";
+  }
+  if (!table.constraints.colocate.empty() && topology.world_size > 1 &&
+      (by_row || type == kDataParallel)) {
+    return "spans ranks, but colocate keeps the table on one";
+  }
+  if (table.constraints.ranks.empty()) return std::nullopt;
+
+  const std::set<int> ranks(table.constraints.ranks.begin(), table.constraints.ranks.end());
+  const bool everywhere = type == kDataParallel || (torchrec && type == kRowWise);
+  if (everywhere && std::ssize(ranks) < topology.world_size) {
+    return "uses every rank, but constraints.ranks allows only some";
+  }
+  std::vector<int> allowed_on_host(topology.host_count());
+  for (int rank : ranks) ++allowed_on_host[topology.host_of(rank)];
+  if (by_host && std::ranges::max(allowed_on_host) < topology.local_world_size) {
+    return "needs a whole host, but constraints.ranks covers none";
+  }
+  return std::nullopt;
+}
+
+std::vector<ShardingType> requested_types(const Spec& spec, const Table& table) {
+  const auto& listed = table.constraints.sharding_types;
+  std::vector<ShardingType> types;
+  for (ShardingType type : all_values<ShardingType>()) {
+    const bool by_default = type != kGridShard || spec.cost_model == CostModelKind::kNative;
+    if (listed.empty() ? by_default : std::ranges::count(listed, type) > 0) types.push_back(type);
+  }
+  return types;
+}
+
+std::vector<ComputeKernel> allowed_kernels(const Spec& spec, const Table& table,
+                                           ShardingType type) {
+  using enum ComputeKernel;
+  std::vector<ComputeKernel> kernels{kFused, kFusedUvm, kFusedUvmCaching};
+  if (spec.topology.compute_device == ComputeDevice::kCpu) kernels = {kFused};
+  if (type == kDataParallel) kernels = {kDense};
+  const auto& listed = table.constraints.compute_kernels;
+  std::erase_if(kernels, [&](ComputeKernel kernel) {
+    return !listed.empty() && std::ranges::count(listed, kernel) == 0;
+  });
+  return kernels;
+}
+
+std::int64_t narrowest_width(const Spec& spec, const Table& table) {
+  const std::int64_t fallback = spec.cost_model == CostModelKind::kTorchRec ? 128 : 1;
+  return std::min(table.constraints.min_partition.value_or(fallback), table.embedding_dim);
+}
+
+}  // namespace rowstow::internal

@@ -1,0 +1,174 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rowstow/spec/internal/device_fields.hpp"
+#include "rowstow/spec/internal/documents.hpp"
+#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/spec/internal/json.hpp"
+
+namespace rowstow {
+namespace internal {
+namespace {
+
+/// With a unit where that loses nothing.
+Json bytes_value(Bytes bytes) {
+  if (bytes % kGiB == 0) return fmt::format("{} GiB", bytes / kGiB);
+  if (bytes % kMiB == 0) return fmt::format("{} MiB", bytes / kMiB);
+  return bytes;
+}
+
+Json rate_value(BytesPerSecond rate) {
+  return rate / 1e9 * 1e9 == rate ? fmt::format("{} GB/s", rate / 1e9)
+                                  : fmt::format("{} B/s", rate);
+}
+
+Json reserve_value(const Reserve& reserve) {
+  if (reserve.share == 0) return bytes_value(reserve.bytes);
+  const std::string percent = fmt::format("{:.10g}", reserve.share * 100);
+  return std::stod(percent) / 100 == reserve.share ? Json(percent + "%") : Json(reserve.share);
+}
+
+template <class Value>
+void put(Json& object, const char* key, const std::optional<Value>& value) {
+  if (value) object[key] = *value;
+}
+
+template <NamedEnum Enum>
+void put(Json& object, const char* key, const std::vector<Enum>& values) {
+  for (Enum value : values) object[key].push_back(name_of(value));
+}
+
+void put_bandwidths(Json& object, const Bandwidths& bandwidth, const Bandwidths& unset) {
+  for (const auto& [key, rate] : kBandwidthFields) {
+    if (bandwidth.*rate != unset.*rate) object[key] = rate_value(bandwidth.*rate);
+  }
+}
+
+Json topology_value(const Topology& topology) {
+  Json value{{"world_size", topology.world_size}, {"local_world_size", topology.local_world_size}};
+  // A preset's file may be out of reach of the saved spec, and its figures are all written here.
+  if (std::ranges::count(preset_names(), topology.hardware) > 0) {
+    value["hardware"] = topology.hardware;
+  }
+  value["compute_device"] = name_of(topology.compute_device);
+  value["hbm"] = bytes_value(topology.hbm);
+  value["reserved_hbm"] = reserve_value(topology.reserved_hbm);
+  if (topology.ddr_per_host) value["ddr_per_host"] = bytes_value(*topology.ddr_per_host);
+  if (topology.ddr_per_rank) value["ddr_per_rank"] = bytes_value(*topology.ddr_per_rank);
+  put_bandwidths(value, topology.bandwidth, {});
+  put(value, "price_per_device_hour", topology.price_per_device_hour);
+  for (const DeviceOverride& device : topology.devices) {
+    Json entry{{"ranks", device.ranks}};
+    if (device.hbm) entry["hbm"] = bytes_value(*device.hbm);
+    if (device.reserved_hbm) entry["reserved_hbm"] = reserve_value(*device.reserved_hbm);
+    if (device.ddr_per_rank) entry["ddr_per_rank"] = bytes_value(*device.ddr_per_rank);
+    put_bandwidths(entry, device.bandwidth, {.ddr = 0});
+    value["devices"].push_back(entry);
+  }
+  return value;
+}
+
+/// The name alone if all else is as in `base`.
+Json optimizer_value(const Optimizer& optimizer, Optimizer base) {
+  base.type = optimizer.type;
+  if (optimizer == base) return name_of(optimizer.type);
+  return {{"type", name_of(optimizer.type)},
+          {"learning_rate", optimizer.learning_rate},
+          {"epsilon", optimizer.epsilon},
+          {"beta1", optimizer.beta1},
+          {"beta2", optimizer.beta2},
+          {"weight_decay", optimizer.weight_decay},
+          {"weight_decay_mode", name_of(optimizer.weight_decay_mode)}};
+}
+
+Json training_value(const Training& training) {
+  Json value = Json::object();
+  put(value, "batch_size", training.batch_size);
+  put(value, "global_batch_size", training.global_batch_size);
+  value["optimizer"] = optimizer_value(training.optimizer, {});
+  if (training.pipeline) value["pipeline"] = name_of(*training.pipeline);
+  value["prefetch_depth"] = training.prefetch_depth;
+  put(value, "lookahead", training.lookahead);
+  if (training.comms) {
+    value["comms"] = {{"forward", name_of(training.comms->forward)},
+                      {"backward", name_of(training.comms->backward)}};
+  }
+  value["id_headroom"] = training.id_headroom;
+  value["dense_ms"] = training.dense_ms;
+  value["reserved_hbm_per_sample"] = training.reserved_hbm_per_sample;
+  return value;
+}
+
+Json access_value(const Access& access) {
+  if (access.zipf) return {{"zipf", *access.zipf}};
+  Json value{{"unique_lookups", access.unique_lookups}};
+  for (const MissPoint& point : access.miss_curve) {
+    value["miss_curve"].push_back({point.load_factor, point.miss_share});
+  }
+  put(value, "global_batch_size", access.global_batch_size);
+  put(value, "num_embeddings", access.num_embeddings);
+  put(value, "pooling_factor", access.pooling_factor);
+  return value;
+}
+
+Json constraints_value(const Constraints& constraints) {
+  Json value = Json::object();
+  put(value, "sharding_types", constraints.sharding_types);
+  put(value, "compute_kernels", constraints.compute_kernels);
+  put(value, "min_partition", constraints.min_partition);
+  put(value, "min_cache_load_factor", constraints.min_cache_load_factor);
+  put(value, "cache_load_factor", constraints.cache_load_factor);
+  if (!constraints.ranks.empty()) value["ranks"] = constraints.ranks;
+  if (!constraints.colocate.empty()) value["colocate"] = constraints.colocate;
+  return value;
+}
+
+Json table_value(const Table& table, const Optimizer& training_optimizer) {
+  Json value{{"name", table.name}};
+  if (!table.module.empty()) value["module"] = table.module;
+  value["num_embeddings"] = table.num_embeddings;
+  value["embedding_dim"] = table.embedding_dim;
+  value["data_type"] = name_of(table.data_type);
+  if (table.output_data_type) value["output_data_type"] = name_of(*table.output_data_type);
+  value["pooling"] = name_of(table.pooling);
+  if (table.weighted) value["weighted"] = true;
+  if (table.features.empty()) value["pooling_factor"] = table.pooling_factor;
+  for (const Feature& feature : table.features) {
+    Json entry{{"name", feature.name}, {"pooling_factor", feature.pooling_factor}};
+    put(entry, "batch_size", feature.batch_size);
+    value["features"].push_back(entry);
+  }
+  put(value, "max_pooling_factor", table.max_pooling_factor);
+  if (table.optimizer) value["optimizer"] = optimizer_value(*table.optimizer, training_optimizer);
+  if (table.access) value["access"] = access_value(*table.access);
+  if (table.constraints != Constraints{}) {
+    value["constraints"] = constraints_value(table.constraints);
+  }
+  return value;
+}
+
+}  // namespace
+
+Json spec_document(const Spec& spec) {
+  Json document{{"version", kFormatVersion},
+                {"cost_model", name_of(spec.cost_model)},
+                {"topology", topology_value(spec.topology)},
+                {"training", training_value(spec.training)}};
+  Json& tables = document["tables"] = Json::array();
+  for (const Table& table : spec.tables)
+    tables.push_back(table_value(table, spec.training.optimizer));
+  return document;
+}
+
+}  // namespace internal
+
+std::string to_json(const Spec& spec) {
+  return internal::dump_by_line(internal::spec_document(spec));
+}
+
+void save_spec(const Spec& spec, const std::filesystem::path& path) {
+  internal::write_file(path, to_json(spec));
+}
+
+}  // namespace rowstow
