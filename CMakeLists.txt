@@ -21,6 +21,9 @@ include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(spec)
+add_subdirectory(cli)
+
+include(cmake/Install.cmake)
 
 if(ROWSTOW_BUILD_TESTS)
   enable_testing()

@@ -1,4 +1,4 @@
-add_library(rowstow_test_support STATIC support/main.cpp)
+add_library(rowstow_test_support STATIC support/files.cpp support/main.cpp)
 target_include_directories(rowstow_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(rowstow_test_support PUBLIC Catch2::Catch2 rowstow::spec fmt::fmt)
 rowstow_compile_options(rowstow_test_support)

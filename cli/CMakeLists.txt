@@ -1,0 +1,14 @@
+rowstow_executable(rowstow
+  SOURCES
+    src/commands.cpp
+    src/console.cpp
+    src/failure.cpp
+    src/main.cpp
+    src/text_table.cpp
+  LIBRARIES
+    rowstow::spec
+    CLI11::CLI11
+    nlohmann_json::nlohmann_json)
+set_source_files_properties(src/main.cpp PROPERTIES
+  COMPILE_DEFINITIONS ROWSTOW_VERSION="${PROJECT_VERSION}")
+install(TARGETS rowstow)

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "command.hpp"
+#include "rowstow/spec/io.hpp"
+
+namespace rowstow::cli {
+
+/// The SPEC argument and its --set options, as every command that reads a spec takes them.
+struct SpecArguments {
+  std::string path;
+  std::vector<std::string> settings;
+  /// Filled by `load`.
+  std::vector<std::string> defaults_used;
+
+  Argument file() {
+    return {.names = "SPEC",
+            .help = "The spec, a JSON file; - for stdin",
+            .target = &path,
+            .required = true};
+  }
+  Argument set() {
+    return {"--set",
+            "Change a field of the spec: topology.world_size=16, "
+            "'tables[user*].num_embeddings=x2'",
+            &settings, "PATH=VALUE"};
+  }
+  Spec load() { return load_spec(path, {settings, &defaults_used}); }
+};
+
+}  // namespace rowstow::cli
