@@ -13,6 +13,7 @@ rowstow_library(spec
     src/files.cpp
     src/json.cpp
     src/json_node.cpp
+    src/layout.cpp
     src/placement_check.cpp
     src/plan.cpp
     src/plan_io.cpp

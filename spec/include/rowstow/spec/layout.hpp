@@ -1,0 +1,185 @@
+#pragma once
+
+// How many bytes the runtime takes. Its allocator and the `native` cost model both ask here.
+//
+//   bytes(rank) = Layout::fixed_bytes()
+//               + the sum over all tables of TableLayout::every_rank_bytes(split)
+//               + the sum over the rank's shards of TableLayout::shard_bytes(split, size, factor)
+//
+// exactly: no term depends on where other shards lie.
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "rowstow/spec/plan.hpp"
+#include "rowstow/spec/spec.hpp"
+
+namespace rowstow {
+
+/// Lines in one set of a cache.
+inline constexpr int kCacheWays = 32;
+/// A row's gradients are added in groups of this many, and then the groups, in order.
+inline constexpr int kGradientGroup = 64;
+/// The pinned buffer through which rows are read, written, saved and loaded.
+inline constexpr Bytes kRowStagingBytes = kMiB;
+/// What one rank contributes to one round of a small all-gather.
+inline constexpr Bytes kGatherChunkBytes = 4 * kKiB;
+
+/// What an array of this size takes, with its guard and alignment.
+constexpr Bytes padded_bytes(Bytes bytes) { return bytes == 0 ? 0 : (bytes + 32 + 255) & ~255; }
+/// A bound on the workspace that CUB needs to sort or scan this many items.
+constexpr Bytes sort_workspace_bytes(std::int64_t items) { return 128 * kKiB + 2 * items; }
+
+/// The bytes in one tier of memory.
+struct TierBytes {
+  Bytes weights = 0;
+  Bytes optimizer_state = 0;
+  /// Cached weights and their optimizer state.
+  Bytes cache_lines = 0;
+  Bytes cache_metadata = 0;
+  /// What each batch in flight keeps.
+  Bytes pipeline = 0;
+  Bytes exchange = 0;
+  Bytes workspace = 0;
+
+  constexpr Bytes total() const {
+    return weights + optimizer_state + cache_lines + cache_metadata + pipeline + exchange +
+           workspace;
+  }
+  constexpr TierBytes& operator+=(const TierBytes& other) {
+    weights += other.weights;
+    optimizer_state += other.optimizer_state;
+    cache_lines += other.cache_lines;
+    cache_metadata += other.cache_metadata;
+    pipeline += other.pipeline;
+    exchange += other.exchange;
+    workspace += other.workspace;
+    return *this;
+  }
+  bool operator==(const TierBytes&) const = default;
+};
+
+/// On a CPU topology everything is in `host`.
+struct MemoryBytes {
+  TierBytes hbm;
+  TierBytes host;
+
+  constexpr MemoryBytes& operator+=(const MemoryBytes& other) {
+    hbm += other.hbm;
+    host += other.host;
+    return *this;
+  }
+  friend constexpr MemoryBytes operator+(MemoryBytes a, const MemoryBytes& b) { return a += b; }
+  bool operator==(const MemoryBytes&) const = default;
+};
+
+/// How a table is cut, without saying which ranks hold the pieces.
+struct Split {
+  ShardingType sharding_type = ShardingType::kTableWise;
+  ComputeKernel compute_kernel = ComputeKernel::kFused;
+  /// Empty row blocks count. Both are 1 for replicas.
+  int row_parts = 1;
+  int column_parts = 1;
+  RowOrder row_order = RowOrder::kIdentity;
+
+  bool operator==(const Split&) const = default;
+};
+
+Split split_of(const TablePlan& table);
+
+/// How far the training step is unrolled.
+struct PipelineShape {
+  /// How many batches early rows are fetched; 0 unless the pipeline is `prefetch`.
+  int depth = 0;
+  /// How many batches early ids are de-duplicated.
+  int lookahead = 0;
+  /// Batches handed over and not finished. Several ranks need one more, to agree on sizes.
+  int window = 1;
+  /// Sets of buffers: one more than the window, so that the host can run a step ahead.
+  int slots = 2;
+};
+
+PipelineShape pipeline_shape(const Spec& spec);
+
+/// Lines in the cache of a shard: its share of the rows, rounded up to whole sets.
+std::int64_t cache_slots(std::int64_t shard_rows, double load_factor);
+
+/// fp32 values of optimizer state for a row of this many columns.
+constexpr std::int64_t state_floats(OptimizerType optimizer, std::int64_t columns) {
+  switch (optimizer) {
+    case OptimizerType::kAdagrad: return columns;
+    case OptimizerType::kRowwiseAdagrad: return 1;
+    case OptimizerType::kAdam: return 2 * columns;
+    default: return 0;
+  }
+}
+
+/// One table's constants. Its functions do not allocate.
+class TableLayout {
+ public:
+  /// What each rank takes for the table, whether or not it holds a shard.
+  MemoryBytes every_rank_bytes(const Split& split) const;
+  /// What a shard adds to its rank: nothing if it has no rows, and never less for a larger load
+  /// factor, which only `kFusedUvmCaching` uses.
+  MemoryBytes shard_bytes(const Split& split, Extent size, double load_factor = 0) const;
+
+  /// Bags in one rank's batch, over all features.
+  std::int64_t bags() const { return bags_; }
+  /// The most ids that one rank's batch may hold.
+  std::int64_t id_capacity() const { return id_capacity_; }
+  /// The share of the table's ids that the busiest block of this many rows is expected to get.
+  /// Under the identity order the most frequent rows are taken to be neighbours.
+  double busiest_share(const Split& split, std::int64_t shard_rows) const;
+  /// The most ids that a shard may get in one step, from all ranks.
+  std::int64_t shard_id_capacity(const Split& split, std::int64_t shard_rows) const;
+  /// One row of a shard with its optimizer state: what a miss or a write-back moves.
+  Bytes line_bytes(std::int64_t columns) const {
+    return columns * element_bytes_ + 4 * state_floats(optimizer_, columns);
+  }
+  /// Whether lookups write the caller's output directly, so that nothing is exchanged.
+  bool is_direct(const Split& split) const;
+  /// Whether row shards on one host add their sums before these cross the network.
+  bool reduces_in_host(const Split& split) const;
+  /// The caller's own output for the table, which is in none of the sums; its gradient is as large.
+  Bytes output_bytes() const { return (sequence_ ? id_capacity_ : bags_) * dim_ * output_bytes_; }
+
+ private:
+  friend class Layout;
+  TableLayout(const Spec& spec, const Table& table, bool any_weighted);
+
+  /// The share of lookups that go to the `rows` most frequent rows.
+  double top_share(double rows) const;
+
+  std::int64_t rows_, dim_, features_, bags_ = 0, id_capacity_ = 0;
+  int element_bytes_, output_bytes_, wire_bytes_;
+  /// Per id: 4 if any table of the spec is weighted, since weights then travel beside all ids.
+  int id_weight_bytes_;
+  int world_size_, local_world_size_, slots_;
+  OptimizerType optimizer_;
+  bool sequence_, weighted_, worst_case_, on_cpu_;
+  /// The Zipf law that `access` states or is closest to, its sum over all rows, and the share of
+  /// its few hottest rows.
+  double exponent_ = 0, harmonic_ = 1, hot_share_ = 0;
+};
+
+/// The layout of a valid spec. It keeps no reference to the spec.
+class Layout {
+ public:
+  explicit Layout(const Spec& spec);
+
+  /// What each rank takes whatever the tables.
+  const MemoryBytes& fixed_bytes() const { return fixed_; }
+  /// By index into `spec.tables`.
+  const TableLayout& table(std::size_t index) const { return tables_[index]; }
+
+ private:
+  MemoryBytes fixed_;
+  std::vector<TableLayout> tables_;
+};
+
+/// The whole sum for each rank, under a plan without placement faults.
+std::vector<MemoryBytes> plan_bytes(const Spec& spec, const Plan& plan);
+MemoryBytes rank_bytes(const Spec& spec, const Plan& plan, int rank);
+
+}  // namespace rowstow

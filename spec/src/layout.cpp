@@ -1,0 +1,298 @@
+#include "rowstow/spec/layout.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "rowstow/spec/error.hpp"
+
+namespace rowstow {
+namespace {
+
+// Sizes of the runtime's records. It checks every array that it carves against these sums.
+constexpr Bytes kId = 8, kOffset = 4, kCallerOffset = 8, kFloat = 4;
+/// Per id and batch: its use, the address of its row, its sorted position and its run.
+constexpr Bytes kLookupRecords = 16 + 8 + 4 + 16;
+/// Per cached id and batch: the run's line, the id's run and a late fill.
+constexpr Bytes kCachedRecords = 8 + 4 + 4;
+/// Per id, once: two buffers of keys and of positions, and CUB's share.
+constexpr Bytes kSortRecords = 2 * (8 + 4) + sort_workspace_bytes(1) - sort_workspace_bytes(0);
+/// Per cached id, once: the list of a set's misses, and a move.
+constexpr Bytes kMissRecords = 4 + 16;
+constexpr Bytes kTrail = 8, kTag = 8, kLineUse = 8, kSet = 16, kTally = 64, kFault = 32;
+constexpr Bytes kTableView = 128, kFeatureView = 16, kPieceView = 48, kShardView = 320,
+                kSegmentView = 48, kMergeView = 56, kMergeInput = 16;
+/// Aligns one matrix of a message.
+constexpr Bytes kMatrixPadding = 32;
+/// Guard and alignment of an array that all tables share.
+constexpr Bytes kArrayPadding = 512;
+/// What a skipped id reads: the widest row, all zeros.
+constexpr Bytes kZeroRow = 4096 * kFloat;
+
+/// How many of the hottest rows may be expected to fall into one scrambled block.
+constexpr double kHotRows = 3;
+
+/// Sum of k^-exponent for k in [1, rows], by the midpoint rule after the first term.
+double harmonic(double rows, double exponent) {
+  const double power = 1 - exponent;
+  const double span = std::log((rows + 0.5) / 1.5);
+  if (std::abs(power) < 1e-9) return 1 + span;
+  return 1 + std::pow(1.5, power) * std::expm1(power * span) / power;
+}
+
+/// The Zipf exponent under which `ids` draws hit about `distinct` rows. Rows that are expected at
+/// least once count as one each, and the rest by their expectation.
+double exponent_for(double rows, double ids, double distinct) {
+  double low = 0;
+  double high = 4;
+  for (int turn = 0; turn < 16; ++turn) {
+    const double exponent = (low + high) / 2;
+    const double sum = harmonic(rows, exponent);
+    const double certain = std::clamp(std::pow(ids / sum, 1 / exponent), 1.0, rows);
+    const double expected = certain + ids * (1 - harmonic(certain, exponent) / sum);
+    (expected > distinct ? low : high) = exponent;
+  }
+  return low;
+}
+
+std::int64_t whole(double count) { return static_cast<std::int64_t>(std::ceil(count - 1e-9)); }
+
+MemoryBytes in_tiers(MemoryBytes bytes, bool on_cpu) {
+  if (on_cpu) bytes.host += std::exchange(bytes.hbm, {});
+  return bytes;
+}
+
+}  // namespace
+
+Split split_of(const TablePlan& table) {
+  Split split{table.sharding_type, table.compute_kernel, 1, 1, table.row_order};
+  if (table.sharding_type == ShardingType::kDataParallel || table.shards.empty()) return split;
+  std::set<std::int64_t> columns;
+  for (const Shard& shard : table.shards) columns.insert(shard.offset.columns);
+  split.column_parts = static_cast<int>(columns.size());
+  split.row_parts = static_cast<int>((table.shards.size() + columns.size() - 1) / columns.size());
+  return split;
+}
+
+PipelineShape pipeline_shape(const Spec& spec) {
+  const Pipeline pipeline = pipeline_of(spec);
+  if (pipeline == Pipeline::kNone) return {};
+  PipelineShape shape;
+  shape.depth = pipeline == Pipeline::kPrefetch ? spec.training.prefetch_depth : 0;
+  shape.lookahead = std::max({spec.training.lookahead.value_or(0), shape.depth, 1});
+  shape.window = shape.lookahead + (spec.topology.world_size > 1 ? 2 : 1);
+  shape.slots = shape.window + 1;
+  return shape;
+}
+
+std::int64_t cache_slots(std::int64_t shard_rows, double load_factor) {
+  if (shard_rows == 0) return 0;
+  const std::int64_t sets = whole(load_factor * static_cast<double>(shard_rows) / kCacheWays);
+  return std::max<std::int64_t>(sets, 1) * kCacheWays;
+}
+
+TableLayout::TableLayout(const Spec& spec, const Table& table, bool any_weighted)
+    : rows_(table.num_embeddings),
+      dim_(table.embedding_dim),
+      features_(std::max<std::int64_t>(std::ssize(table.features), 1)),
+      element_bytes_(size_of(table.data_type)),
+      output_bytes_(size_of(output_type_of(spec, table))),
+      wire_bytes_(output_bytes_),
+      id_weight_bytes_(any_weighted ? kFloat : 0),
+      world_size_(spec.topology.world_size),
+      local_world_size_(spec.topology.local_world_size),
+      slots_(pipeline_shape(spec).slots),
+      optimizer_(optimizer_of(spec, table).type),
+      sequence_(table.pooling == Pooling::kNone),
+      weighted_(table.weighted),
+      worst_case_(table.max_pooling_factor.has_value()),
+      on_cpu_(spec.topology.compute_device == ComputeDevice::kCpu) {
+  if (const auto& comms = spec.training.comms) {
+    wire_bytes_ = std::max(size_of(comms->forward), size_of(comms->backward));
+  }
+  const std::int64_t batch = batch_per_rank(spec);
+  if (table.features.empty()) bags_ = batch;
+  for (const Feature& feature : table.features) bags_ += feature.batch_size.value_or(batch);
+  const double ids = ids_per_rank(spec, table);
+  id_capacity_ = whole(worst_case_ ? *table.max_pooling_factor * static_cast<double>(bags_)
+                                   : spec.training.id_headroom * ids);
+
+  if (const auto& access = table.access; access && access->zipf) {
+    exponent_ = *access->zipf;
+  } else if (access) {
+    const auto samples = access->global_batch_size.value_or(global_batch(spec));
+    const double factor = access->pooling_factor.value_or(ids / static_cast<double>(batch));
+    exponent_ = exponent_for(static_cast<double>(access->num_embeddings.value_or(rows_)),
+                             factor * static_cast<double>(samples), access->unique_lookups);
+  }
+  harmonic_ = harmonic(static_cast<double>(rows_), exponent_);
+  hot_share_ = exponent_ > 0 ? top_share(kHotRows) : 0;
+}
+
+double TableLayout::top_share(double rows) const { return harmonic(rows, exponent_) / harmonic_; }
+
+bool TableLayout::is_direct(const Split& split) const {
+  return split.sharding_type == ShardingType::kDataParallel ||
+         (world_size_ == 1 && split.row_parts == 1 && split.column_parts == 1);
+}
+
+bool TableLayout::reduces_in_host(const Split& split) const {
+  return !sequence_ && split.row_parts > 1 && local_world_size_ > 1 &&
+         local_world_size_ < world_size_;
+}
+
+double TableLayout::busiest_share(const Split& split, std::int64_t shard_rows) const {
+  if (shard_rows >= rows_) return 1;
+  if (shard_rows == 0) return 0;
+  const auto rows = static_cast<double>(shard_rows);
+  const double even = rows / static_cast<double>(rows_);
+  if (exponent_ == 0) return even;
+  if (split.row_order == RowOrder::kIdentity) return std::min(top_share(rows), 1.0);
+  return std::min(hot_share_ + (1 - hot_share_) * even, 1.0);
+}
+
+std::int64_t TableLayout::shard_id_capacity(const Split& split, std::int64_t shard_rows) const {
+  if (shard_rows == 0) return 0;
+  if (world_size_ == 1 || split.sharding_type == ShardingType::kDataParallel) return id_capacity_;
+  const std::int64_t all = id_capacity_ * world_size_;
+  if (worst_case_ || shard_rows >= rows_) return all;
+  // A block's count is binomial, so a small one needs more than the headroom: six deviations.
+  const double expected = busiest_share(split, shard_rows) * static_cast<double>(all);
+  return std::min(all, whole(expected + 6 * std::sqrt(expected)) + 16);
+}
+
+MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
+  const Bytes columns = split.column_parts;
+  const Bytes pieces = split.row_parts * columns;
+  const bool direct = is_direct(split);
+  MemoryBytes bytes;
+
+  const Bytes input =
+      id_capacity_ * (kId + id_weight_bytes_) + bags_ * kCallerOffset + features_ * kOffset;
+  const Bytes trail = weighted_ || (sequence_ && !direct) ? id_capacity_ * kTrail : 0;
+  bytes.host.pipeline = slots_ * (input + pieces * kOffset);
+  bytes.hbm.pipeline = slots_ * (input + trail + bags_ * kOffset + pieces * 3 * kOffset);
+
+  // Each id goes once to every column block, and its weight's gradient comes back.
+  bytes.hbm.exchange = columns * id_capacity_ * (kId + 2 * id_weight_bytes_) +
+                       pieces * bags_ * kOffset * (world_size_ > 1 ? 2 : 1);
+  bytes.hbm.workspace = kTableView + features_ * kFeatureView + pieces * (kPieceView + kId) +
+                        sort_workspace_bytes(pieces * bags_) - sort_workspace_bytes(0);
+  if (!direct && sequence_) {
+    bytes.hbm.exchange += id_capacity_ * dim_ * wire_bytes_ + columns * kMatrixPadding;
+  } else if (!direct) {
+    Bytes sums = split.row_parts;
+    if (reduces_in_host(split)) {
+      // One sum from each group of a host's shards, and the shards of one group on our own host.
+      const Bytes hosts = world_size_ / local_world_size_;
+      sums = std::min(sums, hosts + sums / local_world_size_ + local_world_size_);
+    }
+    bytes.hbm.exchange +=
+        sums * (bags_ * dim_ * wire_bytes_ + features_ * columns * kMatrixPadding);
+    bytes.hbm.workspace += features_ * columns * (kMergeView + sums * kMergeInput);
+  }
+  return in_tiers(bytes, on_cpu_);
+}
+
+MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double load_factor) const {
+  MemoryBytes bytes;
+  if (size.rows == 0) return bytes;
+  const bool replica = split.sharding_type == ShardingType::kDataParallel;
+  const bool cached = split.compute_kernel == ComputeKernel::kFusedUvmCaching;
+  const bool trains = optimizer_ != OptimizerType::kNone;
+  const Bytes sources = replica ? 1 : world_size_;
+  const Bytes ids = shard_id_capacity(split, size.rows);
+  const Bytes row = size.columns * element_bytes_;
+  const Bytes state = state_floats(optimizer_, size.columns) * kFloat;
+
+  TierBytes& home =
+      cached || split.compute_kernel == ComputeKernel::kFusedUvm ? bytes.host : bytes.hbm;
+  home.weights = padded_bytes(size.rows * row);
+  home.optimizer_state = padded_bytes(size.rows * state);
+  if (cached) {
+    const Bytes lines = cache_slots(size.rows, load_factor);
+    bytes.hbm.cache_lines = padded_bytes(lines * row) + padded_bytes(lines * state);
+    bytes.hbm.cache_metadata = padded_bytes(lines * kTag) + padded_bytes(lines * kLineUse) +
+                               padded_bytes(lines / kCacheWays * kSet);
+  }
+
+  bytes.host.pipeline = slots_ * (sources * kOffset + kTally);
+  bytes.hbm.pipeline = slots_ * (ids * (kLookupRecords + (cached ? kCachedRecords : 0)) +
+                                 sources * (bags_ + 2) * kOffset + kTally);
+  bytes.hbm.workspace = ids * (kSortRecords + (cached ? kMissRecords : 0)) + kShardView +
+                        sources * (features_ * kSegmentView + 2 * kOffset) +
+                        sort_workspace_bytes(sources * bags_) - sort_workspace_bytes(0);
+  if (trains) {
+    bytes.hbm.workspace += padded_bytes((ids / kGradientGroup + 2) * size.columns * kFloat);
+  }
+
+  Bytes& exchange = bytes.hbm.exchange;
+  if (world_size_ > 1) exchange += ids * (kId + 2 * id_weight_bytes_) + sources * bags_ * kOffset;
+  if (world_size_ > 1 && !replica && sequence_) {
+    exchange += ids * size.columns * wire_bytes_ + kMatrixPadding;
+  } else if (world_size_ > 1 && !replica) {
+    Bytes matrices = sources;
+    if (reduces_in_host(split)) {
+      // The k shards of a group take turns, so each adds k sums for every k-th rank.
+      const Bytes relayed = sources + std::min(split.row_parts, local_world_size_) - 1;
+      matrices += relayed;
+      bytes.hbm.workspace += features_ * (sources * kMergeView + relayed * kMergeInput);
+    }
+    exchange += matrices * (bags_ * size.columns * wire_bytes_ + features_ * kMatrixPadding);
+  }
+  if (optimizer_ == OptimizerType::kRowwiseAdagrad && split.column_parts > 1) {
+    exchange += padded_bytes(split.column_parts * ids * kFloat);
+  }
+  if (replica && trains && world_size_ > 1) {
+    // Dense gradients with a flag per row, and the slices that this rank adds up.
+    exchange += 2 * (size.rows * (size.columns + 1) + 4) * kFloat;
+  }
+  return in_tiers(bytes, on_cpu_);
+}
+
+Layout::Layout(const Spec& spec) {
+  const bool any_weighted = std::ranges::any_of(spec.tables, &Table::weighted);
+  tables_.reserve(spec.tables.size());
+  for (const Table& table : spec.tables) tables_.push_back({spec, table, any_weighted});
+
+  const Bytes world = spec.topology.world_size;
+  const Bytes slots = pipeline_shape(spec).slots;
+  const Bytes gather = world > 1 ? (world + 1) * kGatherChunkBytes : 0;
+  fixed_.hbm.pipeline = slots * (24 * kArrayPadding + world * kFault);
+  fixed_.hbm.exchange = 16 * kArrayPadding + gather + 2 * world * 4 * kFloat;
+  fixed_.hbm.workspace = 24 * kArrayPadding + sort_workspace_bytes(0) + kZeroRow;
+  fixed_.host.pipeline = slots * (8 * kArrayPadding + world * kFault);
+  fixed_.host.workspace = 4 * kArrayPadding + kRowStagingBytes + gather;
+  fixed_ = in_tiers(fixed_, spec.topology.compute_device == ComputeDevice::kCpu);
+}
+
+std::vector<MemoryBytes> plan_bytes(const Spec& spec, const Plan& plan) {
+  std::map<std::pair<std::string, std::string>, const TablePlan*> planned;
+  for (const TablePlan& table : plan.tables) planned[{table.module, table.name}] = &table;
+
+  const Layout layout(spec);
+  MemoryBytes common = layout.fixed_bytes();
+  std::vector<MemoryBytes> ranks(spec.topology.world_size);
+  for (std::size_t i = 0; i < spec.tables.size(); ++i) {
+    const TablePlan* table = planned[{spec.tables[i].module, spec.tables[i].name}];
+    if (table == nullptr) {
+      throw InputError("the plan has no table " + qualified_name(spec.tables[i]));
+    }
+    const Split split = split_of(*table);
+    common += layout.table(i).every_rank_bytes(split);
+    for (const Shard& shard : table->shards) {
+      ranks.at(shard.rank) +=
+          layout.table(i).shard_bytes(split, shard.size, table->cache_load_factor.value_or(0));
+    }
+  }
+  for (MemoryBytes& rank : ranks) rank += common;
+  return ranks;
+}
+
+MemoryBytes rank_bytes(const Spec& spec, const Plan& plan, int rank) {
+  return plan_bytes(spec, plan).at(rank);
+}
+
+}  // namespace rowstow
