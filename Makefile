@@ -4,7 +4,7 @@ CMAKE_FLAGS ?=
 export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo command test lint format clean
+.PHONY: demo command test lint format benchmark-planner benchmark-scale clean
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -23,6 +23,18 @@ lint:
 
 format:
 	.ci/lint --fix
+
+# ARGS=--help lists a benchmark's options. PYTHON names an interpreter that has its requirements;
+# without it they are installed, which for TorchRec takes several GB.
+python_with = $(or $(PYTHON),$$(scripts/venv $(1))/bin/python)
+
+benchmark-planner: command
+	$(call python_with,benchmarks/planner/requirements.txt benchmarks/planner/requirements-no-deps.txt) \
+	  benchmarks/planner/compare.py $(ARGS)
+
+benchmark-scale: command
+	@scripts/install-packages benchmarks
+	$(call python_with,benchmarks/requirements.txt) benchmarks/planner/scale.py $(ARGS)
 
 clean:
 	rm -rf build
