@@ -21,6 +21,7 @@ include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(spec)
+add_subdirectory(cost_model)
 add_subdirectory(cli)
 
 include(cmake/Install.cmake)

@@ -170,12 +170,6 @@ std::optional<Spec> read_if_valid(const Json& document, ReadContext context) {
   }
 }
 
-double total_pooling(const Table& table) {
-  double total = 0;
-  for (const Feature& feature : features_of(table)) total += feature.pooling_factor;
-  return total;
-}
-
 /// Records where each miss curve was taken, if the edits moved the spec away from there.
 void pin_miss_curves(const Spec& before, Spec& after) {
   for (std::size_t i = 0; i < std::min(before.tables.size(), after.tables.size()); ++i) {
@@ -187,7 +181,7 @@ void pin_miss_curves(const Spec& before, Spec& after) {
     };
     pin(table.access->global_batch_size, global_batch(before), global_batch(after));
     pin(table.access->num_embeddings, old_table.num_embeddings, table.num_embeddings);
-    pin(table.access->pooling_factor, total_pooling(old_table), total_pooling(table));
+    pin(table.access->pooling_factor, total_pooling_factor(old_table), total_pooling_factor(table));
   }
 }
 

@@ -18,6 +18,12 @@ std::vector<Feature> features_of(const Table& table) {
   return {Feature{.name = table.name, .pooling_factor = table.pooling_factor}};
 }
 
+double total_pooling_factor(const Table& table) {
+  double total = 0;
+  for (const Feature& feature : features_of(table)) total += feature.pooling_factor;
+  return total;
+}
+
 DeviceFigures device_figures(const Topology& topology, int rank) {
   DeviceFigures figures{topology.hbm, topology.reserved_hbm, topology.ddr_per_rank,
                         topology.bandwidth};

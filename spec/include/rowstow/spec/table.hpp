@@ -106,5 +106,7 @@ inline std::string qualified_name(const Table& table) {
 
 /// The listed features, or the one that is named after the table.
 std::vector<Feature> features_of(const Table& table);
+/// Mean ids per sample, over all features.
+double total_pooling_factor(const Table& table);
 
 }  // namespace rowstow

@@ -1,0 +1,8 @@
+rowstow_library(cost_model
+  SOURCES
+    src/cost_model.cpp
+    src/miss_curve.cpp
+    src/sharding_option.cpp
+    src/torchrec_model.cpp
+  PUBLIC rowstow::spec
+  PRIVATE ${ROWSTOW_EIGEN})

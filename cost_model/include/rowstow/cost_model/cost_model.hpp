@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "rowstow/cost_model/load.hpp"
+#include "rowstow/cost_model/miss_curve.hpp"
+#include "rowstow/spec/layout.hpp"
+#include "rowstow/spec/plan.hpp"
+#include "rowstow/spec/spec.hpp"
+
+namespace rowstow {
+
+/// What time is spent on. `kInput` sends ids and finds their rows; `kPrefetch` fills caches.
+enum class TimeTerm { kInput, kPrefetch, kLookup, kForwardComms, kBackwardComms, kUpdate };
+constexpr auto names_of(TimeTerm) {
+  return name_list("input", "prefetch", "lookup", "forward_comms", "backward_comms", "update");
+}
+inline constexpr std::size_t kTimeTerms = names_of(TimeTerm{}).size();
+
+/// Time and memory, item by item.
+struct Cost {
+  std::array<double, kTimeTerms> ms{};
+  MemoryBytes memory;
+
+  double& operator[](TimeTerm term) { return ms[static_cast<std::size_t>(term)]; }
+  double operator[](TimeTerm term) const { return ms[static_cast<std::size_t>(term)]; }
+  double total_ms() const;
+  Cost& operator+=(const Cost& other);
+};
+
+/// A shard as a cost model sees it.
+struct ShardQuery {
+  /// An index into `spec.tables`.
+  std::size_t table = 0;
+  Split split;
+  std::int64_t first_row = 0;
+  Extent size;
+  /// Used only by `kFusedUvmCaching`.
+  double cache_load_factor = 0;
+  /// Ranks with the same bandwidths give the same cost.
+  int rank = 0;
+};
+
+/// The sizes that a table's cache may have.
+struct CacheSizes {
+  /// Increasing, from the smallest to the largest; empty if a cache is of no use. With the size,
+  /// time never grows and memory never shrinks.
+  std::vector<double> load_factors;
+  /// Between neighbouring sizes, a shard's time is below the straight line by at most this share,
+  double time_slack = 0;
+  /// and its HBM by at most this much.
+  Bytes hbm_slack = 0;
+};
+
+/// What a shard costs, and what a placed plan costs. Searches and the lower bound rely on nothing
+/// more. Every function may be called from several threads at once.
+class CostModel {
+ public:
+  virtual ~CostModel() = default;
+
+  virtual Cost shard_cost(const ShardQuery& shard) const = 0;
+  /// What the table costs each rank, whether or not that holds a shard of it.
+  virtual Cost every_rank_cost(std::size_t /*table*/, const Split& /*split*/, int /*rank*/) const {
+    return {};
+  }
+  /// What a rank bears whatever the plan.
+  virtual Cost fixed_cost(int /*rank*/) const { return {}; }
+
+  /// The phase in which each term's time is spent.
+  virtual std::array<std::size_t, kTimeTerms> phases() const = 0;
+  virtual Rating rating() const = 0;
+
+  virtual CacheSizes cache_sizes(std::size_t table) const = 0;
+  /// Rows that make their row shard cost more than another of its size.
+  virtual std::vector<std::int64_t> hot_rows(std::size_t /*table*/, RowOrder /*order*/) const {
+    return {};
+  }
+
+  Load load_of(const Cost& cost) const;
+};
+
+/// The model that a valid spec names. It keeps no reference to the spec.
+std::unique_ptr<CostModel> make_cost_model(const Spec& spec);
+
+}  // namespace rowstow

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "rowstow/spec/layout.hpp"
+#include "rowstow/spec/plan.hpp"
+
+namespace rowstow {
+
+/// Neighbouring row blocks that cost the same.
+struct RowRun {
+  std::int64_t first_row = 0;
+  /// In each block.
+  std::int64_t rows = 0;
+  int count = 1;
+
+  bool operator==(const RowRun&) const = default;
+};
+
+/// One way to cut and store a table, not yet placed. Each of its equal column blocks is a *unit*:
+/// `span` shards that are placed together, on neighbouring ranks.
+struct ShardingOption {
+  Split split;
+  /// Of each column block.
+  std::int64_t width = 0;
+  /// A unit's shards, in rank order. Replicas are one run that does not advance.
+  std::vector<RowRun> runs;
+  int span = 1;
+  /// A unit's first rank is a multiple of this.
+  int stride = 1;
+  /// If not empty, the ranks of the one unit's shards; its first rank is then given as 0.
+  std::vector<int> fixed_ranks;
+
+  int units() const { return split.column_parts; }
+  int shard_count() const { return units() * span; }
+  bool cached() const { return split.compute_kernel == ComputeKernel::kFusedUvmCaching; }
+  /// Whether all units must share a host.
+  bool one_host() const { return split.sharding_type == ShardingType::kTableColumnWise; }
+  int rank_of(int first_rank, int position) const {
+    return fixed_ranks.empty() ? first_rank + position : fixed_ranks[position];
+  }
+
+  /// The rectangles, given each unit's first rank.
+  std::vector<Shard> shards(const std::vector<int>& first_ranks) const;
+
+  bool operator==(const ShardingOption&) const = default;
+};
+
+}  // namespace rowstow
