@@ -22,6 +22,7 @@ include(cmake/Dependencies.cmake)
 
 add_subdirectory(spec)
 add_subdirectory(cost_model)
+add_subdirectory(profiler)
 add_subdirectory(cli)
 
 include(cmake/Install.cmake)

@@ -4,8 +4,12 @@ rowstow_executable(rowstow
     src/console.cpp
     src/failure.cpp
     src/main.cpp
+    src/profile_command.cpp
+    src/profile_report.cpp
     src/text_table.cpp
+    src/trace_arguments.cpp
   LIBRARIES
+    rowstow::profiler
     rowstow::spec
     CLI11::CLI11
     nlohmann_json::nlohmann_json)

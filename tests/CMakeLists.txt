@@ -15,3 +15,5 @@ function(rowstow_test name)
   set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" TIMEOUT 900 ENVIRONMENT
     "ROWSTOW_SOURCE_DIR=${PROJECT_SOURCE_DIR};ROWSTOW_COMMAND=${PROJECT_BINARY_DIR}/bin/rowstow")
 endfunction()
+
+add_subdirectory(profiler)

@@ -1,0 +1,151 @@
+#include <fmt/format.h>
+
+#include <filesystem>
+
+#include "command.hpp"
+#include "console.hpp"
+#include "profile_report.hpp"
+#include "rowstow/spec/error.hpp"
+#include "rowstow/spec/internal/field_error.hpp"
+#include "spec_arguments.hpp"
+#include "trace_arguments.hpp"
+
+namespace rowstow::cli {
+namespace {
+
+constexpr const char* kForms =
+    "give --rows N --lookups-per-batch K for one table, or --spec SPEC -o NEW_SPEC for a spec";
+
+/// Counts are taken as text, so that "40M" and "4e7" work as they do in a spec.
+std::int64_t count_from(const std::string& option, const std::string& text) {
+  const std::int64_t count = internal::naming_source(option, [&] { return parse_count(text); });
+  if (count >= 1) return count;
+  throw InputError(fmt::format("{} {}: must be at least 1", option, text), "give a positive count");
+}
+
+FeatureColumn pair_from(const std::string& text) {
+  const std::size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos || equals + 1 == text.size()) {
+    throw InputError(fmt::format("--column \"{}\": expected FEATURE=COLUMN", text),
+                     "a column is a name in the trace's header, or a position from 1");
+  }
+  return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+void require(bool holds, const std::string& otherwise) {
+  if (!holds) throw InputError(otherwise, kForms);
+}
+
+class ProfileCommand final : public Command {
+ public:
+  Usage usage() override {
+    Usage usage{
+        "profile",
+        "Measure miss curves and pooling factors from a trace of ids",
+        "rowstow profile clicks.csv.gz --spec spec.json --column user=uid -o profiled.json",
+        {{"TRACE", "Ids as text, CSV, TSV, .npy or raw integers, plain or gzip; - for stdin",
+          &trace_path_, "", true},
+         {"--rows", "One table: its number of rows", &rows_, "N"},
+         {"--lookups-per-batch", "One table: its ids in a global batch", &lookups_per_batch_, "K"},
+         {"--spec", "Fill in this spec's tables; each line of the trace is a sample", &spec_.path,
+          "SPEC"},
+         spec_.set(),
+         {"--column",
+          "A column's name, position (from 1) or range. With --spec: FEATURE=COLUMN, or "
+          "'*=15-40' for all features in order; by default, the column named after the feature",
+          &columns_, "COLUMN"},
+         {"--samples-per-batch", "With --spec: instead of its global batch size",
+          &samples_per_batch_, "N"},
+         {"-o,--output", "Write the new spec, or one table's access block; - for stdout", &output_,
+          "FILE"},
+         {"--cold-misses",
+          "Count them (default), or exclude the batches that fill each cache",
+          &cold_misses_,
+          "HOW",
+          false,
+          {"count", "exclude"}},
+         {"--tracked-rows", "Beyond this many distinct rows, sample (default: 1.25M)",
+          &tracked_rows_, "N"},
+         {"--exact", "Never sample; memory then grows with the distinct rows", &exact_}}};
+    for (Argument& argument : trace_.arguments()) usage.arguments.push_back(std::move(argument));
+    return usage;
+  }
+
+  Exit run(bool json) override {
+    std::error_code ignored;
+    if (output_ != "-" && std::filesystem::equivalent(output_, trace_path_, ignored)) {
+      throw InputError(fmt::format("-o {}: is the trace itself", output_), "write to another file");
+    }
+    if (spec_.path.empty()) {
+      report_profile(profile_one_table(), output_, json);
+    } else {
+      report_profile(profile_whole_spec(), output_, json);
+    }
+    return Exit::kSuccess;
+  }
+
+ private:
+  TraceProfile profile_one_table() const {
+    require(!rows_.empty(), "--rows is missing");
+    require(!lookups_per_batch_.empty(), "--lookups-per-batch is missing");
+    require(spec_.settings.empty(), "--set needs --spec");
+    require(samples_per_batch_.empty(), "--samples-per-batch needs --spec");
+    require(columns_.size() <= 1, "more than one --column needs --spec");
+    const TraceColumn column{columns_.empty() ? "" : columns_[0], count_from("--rows", rows_)};
+    ProgressBar bar;
+    return profile_trace(trace_path_, column, count_from("--lookups-per-batch", lookups_per_batch_),
+                         options(bar));
+  }
+
+  SpecProfile profile_whole_spec() {
+    require(rows_.empty() && lookups_per_batch_.empty(),
+            "--spec gives the rows and the batch, so it excludes --rows and --lookups-per-batch");
+    require(!output_.empty(), "-o is missing");
+    if (spec_.path == "-" && trace_path_ == "-") {
+      throw InputError("the spec and the trace cannot both be stdin", "name one of them as a file");
+    }
+    std::vector<FeatureColumn> pairs;
+    pairs.reserve(columns_.size());
+    for (const std::string& text : columns_) pairs.push_back(pair_from(text));
+    std::optional<std::int64_t> batch;
+    if (!samples_per_batch_.empty()) batch = count_from("--samples-per-batch", samples_per_batch_);
+    ProgressBar bar;
+    return profile_spec(trace_path_, spec_.load(), pairs, batch, options(bar));
+  }
+
+  TraceProfileOptions options(ProgressBar& bar) const {
+    TraceProfileOptions result{.trace = trace_.options()};
+    if (cold_misses_ == "exclude") result.profile.cold_misses = ColdMisses::kExclude;
+    if (exact_ && !tracked_rows_.empty()) {
+      throw InputError("--exact excludes --tracked-rows", "keep one of the two");
+    }
+    if (exact_) result.profile.tracked_rows = ProfileOptions::kMaxTrackedRows;
+    if (!tracked_rows_.empty()) {
+      result.profile.tracked_rows = count_from("--tracked-rows", tracked_rows_);
+    }
+    result.progress = [&bar](std::int64_t samples, std::optional<double> share) {
+      bar.update(fmt::format("{:.1f}M samples", static_cast<double>(samples) / 1e6),
+                 share.value_or(-1));
+      return true;
+    };
+    return result;
+  }
+
+  std::string trace_path_;
+  TraceArguments trace_;
+  SpecArguments spec_;
+  std::string rows_;
+  std::string lookups_per_batch_;
+  std::string samples_per_batch_;
+  std::vector<std::string> columns_;
+  std::string output_;
+  std::string cold_misses_;
+  std::string tracked_rows_;
+  bool exact_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> profile_command() { return std::make_unique<ProfileCommand>(); }
+
+}  // namespace rowstow::cli

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "command.hpp"
+#include "rowstow/profiler/trace_reader.hpp"
+
+namespace rowstow::cli {
+
+/// The options that say how to read a trace, as every command that reads one takes them.
+class TraceArguments {
+ public:
+  std::vector<Argument> arguments();
+  TraceOptions options() const;
+
+ private:
+  std::string format_ = "auto";
+  std::string ids_ = "auto";
+  std::string header_ = "auto";
+  std::string separator_;
+  std::string id_separator_;
+  std::int64_t width_ = 1;
+};
+
+}  // namespace rowstow::cli

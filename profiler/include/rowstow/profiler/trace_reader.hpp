@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rowstow {
+
+/// The four raw formats are little-endian. Any format may be compressed with gzip.
+enum class TraceFormat { kAuto, kText, kNpy, kInt32, kInt64, kUint32, kUint64 };
+
+/// How an id becomes a row.
+enum class IdEncoding {
+  /// `kHex` for a text column of hexadecimal hashes, as in Criteo's logs; otherwise `kIndex`.
+  kAuto,
+  /// The id is the row; one outside the table is an error.
+  kIndex,
+  /// A whole number, modulo the table's rows.
+  kModulo,
+  /// A hexadecimal number, modulo the table's rows.
+  kHex,
+  /// Any text: its XXH3 hash, modulo the table's rows.
+  kHash,
+};
+
+/// Whatever is left unset is told from the file's name and first lines.
+struct TraceOptions {
+  TraceFormat format = TraceFormat::kAuto;
+  IdEncoding ids = IdEncoding::kAuto;
+  /// Between columns; '\n' says that each line is one cell.
+  std::optional<char> separator;
+  /// Between the ids of one cell.
+  std::optional<char> id_separator;
+  std::optional<bool> header;
+  /// Values per sample in a raw file.
+  std::int64_t width = 1;
+};
+
+struct TraceColumn {
+  /// A name in the header, a position counted from 1, or a range of positions that together hold
+  /// a sample's ids ("3-7"). Empty for the trace's only column.
+  std::string name;
+  /// Rows of the table that the ids address.
+  std::int64_t num_embeddings = 0;
+  /// If false, the name is sought only in the header, and a missing column holds no ids.
+  bool required = true;
+};
+
+/// One column of some samples: `lengths[s]` consecutive `ids` belong to sample s.
+struct ColumnIds {
+  std::vector<std::int64_t> ids;
+  std::vector<std::int32_t> lengths;
+};
+
+/// Streams a trace in bounded memory. A sample is a line of text or a row of an array. Bad input
+/// throws InputError with the file, the line or sample, the value and the rule.
+class TraceReader {
+ public:
+  static constexpr std::size_t kMaxLineBytes = std::size_t{1} << 20;
+  static constexpr std::size_t kMaxColumns = 100'000;
+
+  /// The path "-" is standard input.
+  TraceReader(const std::filesystem::path& path, const std::vector<TraceColumn>& columns,
+              const TraceOptions& options = {});
+  TraceReader(TraceReader&&) noexcept;
+  TraceReader& operator=(TraceReader&&) noexcept;
+  ~TraceReader();
+
+  /// Replaces `out` with the next samples, one entry for each column, and returns their number:
+  /// `max_samples`, unless the trace ends or about `max_ids` ids are read first. 0 at the end.
+  std::size_t read(std::size_t max_samples, std::vector<ColumnIds>& out,
+                   std::size_t max_ids = std::numeric_limits<std::size_t>::max());
+
+  /// Whether the trace has the column at this index of the constructor's list.
+  bool has_column(std::size_t index) const;
+  /// The path, or "stdin".
+  const std::string& name() const;
+  /// The share of the file read so far; absent for a pipe.
+  std::optional<double> share_read() const;
+  /// What was inferred about the file that its owner should know, one line each.
+  const std::vector<std::string>& notes() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace rowstow

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "rowstow/profiler/trace_reader.hpp"
+#include "rowstow/spec/error.hpp"
+
+namespace rowstow::profiler {
+
+/// Wide enough for both int64 and uint64 ids.
+struct Whole {
+  std::uint64_t magnitude = 0;
+  bool negative = false;
+};
+
+/// "12", "12.0" or "1.2e1". Refuses what may have lost digits ("1.23E+11") or may be a thousand
+/// ("1.000").
+std::optional<Whole> parse_whole(std::string_view token);
+std::optional<std::uint64_t> parse_hex(std::string_view token);
+
+/// Eight or sixteen hexadecimal digits, or any number of them after "0x".
+bool has_hash_shape(std::string_view token);
+
+/// The id's row, or a negative number if the encoding gives it none.
+std::int64_t row_of(std::string_view token, IdEncoding encoding, std::int64_t rows);
+std::int64_t row_of(Whole id, IdEncoding encoding, std::int64_t rows);
+
+/// Says why `token`, found at `place`, has no row.
+InputError bad_id(const std::string& place, std::string_view token, IdEncoding encoding,
+                  std::int64_t rows);
+
+}  // namespace rowstow::profiler

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "columns.hpp"
+#include "records.hpp"
+#include "rowstow/profiler/trace_reader.hpp"
+
+namespace rowstow::profiler {
+
+/// How one column's cells are read.
+struct CellStyle {
+  IdEncoding encoding = IdEncoding::kIndex;
+  /// Whether cells are known to hold several ids.
+  bool lists = false;
+};
+
+/// What the first lines of a text trace show.
+struct TextLayout {
+  char separator = kNoSeparator;
+  std::size_t cells_per_line = 1;
+  /// The header's text; empty without one.
+  std::string header;
+  /// The title and header that come before the data.
+  std::size_t preamble_bytes = 0;
+  std::size_t preamble_lines = 0;
+  // One for each wanted column.
+  std::vector<CellRange> ranges;
+  std::vector<CellStyle> styles;
+  std::vector<std::string> notes;
+};
+
+TextLayout infer_layout(std::string_view start, const std::vector<TraceColumn>& columns,
+                        const TraceOptions& options, const std::string& file);
+
+}  // namespace rowstow::profiler
