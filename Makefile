@@ -4,7 +4,8 @@ CMAKE_FLAGS ?=
 export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo command test lint format benchmark-planner benchmark-scale clean
+.PHONY: demo command test lint format benchmark-planner benchmark-scale benchmark-profile \
+  benchmark-profile-accuracy clean
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -35,6 +36,12 @@ benchmark-planner: command
 benchmark-scale: command
 	@scripts/install-packages benchmarks
 	$(call python_with,benchmarks/requirements.txt) benchmarks/planner/scale.py $(ARGS)
+
+benchmark-profile: SCRIPT = speed.py
+benchmark-profile-accuracy: SCRIPT = accuracy.py
+benchmark-profile benchmark-profile-accuracy: command
+	@scripts/install-packages benchmarks
+	$(call python_with,benchmarks/profile/requirements.txt) benchmarks/profile/$(SCRIPT) $(ARGS)
 
 clean:
 	rm -rf build

@@ -68,27 +68,31 @@ std::vector<Subject> find_subjects(const Spec& spec, const TraceReader& reader,
   return subjects;
 }
 
-/// Small tables get all the rows they can need, and the others share the rest evenly.
-std::vector<AccessProfiler> make_profilers(const Spec& spec, const std::vector<Subject>& subjects,
-                                           const ProfileOptions& options) {
-  std::vector<std::int64_t> sizes;
-  sizes.reserve(subjects.size());
-  for (const Subject& subject : subjects)
-    sizes.push_back(spec.tables[subject.table].num_embeddings);
-  std::vector<std::int64_t> sorted = sizes;
-  std::ranges::sort(sorted);
-  ProfileOptions shared = options;
-  std::int64_t left = options.tracked_rows;
-  for (std::size_t i = 0;
-       i < sorted.size() && options.tracked_rows >= ProfileOptions::kMinTrackedRows; ++i) {
-    const std::int64_t share = left / static_cast<std::int64_t>(sorted.size() - i);
-    shared.tracked_rows = std::max(share, ProfileOptions::kMinTrackedRows);
-    if (sorted[i] > share) break;
-    left -= sorted[i];
+/// The rows that each table may track: small tables leave their share to the others.
+std::int64_t share_of(std::int64_t tracked_rows, std::vector<std::int64_t> table_rows) {
+  // Fewer would put a curve more than half a point off.
+  constexpr std::int64_t kLeastShare = 40'000;
+  if (tracked_rows <= kLeastShare || tracked_rows >= ProfileOptions::kMaxTrackedRows) {
+    return tracked_rows;
   }
+  std::ranges::sort(table_rows, std::greater());
+  while (table_rows.size() > 1 && table_rows.back() <= tracked_rows / std::ssize(table_rows)) {
+    tracked_rows -= table_rows.back();
+    table_rows.pop_back();
+  }
+  return std::max(kLeastShare, tracked_rows / std::max<std::int64_t>(1, std::ssize(table_rows)));
+}
+
+std::vector<AccessProfiler> make_profilers(const Spec& spec, const std::vector<Subject>& subjects,
+                                           ProfileOptions options) {
+  std::vector<std::int64_t> table_rows(subjects.size());
+  std::ranges::transform(subjects, table_rows.begin(), [&](const Subject& subject) {
+    return spec.tables[subject.table].num_embeddings;
+  });
+  options.tracked_rows = share_of(options.tracked_rows, table_rows);
   std::vector<AccessProfiler> profilers;
-  profilers.reserve(sizes.size());
-  for (const std::int64_t rows : sizes) profilers.emplace_back(rows, shared);
+  profilers.reserve(subjects.size());
+  for (const std::int64_t rows : table_rows) profilers.emplace_back(rows, options);
   return profilers;
 }
 

@@ -19,7 +19,7 @@ void ReuseCounter::add(std::span<const std::int64_t> rows) {
   }
 }
 
-inline void ReuseCounter::visit(std::uint64_t hash) {
+[[gnu::always_inline]] inline void ReuseCounter::visit(std::uint64_t hash) {
   Group& batch = groups_.back();
   if (std::countr_zero(hash) < batch.level) return;
   const auto current = static_cast<std::uint32_t>(groups_.size() - 1);
@@ -107,9 +107,9 @@ void ReuseCounter::sweep() {
 
   table_.rewrite([&](std::uint64_t hash, std::uint32_t index) {
     Group& group = groups_[new_index[index]];
-    if (std::countr_zero(hash) < group.level) return RowTable::kEmpty;
-    group.rows += std::int64_t{1} << group.level;
-    return new_index[index];
+    const bool stays = std::countr_zero(hash) >= group.level;
+    group.rows += std::int64_t{stays} << group.level;
+    return new_index[index] | (RowTable::kEmpty * !stays);
   });
 
   older_.clear();

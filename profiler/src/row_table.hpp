@@ -1,9 +1,10 @@
 #pragma once
 
-#include <bit>
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <utility>
 #include <vector>
 
 namespace rowstow::profiler {
@@ -33,12 +34,18 @@ class RowTable {
   std::size_t size() const { return size_; }
   std::size_t slots() const { return slots_.size(); }
 
-  void prefetch(std::uint64_t hash) const { __builtin_prefetch(&slots_[hash >> shift_], 1); }
+  /// A search often runs on into the next cache line, so that too. Forced inline: GCC takes a
+  /// function that only prefetches for one without effect, and drops the call.
+  [[gnu::always_inline]] void prefetch(std::uint64_t hash) const {
+    constexpr std::size_t kUsualRun = 3;
+    __builtin_prefetch(&slots_[hash >> shift_], 1);
+    __builtin_prefetch(&slots_[wrapped((hash >> shift_) + kUsualRun)], 1);
+  }
 
   /// The row's slot, or the empty one to `insert` it in.
   Slot& find(std::uint64_t hash) {
     std::size_t at = hash >> shift_;
-    while (slots_[at].value != kEmpty && slots_[at].hash != hash) at = next(at);
+    while (slots_[at].value != kEmpty && slots_[at].hash != hash) at = wrapped(at + 1);
     return slots_[at];
   }
 
@@ -50,35 +57,41 @@ class RowTable {
   /// Replaces each value by `update(hash, value)`; kEmpty removes the row.
   template <class Update>
   void rewrite(Update update) {
-    // From an empty slot on, so that each run of slots is laid again in its own order.
-    std::size_t at = 0;
-    while (slots_[at].value != kEmpty) ++at;
-    for (std::size_t left = slots_.size(); left > 0; --left, at = next(at)) {
-      const Slot old = slots_[at];
-      if (old.value == kEmpty) continue;
-      slots_[at].value = kEmpty;
-      const std::uint32_t value = update(old.hash, old.value);
-      if (value == kEmpty) {
-        --size_;
-      } else {
-        find(old.hash) = {old.hash, value};
+    // Blocks run from one empty slot to another, so the rows of each go back into it. The two
+    // filters do not branch: neither outcome could be predicted.
+    constexpr std::size_t kBlock = 1024;
+    std::vector<Slot> taken;
+    const std::size_t start = next_empty(0);
+    size_ = 0;
+    for (std::size_t at = start; at < start + slots_.size();) {
+      const std::size_t end = next_empty(std::min(at + kBlock, start + slots_.size()));
+      taken.resize(end - at);
+      std::size_t rows = 0;
+      for (; at < end; ++at) {
+        taken[rows] = std::exchange(slots_[wrapped(at)], Slot{});
+        rows += taken[rows].value != kEmpty;
       }
+      std::size_t kept = 0;
+      for (std::size_t i = 0; i < rows; ++i) {
+        taken[kept] = {taken[i].hash, update(taken[i].hash, taken[i].value)};
+        kept += taken[kept].value != kEmpty;
+      }
+      for (std::size_t i = 0; i < kept; ++i) find(taken[i].hash) = taken[i];
+      size_ += kept;
     }
   }
 
  private:
   static constexpr unsigned kFirstBits = 4;
 
-  std::size_t next(std::size_t at) const { return (at + 1) & (slots_.size() - 1); }
+  std::size_t wrapped(std::size_t at) const { return at & (~std::uint64_t{0} >> shift_); }
 
-  void grow() {
-    std::vector<Slot> old(2 * slots_.size());
-    old.swap(slots_);
-    --shift_;
-    for (const Slot& slot : old) {
-      if (slot.value != kEmpty) find(slot.hash) = slot;
-    }
+  std::size_t next_empty(std::size_t at) const {
+    while (slots_[wrapped(at)].value != kEmpty) ++at;
+    return at;
   }
+
+  void grow();
 
   std::vector<Slot> slots_ = std::vector<Slot>(std::size_t{1} << kFirstBits);
   unsigned shift_ = 64 - kFirstBits;

@@ -85,7 +85,7 @@ bool has_text(const Record& record) {
 std::optional<std::size_t> find_header(std::span<const Line> lines,
                                        const std::vector<TraceColumn>& columns,
                                        const TraceOptions& options) {
-  if (lines.empty() || options.header == false) return std::nullopt;
+  if (options.header == false) return std::nullopt;
   lines = lines.first(std::min(lines.size(), kMaxPreamble));
 
   std::unordered_set<std::string> wanted;
@@ -113,6 +113,16 @@ std::optional<std::size_t> find_header(std::span<const Line> lines,
     if (has_text(lines[i].record)) last_words = i;
   }
   return std::nullopt;
+}
+
+/// A row of empty cells is a sample without ids, except under a title, which fills one cell of
+/// many.
+std::size_t first_sample(std::span<const Line> lines, std::size_t header) {
+  const auto& cells = lines[header].record.cells;
+  const bool title = cells.size() > 2 && std::ranges::count(cells, "") + 1 == std::ssize(cells);
+  std::size_t first = header + 1;
+  while (title && first < lines.size() && !has_text(lines[first].record)) ++first;
+  return first;
 }
 
 ColumnLayout columns_of(const Line* header, std::span<const Line> data) {
@@ -213,13 +223,17 @@ TextLayout infer_layout(std::string_view start, const std::vector<TraceColumn>& 
   TextLayout layout;
   layout.separator = options.separator ? *options.separator : infer_separator(start, options.ids);
   const std::vector<Line> lines = first_lines(start, layout.separator);
+  if (lines.empty()) {
+    throw InputError(fmt::format("{}: is empty", file), "check that this is the right file");
+  }
   const auto header_at = find_header(lines, columns, options);
   const Line* header = header_at ? &lines[*header_at] : nullptr;
-  const auto data = std::span(lines).subspan(header_at ? *header_at + 1 : 0);
+  const auto data = std::span(lines).subspan(header_at ? first_sample(lines, *header_at) : 0);
   if (header != nullptr) {
+    const Line& last = lines[lines.size() - data.size() - 1];
     layout.header = header->record.text;
-    layout.preamble_bytes = header->offset + header->record.bytes;
-    layout.preamble_lines = header->number - 1 + header->record.lines;
+    layout.preamble_bytes = last.offset + last.record.bytes;
+    layout.preamble_lines = last.number - 1 + last.record.lines;
     layout.notes.push_back(fmt::format("line {} is read as the header{}: {}", header->number,
                                        *header_at > 0 ? ", and what is above it is skipped" : "",
                                        in_quotes(layout.header)));

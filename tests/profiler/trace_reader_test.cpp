@@ -99,6 +99,7 @@ TEST_CASE("a column of delimited text, with lists and empty cells") {
 TEST_CASE("other layouts of text") {
   CHECK(samples_of({"user item\n1  7\n2  8 \n", "item"}) == "7/8");
   CHECK(samples_of({"1,2,3\n4,5,6\n", "2-3"}) == "2 3/5 6");
+  CHECK(samples_of({"Clicks,,\n,,\n1,2,3\n,,\n4,5,6\n", "2"}) == "2//5");
   CHECK(samples_of({"1 2 3\n4\n5 6\n"}) == "1 2 3/4/5 6");
   CHECK(samples_of({"1,234\n5,6\n", "", {.separator = '\n'}}) == "1 234/5 6");
   CHECK(samples_of({"1:2\n3\n", "", {.id_separator = ':'}}) == "1 2/3");
@@ -167,6 +168,7 @@ TEST_CASE("bad input is refused with its place and cause") {
     CHECK_THROWS_WITH(samples_of(trace), mentions(message));
   };
   refused({"1\n\n2\noops\n"}, "trace.txt: line 4: \"oops\" is not an id");
+  refused({"\n\n"}, "trace.txt: is empty");
   refused({"1x\n2\n"}, "line 1: \"1x\" is not an id");
   refused({"apple\npear\n"}, "line 1: \"apple\" is not an id");
   refused({"id\r\n1\r\n1000\r\n"}, "line 3: id 1000 is outside the table's rows, 0 to 999");

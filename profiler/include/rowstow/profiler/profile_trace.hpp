@@ -18,7 +18,7 @@ namespace rowstow {
 
 struct TraceProfileOptions {
   TraceOptions trace;
-  /// The tables of a spec share `tracked_rows`.
+  /// The tables of a spec share `tracked_rows`, but each gets at least 40,000 of them.
   ProfileOptions profile;
   /// Gets the samples read so far and, unless the trace is a pipe, its share read. Returning false
   /// throws Cancelled.
