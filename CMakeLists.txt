@@ -22,6 +22,8 @@ include(cmake/Dependencies.cmake)
 
 add_subdirectory(spec)
 add_subdirectory(cost_model)
+add_subdirectory(proposers)
+add_subdirectory(planner)
 add_subdirectory(profiler)
 add_subdirectory(cli)
 

@@ -3,10 +3,14 @@
 namespace rowstow::cli {
 
 // Each is defined in its command's file.
+std::unique_ptr<Command> plan_command();
+std::unique_ptr<Command> check_command();
 std::unique_ptr<Command> profile_command();
 
 std::vector<std::unique_ptr<Command>> all_commands() {
   std::vector<std::unique_ptr<Command>> commands;
+  commands.push_back(plan_command());
+  commands.push_back(check_command());
   commands.push_back(profile_command());
   return commands;
 }

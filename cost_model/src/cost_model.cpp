@@ -52,6 +52,16 @@ Cost& Cost::operator+=(const Cost& other) {
   return *this;
 }
 
+Cost Cost::operator*(std::int64_t copies) const {
+  Cost product = *this;
+  for (double& term : product.ms) term *= static_cast<double>(copies);
+  for (const auto& [name, item] : kMemoryItems) {
+    product.memory.hbm.*item *= copies;
+    product.memory.host.*item *= copies;
+  }
+  return product;
+}
+
 Load CostModel::load_of(const Cost& cost) const {
   Load load{.hbm = cost.memory.hbm.total(), .ddr = cost.memory.host.total()};
   const auto phase_of = phases();

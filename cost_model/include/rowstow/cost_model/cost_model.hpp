@@ -21,6 +21,19 @@ constexpr auto names_of(TimeTerm) {
 }
 inline constexpr std::size_t kTimeTerms = names_of(TimeTerm{}).size();
 
+struct MemoryItem {
+  const char* name;
+  Bytes TierBytes::*bytes;
+};
+inline constexpr std::array<MemoryItem, 7> kMemoryItems{
+    {{"weights", &TierBytes::weights},
+     {"optimizer_state", &TierBytes::optimizer_state},
+     {"cache_lines", &TierBytes::cache_lines},
+     {"cache_metadata", &TierBytes::cache_metadata},
+     {"pipeline", &TierBytes::pipeline},
+     {"exchange", &TierBytes::exchange},
+     {"workspace", &TierBytes::workspace}}};
+
 /// Time and memory, item by item.
 struct Cost {
   std::array<double, kTimeTerms> ms{};
@@ -30,6 +43,7 @@ struct Cost {
   double operator[](TimeTerm term) const { return ms[static_cast<std::size_t>(term)]; }
   double total_ms() const;
   Cost& operator+=(const Cost& other);
+  Cost operator*(std::int64_t copies) const;
 };
 
 /// A shard as a cost model sees it.

@@ -1,0 +1,55 @@
+#include "search_arguments.hpp"
+
+namespace rowstow::cli {
+namespace {
+
+template <NamedEnum Enum>
+Argument choice(const char* names, const char* help, decltype(Argument::target) target) {
+  const auto values = names_of(Enum{});
+  return {names, help, target, "NAME", false, {values.begin(), values.end()}};
+}
+
+/// The parser has checked the name.
+template <NamedEnum Enum>
+Enum named(const std::string& name) {
+  return from_name<Enum>(name).value_or(Enum{});
+}
+
+}  // namespace
+
+std::vector<Argument> SearchArguments::after(std::vector<Argument> arguments) {
+  arguments.insert(
+      arguments.end(),
+      {{"--proposer", "How options are chosen; auto by default", &proposer_, "NAME", false,
+        proposer_names()},
+       {"--effort", "Multiplies the work of auto's local search; 1 by default", &search_.effort,
+        "X"},
+       {"--threads", "Threads to use; all cores by default. It changes no result", &search_.threads,
+        "N"},
+       {"--seed", "Seeds the search; 0 by default", &seed_, "N"},
+       choice<Partitioner>("--partitioner", "How shards are first packed; greedy by default",
+                           &partitioner_),
+       choice<LineSearch>("--budget-search",
+                          "How the cache budget is searched for; luus_jaakola by default",
+                          &budget_search_),
+       {"--probes", "Cache budgets to try; 16 by default", &search_.probes, "N"},
+       choice<Technique>("--without", "Switch off a technique of auto; may be repeated",
+                         &disabled_)});
+  return arguments;
+}
+
+PlanOptions SearchArguments::options(ProgressBar& bar) const {
+  PlanOptions options{.proposer = make_proposer(proposer_), .search = search_};
+  options.search.seed = static_cast<std::uint64_t>(seed_);
+  options.search.partitioner = named<Partitioner>(partitioner_);
+  options.search.budget_search = named<LineSearch>(budget_search_);
+  for (const std::string& name : disabled_)
+    options.search.disabled.push_back(named<Technique>(name));
+  options.search.progress = [&bar](std::string_view stage, double done) {
+    bar.update(stage, done);
+    return true;
+  };
+  return options;
+}
+
+}  // namespace rowstow::cli

@@ -1,0 +1,186 @@
+// Rates a plan from its rectangles alone, sharing no code with the search that made it.
+
+#include "rowstow/planner/check.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/spec/placement_check.hpp"
+
+namespace rowstow {
+namespace {
+
+class Rater {
+ public:
+  Rater(const Spec& spec, const Plan& plan, const CostModel& model) : spec_(spec), model_(model) {
+    std::map<std::pair<std::string_view, std::string_view>, const TablePlan*> by_name;
+    for (const TablePlan& table : plan.tables) by_name[{table.module, table.name}] = &table;
+    for (std::size_t index : table_order(spec)) {
+      const TablePlan* table = by_name[{spec.tables[index].module, spec.tables[index].name}];
+      tables_.push_back({index, table, split_of(*table)});
+    }
+  }
+
+  Evaluation run() {
+    for (int rank = 0; rank < spec_.topology.world_size; ++rank) {
+      result_.ranks.push_back(
+          {.cost = model_.fixed_cost(rank), .usable_hbm = usable_hbm(spec_, rank)});
+    }
+    for (const Planned& table : tables_) add_table(table);
+    add_common_costs();
+    rate_time();
+    check_memory();
+    note_assumptions();
+    return std::move(result_);
+  }
+
+ private:
+  struct Planned {
+    std::size_t index;
+    const TablePlan* plan;
+    Split split;
+  };
+
+  Cost cost_of(const Planned& table, const Shard& shard) const {
+    return model_.shard_cost({table.index, table.split, shard.offset.rows, shard.size,
+                              table.plan->cache_load_factor.value_or(0), shard.rank});
+  }
+
+  void add_table(const Planned& table) {
+    TableEstimate estimate{table.plan->name, table.plan->module};
+    for (const Shard& shard : table.plan->shards) {
+      const Cost cost = cost_of(table, shard);
+      estimate.cost += cost;
+      result_.ranks[shard.rank].cost += cost;
+      ++result_.ranks[shard.rank].shards;
+    }
+    if (const auto factor = table.plan->cache_load_factor) {
+      const MissCurve curve = miss_curve(spec_, spec_.tables[table.index]);
+      estimate.unique_lookups = curve.unique_lookups();
+      estimate.misses = curve.misses(*factor);
+    }
+    result_.tables.push_back(std::move(estimate));
+  }
+
+  /// What tables cost the ranks that hold none of them. Ranks with the same links are done once.
+  void add_common_costs() {
+    std::vector<std::vector<int>> alike;
+    std::vector<Bandwidths> links;
+    for (int rank = 0; rank < spec_.topology.world_size; ++rank) {
+      const Bandwidths own = device_figures(spec_.topology, rank).bandwidth;
+      const auto index = std::ranges::find(links, own) - links.begin();
+      if (index == std::ssize(links)) links.push_back(own);
+      alike.resize(links.size());
+      alike[index].push_back(rank);
+    }
+    for (const std::vector<int>& ranks : alike) {
+      Cost common;
+      for (std::size_t i = 0; i < tables_.size(); ++i) {
+        const Cost cost = model_.every_rank_cost(tables_[i].index, tables_[i].split, ranks.front());
+        common += cost;
+        result_.tables[i].cost += cost * std::ssize(ranks);
+      }
+      for (int rank : ranks) result_.ranks[rank].cost += common;
+    }
+  }
+
+  void rate_time() {
+    const Rating rating = model_.rating();
+    PhaseTimes slowest{};
+    PhaseTimes slowest_without_prefetch{};
+    const auto include = [&](PhaseTimes& maxima, const Cost& cost) {
+      const PhaseTimes ms = model_.load_of(cost).ms;
+      for (std::size_t i = 0; i < kPhases; ++i) maxima[i] = std::max(maxima[i], ms[i]);
+      return rating(ms);
+    };
+    for (RankEstimate& rank : result_.ranks) {
+      rank.ms = include(slowest, rank.cost);
+      Cost without = rank.cost;
+      without[TimeTerm::kPrefetch] = 0;
+      include(slowest_without_prefetch, without);
+    }
+    result_.cost_ms = rating(slowest);
+    result_.prefetch_delay_ms = result_.cost_ms - rating(slowest_without_prefetch);
+    const int rank = result_.slowest_rank = static_cast<int>(
+        std::ranges::max_element(result_.ranks, {}, &RankEstimate::ms) - result_.ranks.begin());
+    for (std::size_t i = 0; i < tables_.size(); ++i) {
+      double& ms = result_.tables[i].ms_on_slowest_rank;
+      ms = model_.every_rank_cost(tables_[i].index, tables_[i].split, rank).total_ms();
+      for (const Shard& shard : tables_[i].plan->shards) {
+        if (shard.rank == rank) ms += cost_of(tables_[i], shard).total_ms();
+      }
+    }
+  }
+
+  void check_memory() {
+    const Topology& topology = spec_.topology;
+    const auto require_within = [&](const std::string& owner, const char* memory, Bytes used,
+                                    Bytes capacity) {
+      if (used <= capacity) return;
+      result_.faults.push_back(fmt::format("{}: needs {} of {} and has {}, short by {}", owner,
+                                           format_bytes(used), memory, format_bytes(capacity),
+                                           format_bytes(used - capacity)));
+    };
+    const int sharing = topology.ddr_per_host ? topology.local_world_size : 1;
+    for (int rank = 0; rank < topology.world_size; ++rank) {
+      const RankEstimate& estimate = result_.ranks[rank];
+      require_within(fmt::format("rank {}", rank), "HBM", estimate.cost.memory.hbm.total(),
+                     estimate.usable_hbm);
+      if (rank % sharing == 0) {
+        const Bytes capacity =
+            device_figures(topology, rank).ddr.value_or(topology.ddr_per_host.value_or(0));
+        result_.pools.push_back({.first_rank = rank, .ranks = sharing, .capacity = capacity});
+      }
+      result_.pools.back().used += estimate.cost.memory.host;
+    }
+    for (const PoolEstimate& pool : result_.pools) {
+      require_within(
+          fmt::format("{} {}", topology.ddr_per_host ? "host" : "rank", pool.first_rank / sharing),
+          "host memory", pool.used.total(), pool.capacity);
+    }
+  }
+
+  void note_assumptions() {
+    std::vector<std::string> unprofiled;
+    for (const Planned& table : tables_) {
+      const ComputeKernel kernel = table.plan->compute_kernel;
+      const bool offloaded =
+          kernel == ComputeKernel::kFusedUvm || kernel == ComputeKernel::kFusedUvmCaching;
+      const Table& described = spec_.tables[table.index];
+      if (offloaded && !described.access) unprofiled.push_back(qualified_name(described));
+    }
+    if (!unprofiled.empty()) {
+      result_.notes.push_back(
+          fmt::format("Costed as uniformly accessed, for lack of \"access\": {}.",
+                      internal::listed(unprofiled)));
+    }
+    if (const auto asked = spec_.training.global_batch_size;
+        asked && *asked != global_batch(spec_)) {
+      result_.notes.push_back(
+          fmt::format("The global batch of {} is rounded up to {}, or {} per rank.", *asked,
+                      global_batch(spec_), batch_per_rank(spec_)));
+    }
+  }
+
+  const Spec& spec_;
+  const CostModel& model_;
+  std::vector<Planned> tables_;
+  Evaluation result_;
+};
+
+}  // namespace
+
+Evaluation check(const Spec& spec, const Plan& plan, const CostModel& model) {
+  if (auto faults = placement_faults(spec, plan); !faults.empty()) return {std::move(faults)};
+  return Rater(spec, plan, model).run();
+}
+
+Evaluation check(const Spec& spec, const Plan& plan) {
+  validate(spec);
+  return check(spec, plan, *make_cost_model(spec));
+}
+
+}  // namespace rowstow

@@ -1,0 +1,204 @@
+#include "rowstow/planner/enumerator.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "rowstow/spec/internal/sharding_rules.hpp"
+
+namespace rowstow {
+namespace {
+
+using enum ShardingType;
+
+/// How a table's rows are dealt to ranks.
+struct RowSplit {
+  std::vector<RowRun> runs;
+  int parts = 1;
+  int stride = 1;
+  std::vector<int> fixed_ranks;
+};
+
+/// Blocks of ceil(rows / parts); the last ones are short or empty.
+RowSplit even_split(std::int64_t rows, int parts, int stride) {
+  const std::int64_t block = (rows + parts - 1) / parts;
+  const auto full = static_cast<int>(rows / block);
+  RowSplit split{{{0, block, full}}, parts, stride};
+  const int short_blocks = rows % block == 0 ? 0 : 1;
+  if (short_blocks > 0) split.runs.push_back({full * block, rows % block, 1});
+  if (full + short_blocks < parts) split.runs.push_back({rows, 0, parts - full - short_blocks});
+  return split;
+}
+
+/// Blocks in proportion to the weights, the rows that are left over going to the last.
+std::vector<RowRun> weighted_runs(std::int64_t rows, const std::vector<double>& weights) {
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  std::vector<RowRun> runs;
+  std::int64_t first = 0;
+  for (const double& weight : weights) {
+    const auto share = static_cast<std::int64_t>(static_cast<double>(rows) * (weight / total));
+    const std::int64_t block =
+        &weight == &weights.back() ? rows - first : std::min(share, rows - first);
+    if (!runs.empty() && runs.back().rows == block) {
+      ++runs.back().count;
+    } else {
+      runs.push_back({first, block, 1});
+    }
+    first += block;
+  }
+  return runs;
+}
+
+/// Gives the block that holds `row` a run of its own.
+void isolate(std::vector<RowRun>& runs, std::int64_t row) {
+  const auto run = std::ranges::find_if(
+      runs, [&](const RowRun& r) { return row < r.first_row + r.rows * r.count; });
+  const RowRun whole = *run;
+  const auto before = static_cast<int>((row - whole.first_row) / whole.rows);
+  const std::int64_t first = whole.first_row + before * whole.rows;
+  *run = {first, whole.rows, 1};
+  runs.insert(runs.insert(run + 1, {first + whole.rows, whole.rows, whole.count - before - 1}) - 1,
+              {whole.first_row, whole.rows, before});
+  std::erase_if(runs, [](const RowRun& r) { return r.count == 0; });
+}
+
+class Enumerator {
+ public:
+  Enumerator(const Spec& spec, const CostModel& model, std::size_t table)
+      : spec_(spec),
+        table_(spec.tables[table]),
+        topology_(spec.topology),
+        native_(spec.cost_model == CostModelKind::kNative),
+        row_order_(native_ ? RowOrder::kScrambled : RowOrder::kIdentity),
+        hot_rows_(model.hot_rows(table, row_order_)),
+        allowed_(table_.constraints.ranks.begin(), table_.constraints.ranks.end()) {}
+
+  std::vector<ShardingOption> run() const {
+    std::vector<ShardingOption> options;
+    for (ShardingType type : internal::requested_types(spec_, table_)) {
+      if (internal::rule_against(spec_, table_, type)) continue;
+      const auto kernels = internal::allowed_kernels(spec_, table_, type);
+      for (RowSplit& rows : row_splits(type)) {
+        const bool divided = type != kDataParallel && rows.parts > 1;
+        for (std::int64_t row : hot_rows_) {
+          if (divided) isolate(rows.runs, row);
+        }
+        for (std::int64_t width : widths(type)) {
+          for (ComputeKernel kernel : kernels) {
+            const Split split{type, kernel, divided ? rows.parts : 1,
+                              static_cast<int>(table_.embedding_dim / width),
+                              divided ? row_order_ : RowOrder::kIdentity};
+            options.push_back({split, width, rows.runs, rows.parts, rows.stride, rows.fixed_ranks});
+          }
+        }
+      }
+    }
+    return options;
+  }
+
+ private:
+  /// Widest first.
+  std::vector<std::int64_t> widths(ShardingType type) const {
+    const std::int64_t whole = table_.embedding_dim;
+    std::vector<std::int64_t> found{whole};
+    if (type != kColumnWise && type != kTableColumnWise && type != kGridShard) return found;
+    const std::int64_t step = native_ ? 1 : internal::kTorchRecWidthStep;
+    // In our runtime every shard has a price, so several of a table on each rank never pay.
+    const int places = type == kGridShard ? topology_.host_count() : topology_.world_size;
+    const std::int64_t most = native_ ? std::max(2 * places - 1, 1) : whole;
+    const std::int64_t narrowest = internal::narrowest_width(spec_, table_);
+    for (std::int64_t parts = 2; parts <= most && whole / parts >= narrowest; ++parts) {
+      if (whole % parts == 0 && whole / parts % step == 0) found.push_back(whole / parts);
+    }
+    return found;
+  }
+
+  std::vector<RowSplit> row_splits(ShardingType type) const {
+    const std::int64_t rows = table_.num_embeddings;
+    const int world = topology_.world_size;
+    const int local = topology_.local_world_size;
+    switch (type) {
+      case kDataParallel: return {{{{0, rows, world}}, world, world}};
+      case kRowWise:
+        return native_ ? native_row_splits() : std::vector{even_split(rows, world, world)};
+      case kTableRowWise:
+      case kGridShard: return {even_split(rows, local, local)};
+      default: return {even_split(rows, 1, 1)};
+    }
+  }
+
+  std::vector<RowSplit> native_row_splits() const {
+    const std::int64_t rows = table_.num_embeddings;
+    const int local = topology_.local_world_size;
+    std::vector<int> ranks(allowed_.begin(), allowed_.end());
+    const bool everywhere = ranks.empty() || std::ssize(ranks) == topology_.world_size;
+    const int count = everywhere ? topology_.world_size : static_cast<int>(ranks.size());
+    RowSplit widest = even_split(rows, count, count);
+    if (!everywhere) widest.fixed_ranks = ranks;
+
+    std::vector<RowSplit> splits{widest};
+    for (const std::vector<double>& weights : device_weights()) {
+      splits.push_back(widest);
+      splits.back().runs = weighted_runs(rows, weights);
+    }
+    // Part of a host, and then numbers of hosts: each up to 4, and beyond that 6, 8, 12, 16...
+    const auto add = [&](int parts, int stride) {
+      if (parts < count && has_site(parts, stride))
+        splits.push_back(even_split(rows, parts, stride));
+    };
+    for (int parts = 2; parts <= local; ++parts) {
+      if (local % parts == 0) add(parts, parts);
+    }
+    for (int hosts = 2; hosts < topology_.host_count();) {
+      add(hosts * local, local);
+      hosts += hosts < 4 ? 1 : static_cast<int>(std::bit_floor(static_cast<unsigned>(hosts))) / 2;
+    }
+    return splits;
+  }
+
+  bool has_site(int span, int stride) const {
+    if (allowed_.empty()) return true;
+    return std::ranges::any_of(allowed_, [&](int first) {
+      return first % stride == 0 &&
+             std::distance(allowed_.find(first), allowed_.lower_bound(first + span)) == span;
+    });
+  }
+
+  /// For each figure in which the allowed ranks differ, its value on each of them.
+  std::vector<std::vector<double>> device_weights() const {
+    if (topology_.devices.empty()) return {};
+    std::vector<std::vector<double>> figures(4);
+    for (int rank = 0; rank < topology_.world_size; ++rank) {
+      if (!allowed_.empty() && !allowed_.contains(rank)) continue;
+      const DeviceFigures device = device_figures(topology_, rank);
+      figures[0].push_back(static_cast<double>(usable_hbm(spec_, rank)));
+      figures[1].push_back(static_cast<double>(device.ddr.value_or(0)));
+      figures[2].push_back(device.bandwidth.hbm);
+      figures[3].push_back(device.bandwidth.host_link);
+    }
+    std::erase_if(figures, [](const auto& values) {
+      return std::ranges::min(values) == std::ranges::max(values);
+    });
+    return figures;
+  }
+
+  const Spec& spec_;
+  const Table& table_;
+  const Topology& topology_;
+  bool native_;
+  RowOrder row_order_;
+  std::vector<std::int64_t> hot_rows_;
+  /// Empty for all ranks.
+  std::set<int> allowed_;
+};
+
+}  // namespace
+
+std::vector<ShardingOption> enumerate_options(const Spec& spec, const CostModel& model,
+                                              std::size_t table) {
+  return Enumerator(spec, model, table).run();
+}
+
+}  // namespace rowstow

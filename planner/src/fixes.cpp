@@ -1,0 +1,223 @@
+// Changes that make a spec plannable. Each is tried as the very settings that are reported.
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "diagnosis.hpp"
+#include "rowstow/spec/internal/text.hpp"
+
+namespace rowstow::internal {
+namespace {
+
+using Settings = std::vector<std::string>;
+
+constexpr std::size_t kMostFixes = 3;
+/// Beyond this many tables, one setting for all of them is offered.
+constexpr std::size_t kMostNamedTables = 4;
+
+class FixFinder {
+ public:
+  FixFinder(const Spec& spec, const PlanResult& failure, const PlanOptions& options)
+      : spec_(spec), failure_(failure), options_(options) {
+    // What this short search finds, the default one finds too: it begins the same way.
+    quick_.cost_model = options.cost_model;
+    quick_.suggest_fixes = false;
+    quick_.search = {.effort = 0, .threads = options.search.threads};
+    if (options.search.progress) {
+      quick_.search.progress = [&](std::string_view, double) {
+        return options_.search.progress("looking for fixes", 0.99);
+      };
+    }
+  }
+
+  std::vector<Fix> run() {
+    const bool narrowed = (options_.proposer && options_.proposer->name() != "auto") ||
+                          !options_.search.disabled.empty();
+    if (narrowed && failure_.status == Status::kNotFound) offer("use the default search", {});
+    for (auto kind :
+         {&FixFinder::lift_a_constraint, &FixFinder::add_host_memory, &FixFinder::add_devices,
+          &FixFinder::shrink_optimizer, &FixFinder::shrink_type, &FixFinder::add_hbm}) {
+      if (fixes_.size() < kMostFixes) (this->*kind)();
+    }
+    if (fixes_.empty()) {
+      offer("lift all the tables' constraints", {"tables[*].constraints=null"});
+    }
+    return fixes_;
+  }
+
+ private:
+  std::optional<double> cost_with(const Settings& settings) const {
+    try {
+      const PlanResult result = plan(with_settings(spec_, settings), quick_);
+      if (result.found()) return result.evaluation.cost_ms;
+    } catch (const InputError&) {
+      // The change breaks another rule of the spec, so it is no fix.
+    }
+    return std::nullopt;
+  }
+
+  bool offer(const std::string& description, const Settings& settings) {
+    const auto cost = cost_with(settings);
+    if (cost) fixes_.push_back({description, settings, *cost});
+    return cost.has_value();
+  }
+
+  /// The least amount above `present`, to 2%, whose settings give a plan.
+  template <class SettingsFor>
+  std::optional<std::int64_t> least_amount(std::int64_t present, std::int64_t most,
+                                           SettingsFor settings_for) const {
+    std::int64_t fails = present;
+    std::int64_t works = present;
+    do {
+      if (works >= most) return std::nullopt;
+      fails = works;
+      works = std::min(most, std::max<std::int64_t>(2 * works, 1));
+    } while (!cost_with(settings_for(works)));
+    while (works - fails > std::max<std::int64_t>(1, works / 50)) {
+      const std::int64_t middle = (fails + works) / 2;
+      (cost_with(settings_for(middle)) ? works : fails) = middle;
+    }
+    return works;
+  }
+
+  /// Sets one constraint of the tables in conflict that have it, or of all tables.
+  bool offer_constraint(const std::string& key, const std::string& value,
+                        const std::string& action) {
+    const std::set<std::string> blamed(failure_.diagnosis.tables.begin(),
+                                       failure_.diagnosis.tables.end());
+    std::vector<std::string> names;
+    for (std::size_t index : table_order(spec_)) {
+      const Table& table = spec_.tables[index];
+      if (blamed.contains(qualified_name(table)) &&
+          std::ranges::count(constraint_keys(table.constraints), key) > 0) {
+        names.push_back(qualified_name(table));
+      }
+    }
+    const auto offer_for = [&](const std::vector<std::string>& patterns, const std::string& which) {
+      Settings settings;
+      for (const std::string& name : patterns) {
+        settings.push_back(fmt::format("tables[{}].constraints.{}={}", name, key, value));
+      }
+      return offer(fmt::format("{} for {}", action, which), settings);
+    };
+    if (names.empty()) return false;
+    const bool few = names.size() <= kMostNamedTables;
+    return (few && names.size() > 1 && offer_for({names.front()}, names.front())) ||
+           (few && offer_for(names, listed(names))) || offer_for({"*"}, "all tables");
+  }
+
+  void lift_a_constraint() {
+    const auto& keys = failure_.diagnosis.constraints;
+    const auto has = [&](const char* key) { return std::ranges::count(keys, key) > 0; };
+    const auto lift = [&](const char* key) {
+      return has(key) && offer_constraint(key, "null", fmt::format("lift {}", key));
+    };
+    // Splitting keeps rows in HBM, so it comes before offloading.
+    const bool split = has("sharding_types") &&
+                       (offer_constraint("sharding_types", "row_wise", "allow row_wise sharding") ||
+                        lift("sharding_types"));
+    const char* offloading =
+        failure_.diagnosis.resource == Resource::kHbm
+            ? "allow offloading to host memory (fused_uvm_caching or fused_uvm)"
+            : "allow every kernel";
+    if (split || lift("colocate") || lift("ranks") || lift("cache_load_factor") ||
+        (has("compute_kernels") && offer_constraint("compute_kernels", "null", offloading)) ||
+        lift("min_cache_load_factor")) {
+      return;
+    }
+    offer_constraint("min_partition", "4", "allow narrower column shards");
+  }
+
+  void add_memory(const char* key, Bytes present, std::int64_t most_gib, const char* what) {
+    const auto settings_for = [&](std::int64_t gib) {
+      return Settings{fmt::format("topology.{}={}GiB", key, gib)};
+    };
+    if (!cost_with(settings_for(most_gib))) return;
+    if (const auto gib = least_amount(present / kGiB, most_gib, settings_for)) {
+      offer(fmt::format("have {} GiB of {}, not {}", *gib, what, format_bytes(present)),
+            settings_for(*gib));
+    }
+  }
+
+  void add_host_memory() {
+    const Topology& topology = spec_.topology;
+    constexpr std::int64_t kMostGib = std::int64_t{1} << 20;
+    if (topology.ddr_per_host) {
+      add_memory("ddr_per_host", *topology.ddr_per_host, kMostGib, "host memory per host");
+    } else {
+      add_memory("ddr_per_rank", topology.ddr_per_rank.value_or(0),
+                 kMostGib / topology.local_world_size, "host memory per rank");
+    }
+  }
+
+  void add_hbm() {
+    if (spec_.topology.compute_device != ComputeDevice::kCuda) return;
+    add_memory("hbm", spec_.topology.hbm, 4 * spec_.topology.hbm / kGiB + 1, "HBM per device");
+  }
+
+  void add_devices() {
+    constexpr int kUsualHost = 8;
+    constexpr int kMostRanks = 4096;
+    const Topology& topology = spec_.topology;
+    const int world = topology.world_size;
+    const auto offer_world = [&](int devices, const Settings& settings) {
+      return offer(fmt::format("use {} devices, {} more", devices, devices - world), settings);
+    };
+    // A lone host that is not full grows first.
+    for (int devices = world + 1; topology.host_count() == 1 && devices <= kUsualHost; ++devices) {
+      if (offer_world(devices, {fmt::format("topology.world_size={}", devices),
+                                fmt::format("topology.local_world_size={}", devices)})) {
+        return;
+      }
+    }
+    const int local = topology.local_world_size;
+    const auto settings_for = [&](std::int64_t hosts) {
+      return Settings{fmt::format("topology.world_size={}", hosts * local),
+                      fmt::format("topology.local_world_size={}", local)};
+    };
+    const int most = std::min(kMostRanks / local, 16 * topology.host_count());
+    if (const auto hosts = least_amount(topology.host_count(), most, settings_for)) {
+      offer_world(static_cast<int>(*hosts) * local, settings_for(*hosts));
+    }
+  }
+
+  void shrink_optimizer() {
+    const auto state = [](OptimizerType type) { return state_floats(type, 2); };
+    std::int64_t largest = 0;
+    for (const Table& table : spec_.tables)
+      largest = std::max(largest, state(optimizer_of(spec_, table).type));
+    const bool overridden =
+        std::ranges::any_of(spec_.tables, [](const Table& t) { return t.optimizer.has_value(); });
+    for (OptimizerType type :
+         {OptimizerType::kAdagrad, OptimizerType::kRowwiseAdagrad, OptimizerType::kSgd}) {
+      Settings settings{fmt::format("training.optimizer.type={}", name_of(type))};
+      if (overridden) settings.emplace_back("tables[*].optimizer=null");
+      if (state(type) < largest &&
+          offer(fmt::format("train with {}, which keeps less state", name_of(type)), settings)) {
+        return;
+      }
+    }
+  }
+
+  void shrink_type() {
+    if (std::ranges::count(spec_.tables, DataType::kFp32, &Table::data_type) == 0) return;
+    offer("store the tables as fp16", {"tables[*].data_type=fp16"});
+  }
+
+  const Spec& spec_;
+  const PlanResult& failure_;
+  const PlanOptions& options_;
+  PlanOptions quick_;
+  std::vector<Fix> fixes_;
+};
+
+}  // namespace
+
+std::vector<Fix> find_fixes(const Spec& spec, const PlanResult& failure,
+                            const PlanOptions& options) {
+  return FixFinder(spec, failure, options).run();
+}
+
+}  // namespace rowstow::internal

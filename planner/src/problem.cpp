@@ -1,0 +1,91 @@
+#include "problem.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rowstow/planner/enumerator.hpp"
+#include "rowstow/proposers/internal/parallel.hpp"
+
+namespace rowstow::internal {
+namespace {
+
+Spec in_plan_order(const Spec& spec, const SearchOptions& options) {
+  const auto require = [](bool holds, const char* name, double value, const char* range) {
+    if (holds) return;
+    throw InputError(fmt::format("{} = {}: must be {}", name, value, range));
+  };
+  require(options.effort >= 0 && options.effort <= 1e4, "effort", options.effort,
+          "from 0 to 10000");
+  require(options.probes >= 1 && options.probes <= 10000, "probes", options.probes,
+          "from 1 to 10000");
+  require(options.threads >= 0 && options.threads <= 1024, "threads", options.threads,
+          "from 1 to 1024, or 0 for all cores");
+  validate(spec);
+  Spec ordered{spec.cost_model, spec.topology, spec.training};
+  ordered.tables.reserve(spec.tables.size());
+  for (std::size_t index : table_order(spec)) ordered.tables.push_back(spec.tables[index]);
+  return ordered;
+}
+
+/// Leaves each column-split type only its narrowest width, as TorchRec's enumerator does.
+void keep_narrowest(std::vector<ShardingOption>& options) {
+  const std::vector<ShardingOption> all = options;
+  std::erase_if(options, [&](const ShardingOption& option) {
+    return std::ranges::any_of(all, [&](const ShardingOption& other) {
+      return other.split.sharding_type == option.split.sharding_type && other.width < option.width;
+    });
+  });
+}
+
+std::vector<std::vector<ShardingOption>> all_options(const Spec& spec, const CostModel& model,
+                                                     const SearchOptions& search) {
+  std::vector<std::vector<ShardingOption>> options(spec.tables.size());
+  parallel_for(static_cast<int>(options.size()), search.threads, [&](int table) {
+    options[table] = enumerate_options(spec, model, table);
+    if (!search.uses(Technique::kAllWidths)) keep_narrowest(options[table]);
+  });
+  return options;
+}
+
+bool is_well_formed(const SearchSpace& space, const Assignment& assignment) {
+  if (std::ssize(assignment) != space.table_count()) return false;
+  for (int table = 0; table < space.table_count(); ++table) {
+    const Choice& choice = assignment[table];
+    if (choice.candidate < 0 || choice.candidate >= std::ssize(space.candidates(table)))
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Problem::Problem(const Spec& unordered, const PlanOptions& options)
+    : spec(in_plan_order(unordered, options.search)),
+      model(options.cost_model ? options.cost_model(spec) : make_cost_model(spec)),
+      space(spec, *model, all_options(spec, *model, options.search), options.search.threads),
+      search(space, options.search) {}
+
+PlanResult Problem::result_of(const Proposal& proposal, const std::string& proposer) const {
+  if (!proposal.assignment || !is_well_formed(space, *proposal.assignment)) {
+    throw Error(fmt::format("proposer {} did not choose one candidate for each table", proposer));
+  }
+  PlanResult result;
+  result.plan = {.cost_model = spec.cost_model,
+                 .search = SearchRecord{proposer, proposal.probes},
+                 .tables = space.table_plans(*proposal.assignment)};
+  result.evaluation = check(spec, result.plan, *model);
+  if (!result.evaluation.valid()) {
+    throw Error(fmt::format("proposer {} made a plan that the checker refuses: {}", proposer,
+                            result.evaluation.faults.front()));
+  }
+  const double cost = result.evaluation.cost_ms;
+  double bound = std::max(search.relaxation.lower_bound_ms, proposal.lower_bound_ms);
+  // Sums in another order may differ in their last digits; more than that must stay visible.
+  if (bound > cost && bound <= cost * (1 + 1e-9)) bound = cost;
+  const Estimate& estimate = result.plan.estimate.emplace(Estimate{cost, bound});
+  result.status = estimate.optimal() ? Status::kOptimal : Status::kFeasible;
+  return result;
+}
+
+}  // namespace rowstow::internal

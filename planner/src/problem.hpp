@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+
+#include "rowstow/planner/planner.hpp"
+
+namespace rowstow::internal {
+
+/// A spec made ready for searching: validated, its tables in plan order, its options costed.
+class Problem {
+ public:
+  Problem(const Spec& unordered, const PlanOptions& options);
+  Problem(const Problem&) = delete;
+  Problem& operator=(const Problem&) = delete;
+
+  const Spec spec;
+  const std::unique_ptr<CostModel> model;
+  const SearchSpace space;
+  const Search search;
+
+  /// The checked plan of a proposal that has an assignment. Throws Error if the checker refuses it.
+  PlanResult result_of(const Proposal& proposal, const std::string& proposer) const;
+};
+
+}  // namespace rowstow::internal

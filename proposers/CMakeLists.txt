@@ -1,0 +1,23 @@
+rowstow_library(proposers
+  SOURCES
+    src/annealer.cpp
+    src/auto.cpp
+    src/cache_steps.cpp
+    src/editor.cpp
+    src/exact_search.cpp
+    src/greedy.cpp
+    src/line_search.cpp
+    src/parallel.cpp
+    src/partitioner.cpp
+    src/priced.cpp
+    src/proposer.cpp
+    src/rank_loads.cpp
+    src/relaxation.cpp
+    src/scaleup.cpp
+    src/search_space.cpp
+    src/selection.cpp
+    src/shortlist.cpp
+    src/smooth_cost.cpp
+    src/tidy.cpp
+  PUBLIC rowstow::cost_model
+  PRIVATE ${ROWSTOW_EIGEN} Threads::Threads)

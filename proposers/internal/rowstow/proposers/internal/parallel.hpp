@@ -1,0 +1,14 @@
+#pragma once
+
+#include <functional>
+
+namespace rowstow::internal {
+
+/// `threads`, or the machine's cores for 0.
+int thread_count(int threads);
+
+/// Calls `work(i)` for each i in [0, count), on the calling thread and others. After a call
+/// throws no more are started, and the exception is rethrown.
+void parallel_for(int count, int threads, const std::function<void(int)>& work);
+
+}  // namespace rowstow::internal

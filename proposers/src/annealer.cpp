@@ -1,0 +1,250 @@
+#include "annealer.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "cache_steps.hpp"
+#include "editor.hpp"
+#include "tune.hpp"
+
+namespace rowstow::internal {
+namespace {
+
+double geometric(double from, double to, double share) { return from * std::pow(to / from, share); }
+
+class Annealer {
+ public:
+  Annealer(const Search& search, const Shortlist& shortlist, const Assignment& start,
+           const AnnealingRun& run)
+      : search_(search),
+        space_(search.space),
+        shortlist_(shortlist),
+        run_(run),
+        scale_ms_(search.relaxation.lower_bound_ms),
+        per_table_ms_(scale_ms_ * space_.rank_count() / space_.table_count()),
+        editor_(space_, start, search.relaxation.prices, scale_ms_),
+        cost_(editor_.cost()),
+        random_(run.seed),
+        changes_options_(search.options.uses(Technique::kOptionChanges)),
+        sizes_caches_(search.options.uses(Technique::kCacheSizing)) {
+    if (search.options.uses(Technique::kTidying)) shard_tax_ = TUNE("TAX", 1e-4) * per_table_ms_;
+  }
+
+  std::optional<Assignment> run() {
+    const std::int64_t stretch =
+        std::max<std::int64_t>(16 * space_.rank_count() + 256, run_.work / TUNE("NRT", 2000));
+    int n = 0;
+    while (cost_.work() < run_.work) {
+      const double done = static_cast<double>(cost_.work()) / static_cast<double>(run_.work);
+      search_.report("annealing", std::lerp(run_.progress_from, run_.progress_to, done));
+      cool(std::lerp(run_.start, 1.0, done));
+      for (const std::int64_t until = cost_.work() + stretch; cost_.work() < until;) step();
+      remember_if_best();
+      if (TUNE("LOG", 0) && run_.seed % 2 == 0 && done * 25 > n) {
+        ++n;
+        double mean = 0, over = 0, freeb = 0;
+        for (int r = 0; r < space_.rank_count(); ++r) {
+          mean += exposed_ms(cost_.loads()[r].ms);
+          over = std::max(over, -1.0 * cost_.loads().free_hbm(r) / space_.rank(r).hbm);
+          freeb += 1.0 * cost_.loads().free_hbm(r) / space_.rank(r).hbm;
+        }
+        std::fprintf(stderr, "%.2f max %.4f mean %.4f over %.5f free %.5f fits %d best %.4f\n",
+                     done, cost_.loads().cost() / scale_ms_, mean / space_.rank_count() / scale_ms_,
+                     over, freeb / space_.rank_count(), cost_.loads().fits(),
+                     best_cost_ / scale_ms_);
+      }
+      if (best_cost_ <= scale_ms_ * (1 + 1e-5)) break;
+    }
+    return best_;
+  }
+
+ private:
+  /// Sets the temperature and the energy for a point of the schedule, from 0 to 1.
+  void cool(double at) {
+    const double kSettle = TUNE("SETTLE", 0.7);
+    const double kHard = TUNE("HARD", 0.8);
+    const double soft = std::min(at / kHard, 1.0);
+    double softness = geometric(TUNE("S0", 0.3), TUNE("S1", 0.003), soft);
+    temperature_ = per_table_ms_ * geometric(TUNE("T0", 0.02), TUNE("T1", 0.0002), soft);
+    if (at >= kHard) {
+      cost_.harden();
+      const double hard = (at - kHard) / (1 - kHard);
+      if (search_.options.uses(Technique::kPlateau))
+        softness *= geometric(1, TUNE("S2", 0.01), hard);
+      temperature_ *= geometric(1, TUNE("T2", 0.1), hard);
+    }
+    cost_.retarget(softness, TUNE("UP", 0.02) * (at < kSettle ? 1 : TUNE("UP2", 3)),
+                   TUNE("DOWN", 0.02) * (at < kSettle ? 1 : TUNE("DOWN2", 0.2)));
+  }
+
+  void remember_if_best() {
+    const double cost = cost_.loads().cost();
+    if (cost >= best_cost_ || !cost_.loads().fits()) return;
+    best_cost_ = cost;
+    best_ = editor_.assignment();
+  }
+
+  void step() {
+    cost_.count_work(2);
+    const int kind = random_.below(100);
+    const bool staged =
+        kind < TUNE("PO", 20) ? stage_option_change()
+        : kind < TUNE("PO", 20) + TUNE("PC", 20)
+            ? stage_resize()
+            : stage_move(/*swap=*/kind >= TUNE("PO", 20) + TUNE("PC", 20) + TUNE("PM", 15));
+    if (staged && is_accepted(cost_.staged_change() + shard_tax_ * editor_.staged_shard_change())) {
+      editor_.commit();
+    } else {
+      editor_.rollback();
+    }
+  }
+
+  bool is_accepted(double change) {
+    if (change <= 0) return true;
+    return change < 12 * temperature_ && random_.uniform() < std::exp(-change / temperature_);
+  }
+
+  int any_rank() { return random_.below(space_.rank_count()); }
+
+  /// The most strained of a few ranks.
+  int strained_rank() {
+    int rank = any_rank();
+    if (random_.below(2) == 0) return rank;
+    double most = cost_.energy(rank);
+    const int draws = std::min<int>(TUNE("TD", 8), space_.rank_count() / 4 + 1);
+    cost_.count_work(draws / 4);
+    for (int i = 0; i < draws; ++i) {
+      const int other = any_rank();
+      const double energy = cost_.energy(other);
+      if (energy <= most) continue;
+      most = energy;
+      rank = other;
+    }
+    return rank;
+  }
+
+  std::optional<Unit> resident_of(int rank) {
+    const std::vector<Unit>& units = editor_.residents(rank);
+    if (units.empty()) return std::nullopt;
+    return units[random_.below(units.size())];
+  }
+
+  int rank_for(int table) {
+    const std::vector<int>& allowed = space_.allowed_ranks(table);
+    return allowed.empty() ? any_rank() : allowed[random_.below(allowed.size())];
+  }
+
+  /// How unlike two shards are, in milliseconds.
+  double distance(const Load& a, const Load& b) const {
+    return std::abs(exposed_ms(a.ms) - exposed_ms(b.ms)) +
+           search_.relaxation.prices.per_hbm_byte * std::abs(static_cast<double>(a.hbm - b.hbm));
+  }
+
+  bool stage_move(bool swap) {
+    const int from = strained_rank();
+    const auto unit = resident_of(from);
+    if (!unit) return false;
+    const int to = rank_for(unit->table);
+    if (!swap) return editor_.stage_move(*unit, to);
+
+    // Of a few partners the most alike, since only small differences can even two ranks out.
+    const Load& own = editor_.first_load(unit->table);
+    std::optional<Unit> partner;
+    double nearest = std::numeric_limits<double>::infinity();
+    const int draws = 1 + random_.below(TUNE("SD", 6));
+    cost_.count_work(draws / 3);
+    for (int i = 0; i < draws; ++i) {
+      const auto other = resident_of(to);
+      if (!other) break;
+      const double apart = distance(own, editor_.first_load(other->table));
+      if (apart >= nearest || apart == 0) continue;
+      nearest = apart;
+      partner = other;
+    }
+    return editor_.stage_move(*unit, to) && (!partner || editor_.stage_move(*partner, from));
+  }
+
+  bool stage_option_change() {
+    if (!changes_options_) return false;
+    const auto unit = random_.below(2) == 0 ? resident_of(strained_rank()) : std::nullopt;
+    const int table = unit ? unit->table : shortlist_.draw_table(random_);
+    const Shortlist::Entry* entry = shortlist_.draw(table, random_);
+    if (entry == nullptr) return false;
+    const Choice& choice = editor_.assignment()[table];
+    const Candidate& present = editor_.candidate(table);
+    const Candidate& next = space_.candidates(table)[entry->candidate];
+    if (&next == &present && (next.option.units() == 1 || random_.below(4) > 0)) return false;
+
+    double cache = entry->cache_load_factor;
+    if (next.option.cached() && present.option.cached() && random_.below(2) == 0) {
+      cache = std::clamp(choice.cache_load_factor, next.smallest_cache(), next.largest_cache());
+    }
+    offered_.resize(static_cast<std::size_t>(next.option.units()) * TUNE("OFF", 2));
+    for (int& rank : offered_) rank = rank_for(table);
+    return editor_.stage_choice(table, entry->candidate, cache, offered_);
+  }
+
+  bool stage_resize() {
+    if (!sizes_caches_ || editor_.resizable().empty()) return false;
+    const int table = editor_.resizable()[random_.below(editor_.resizable().size())];
+    const Choice& choice = editor_.assignment()[table];
+    const Candidate& candidate = editor_.candidate(table);
+    const double now = choice.cache_load_factor;
+    // Steps of every size from a thousandth to a doubling.
+    const double step = 1 + std::ldexp(1 + random_.uniform(), -1 - random_.below(10));
+    double next = random_.below(2) == 0 ? now * step : now / step;
+    if (cost_.is_hard() && random_.below(2) == 0) next = size_that_fills(table);
+    next = std::clamp(next, candidate.smallest_cache(), candidate.largest_cache());
+    if (next == now) return false;
+    editor_.stage_in_place(table, choice.candidate, next);
+    return true;
+  }
+
+  /// The cache size at which the table's fullest rank is just full.
+  double size_that_fills(int table) {
+    const Choice& choice = editor_.assignment()[table];
+    const Candidate& candidate = editor_.candidate(table);
+    const ShardingOption& option = candidate.option;
+    double room = std::numeric_limits<double>::infinity();
+    for (int first : choice.ranks) {
+      const auto sharing = static_cast<double>(std::ranges::count(choice.ranks, first));
+      for (int position = 0; position < option.span; ++position) {
+        const Bytes free = cost_.loads().free_hbm(option.rank_of(first, position));
+        room = std::min(room, static_cast<double>(free) / sharing);
+      }
+    }
+    room -= static_cast<double>(space_.cache_sizes(table).hbm_slack) + 1e-3 * std::abs(room);
+    const double hbm_per_factor =
+        (candidate.footprints.back().hbm - candidate.footprints.front().hbm) /
+        (candidate.largest_cache() - candidate.smallest_cache());
+    return choice.cache_load_factor + room * option.shard_count() / std::max(1.0, hbm_per_factor);
+  }
+
+  const Search& search_;
+  const SearchSpace& space_;
+  const Shortlist& shortlist_;
+  const AnnealingRun& run_;
+  double scale_ms_;
+  /// The mean table's time over all ranks: the unit of temperature.
+  double per_table_ms_;
+  Editor editor_;
+  SmoothCost& cost_;
+  Random random_;
+  bool changes_options_;
+  bool sizes_caches_;
+  double shard_tax_ = 0;
+  double temperature_ = 0;
+  std::vector<int> offered_;
+  std::optional<Assignment> best_;
+  double best_cost_ = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace
+
+std::optional<Assignment> anneal(const Search& search, const Shortlist& shortlist,
+                                 const Assignment& start, const AnnealingRun& run) {
+  return Annealer(search, shortlist, start, run).run();
+}
+
+}  // namespace rowstow::internal
