@@ -194,8 +194,8 @@ Spec read_spec_with(const Json& document, const std::vector<std::string>& settin
   parsed.reserve(settings.size());
   for (const std::string& text : settings) parsed.push_back(parse_setting(text));
   // A new preset replaces the device's figures, so it goes before settings that adjust them.
-  std::ranges::stable_partition(parsed,
-                                [](const Setting& s) { return s.keys.back() == "hardware"; });
+  std::stable_partition(parsed.begin(), parsed.end(),
+                        [](const Setting& s) { return s.keys.back() == "hardware"; });
 
   const std::optional<Spec> before = read_if_valid(document, context);
   Json edited = document;
