@@ -115,7 +115,8 @@ Optimizer read_optimizer(const Node& node, Optimizer base) {
   return base;
 }
 
-Spec read_spec(const Json& document, ReadContext& context) {
+Spec read_spec(const Json& document, ReadContext& context,
+               const std::function<void(Spec&)>& amend) {
   const Node root(document);
   root.allow_version(kFormatVersion);
   if (root.find("estimate") && !root.find("topology")) {
@@ -128,6 +129,7 @@ Spec read_spec(const Json& document, ReadContext& context) {
   spec.topology = read_topology(root.require("topology"), context);
   spec.training = read_training(root.require("training"));
   spec.tables = read_tables(root, spec.training.optimizer);
+  if (amend) amend(spec);
   validate_as_written(spec, root);
   note_defaults(spec, root, context);
   return spec;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -15,8 +16,9 @@ struct ReadContext {
   std::vector<std::string> defaults_used;
 };
 
-/// Reads and validates. Errors have a path but no file name.
-Spec read_spec(const nlohmann::ordered_json& document, ReadContext& context);
+/// Reads, lets `amend` change the result, and validates. Errors have a path but no file name.
+Spec read_spec(const nlohmann::ordered_json& document, ReadContext& context,
+               const std::function<void(Spec&)>& amend = {});
 Topology read_topology(const Node& node, ReadContext& context);
 std::vector<Table> read_tables(const Node& root, const Optimizer& training_optimizer);
 /// A name, or an object; what it leaves out stays as in `base`.

@@ -13,6 +13,7 @@
 #include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/text.hpp"
+#include "validation.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -211,9 +212,11 @@ Spec read_spec_with(const Json& document, const std::vector<std::string>& settin
       apply_to(edited, setting.keys[0] == "defaults" ? Json(edited) : current, setting);
     }
   }
-  Spec spec = read_spec(edited, context);
-  if (before) pin_miss_curves(*before, spec);
-  return spec;
+  return read_spec(edited, context, [&](Spec& spec) {
+    // The batch is worked out from the topology, so both must be valid first.
+    validate_cluster(spec);
+    if (before) pin_miss_curves(*before, spec);
+  });
 }
 
 }  // namespace rowstow::internal

@@ -124,6 +124,12 @@ void validate_reserve_leaves_room(const Spec& spec) {
 
 }  // namespace
 
+void validate_cluster(const Spec& spec) {
+  validate_topology(spec.topology);
+  validate_training(spec);
+  validate_reserve_leaves_room(spec);
+}
+
 void validate_optimizer(const Optimizer& optimizer, const Fields& fields) {
   const double below_one = std::nextafter(1.0, 0.0);
   fields.within("learning_rate", optimizer.learning_rate, 0, 1e6);
@@ -136,9 +142,7 @@ void validate_optimizer(const Optimizer& optimizer, const Fields& fields) {
 }  // namespace internal
 
 void validate(const Spec& spec) {
-  internal::validate_topology(spec.topology);
-  internal::validate_training(spec);
-  internal::validate_reserve_leaves_room(spec);
+  internal::validate_cluster(spec);
   internal::validate_tables(spec);
 }
 

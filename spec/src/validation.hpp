@@ -59,6 +59,8 @@ class Fields {
 };
 
 void validate_optimizer(const Optimizer& optimizer, const Fields& fields);
+/// The topology and the training block.
+void validate_cluster(const Spec& spec);
 /// Expects a valid topology and training block.
 void validate_tables(const Spec& spec);
 
