@@ -21,7 +21,8 @@ constexpr int kChains = 2;
 /// For each chain over all rounds.
 std::int64_t annealing_work(const Search& search) {
   const double size = search.space.table_count() + search.space.rank_count();
-  return std::llround(search.options.effort * TUNE("WK", 15000) * std::max(size, 100.0));
+  return std::llround(search.options.effort * TUNE("WK", 1e6) *
+                      std::pow(std::max(size / 100, 1.0), 0.75));
 }
 
 /// Placed by the relaxation's prices, perhaps over memory.
@@ -37,8 +38,9 @@ void improve(const Search& search, const std::optional<Assignment>& scaled_up,
     double share_of_work;
     double start;
   };
-  const std::array<Round, 2> kRounds{
-      {{TUNE("R1", 0.7), 0}, {1 - TUNE("R1", 0.7), TUNE("RS", 0.6)}}};
+  const std::array<Round, 3> kRounds{{{TUNE("R1", 0.6), 0},
+                                      {(1 - TUNE("R1", 0.6)) * 0.6, TUNE("RS", 0.55)},
+                                      {(1 - TUNE("R1", 0.6)) * 0.4, TUNE("RS2", 0.75)}}};
   double progress = 0.15;
   for (std::size_t index = 0; index < kRounds.size(); ++index) {
     if (best.cost() <= search.relaxation.lower_bound_ms * (1 + 1e-5)) return;

@@ -27,7 +27,7 @@ struct LineSearchOptions {
   int probes = 16;
   std::uint64_t seed = 0;
   /// What Luus-Jaakola's distance is multiplied by; it starts as the whole range.
-  double shrink = 0.75;
+  double shrink = 0.85;
 };
 
 struct Probe {

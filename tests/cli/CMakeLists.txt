@@ -1,0 +1,2 @@
+rowstow_test(cli SOURCES plan_test.cpp)
+add_dependencies(test_cli rowstow)
