@@ -49,6 +49,8 @@ struct Evaluation {
   std::vector<PoolEstimate> pools;
   /// By module and name.
   std::vector<TableEstimate> tables;
+  /// Where the figures behind the times come from: a calibration, a preset or the spec.
+  std::string basis;
   /// Assumptions that the reader should know of.
   std::vector<std::string> notes;
 
