@@ -1,13 +1,6 @@
 find_package(ZLIB REQUIRED)
 find_package(Iconv REQUIRED)
 
-# Used as a header only, and it ships no CMake package on Debian.
-find_path(XXHASH_INCLUDE_DIR xxhash.h)
-if(NOT XXHASH_INCLUDE_DIR)
-  rowstow_dependency(xxHash "" https://github.com/Cyan4973/xxHash.git v0.8.2 SOURCE_SUBDIR none)
-  set(XXHASH_INCLUDE_DIR ${xxhash_SOURCE_DIR})
-endif()
-
 rowstow_library(profiler
   SOURCES src/array_header.cpp src/array_source.cpp src/columns.cpp src/feature_columns.cpp
           src/ids.cpp src/input.cpp

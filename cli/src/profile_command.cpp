@@ -23,15 +23,6 @@ std::int64_t count_from(const std::string& option, const std::string& text) {
   throw InputError(fmt::format("{} {}: must be at least 1", option, text), "give a positive count");
 }
 
-FeatureColumn pair_from(const std::string& text) {
-  const std::size_t equals = text.find('=');
-  if (equals == 0 || equals == std::string::npos || equals + 1 == text.size()) {
-    throw InputError(fmt::format("--column \"{}\": expected FEATURE=COLUMN", text),
-                     "a column is a name in the trace's header, or a position from 1");
-  }
-  return {text.substr(0, equals), text.substr(equals + 1)};
-}
-
 void require(bool holds, const std::string& otherwise) {
   if (!holds) throw InputError(otherwise, kForms);
 }
@@ -106,7 +97,7 @@ class ProfileCommand final : public Command {
     }
     std::vector<FeatureColumn> pairs;
     pairs.reserve(columns_.size());
-    for (const std::string& text : columns_) pairs.push_back(pair_from(text));
+    for (const std::string& text : columns_) pairs.push_back(feature_column_from(text));
     std::optional<std::int64_t> batch;
     if (!samples_per_batch_.empty()) batch = count_from("--samples-per-batch", samples_per_batch_);
     ProgressBar bar;

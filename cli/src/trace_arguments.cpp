@@ -32,6 +32,15 @@ std::optional<char> separator_from(std::string_view option, const std::string& t
 
 }  // namespace
 
+FeatureColumn feature_column_from(const std::string& text) {
+  const std::size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos || equals + 1 == text.size()) {
+    throw InputError(fmt::format("--column \"{}\": expected FEATURE=COLUMN", text),
+                     "a column is a name in the trace's header, or a position from 1");
+  }
+  return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
 std::vector<Argument> TraceArguments::arguments() {
   return {
       {"--format", "The trace's format; raw ids are little-endian", &format_, "FORMAT", false,

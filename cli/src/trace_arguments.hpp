@@ -5,9 +5,12 @@
 #include <vector>
 
 #include "command.hpp"
-#include "rowstow/profiler/trace_reader.hpp"
+#include "rowstow/profiler/profile_trace.hpp"
 
 namespace rowstow::cli {
+
+/// The value of `--column FEATURE=COLUMN`.
+FeatureColumn feature_column_from(const std::string& text);
 
 /// The options that say how to read a trace, as every command that reads one takes them.
 class TraceArguments {

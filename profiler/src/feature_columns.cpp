@@ -1,4 +1,4 @@
-#include "feature_columns.hpp"
+#include "rowstow/profiler/internal/feature_columns.hpp"
 
 #include <fmt/format.h>
 

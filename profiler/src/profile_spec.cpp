@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "chunks.hpp"
-#include "feature_columns.hpp"
+#include "rowstow/profiler/internal/feature_columns.hpp"
 #include "rowstow/profiler/profile_trace.hpp"
 #include "rowstow/spec/internal/text.hpp"
 
