@@ -4,6 +4,9 @@ project(rowstow VERSION 0.1.0 LANGUAGES CXX
 
 option(ROWSTOW_BUILD_TESTS "Build the tests" OFF)
 option(ROWSTOW_BUILD_BENCHMARKS "Build the benchmarks and examples" OFF)
+option(ROWSTOW_CUDA "Build the cuda device if nvcc is found" ON)
+option(ROWSTOW_NCCL "Build the NCCL collectives if NCCL is found" ON)
+option(ROWSTOW_MPI "Build the MPI collectives if MPI is found" ON)
 option(ROWSTOW_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(ROWSTOW_SANITIZERS "" CACHE STRING "Passed to -fsanitize=, such as address,undefined")
 
@@ -25,6 +28,7 @@ add_subdirectory(cost_model)
 add_subdirectory(proposers)
 add_subdirectory(planner)
 add_subdirectory(profiler)
+add_subdirectory(runtime)
 add_subdirectory(cli)
 
 include(cmake/Install.cmake)

@@ -29,6 +29,13 @@ if(NOT TARGET Eigen3::Eigen)
   target_include_directories(Eigen3::Eigen INTERFACE ${eigen3_SOURCE_DIR})
 endif()
 
+# Used as a header only, and it ships no CMake package on Debian.
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+if(NOT XXHASH_INCLUDE_DIR)
+  rowstow_dependency(xxHash "" https://github.com/Cyan4973/xxHash.git v0.8.2 SOURCE_SUBDIR none)
+  set(XXHASH_INCLUDE_DIR ${xxhash_SOURCE_DIR})
+endif()
+
 if(ROWSTOW_BUILD_TESTS)
   rowstow_dependency(Catch2 "" https://github.com/catchorg/Catch2.git v3.5.4)
 endif()

@@ -28,8 +28,6 @@ constexpr Bytes kTableView = 128, kFeatureView = 16, kPieceView = 48, kShardView
 constexpr Bytes kMatrixPadding = 32;
 /// Guard and alignment of an array that all tables share.
 constexpr Bytes kArrayPadding = 512;
-/// What a skipped id reads: the widest row, all zeros.
-constexpr Bytes kZeroRow = 4096 * kFloat;
 
 /// How many of the hottest rows may be expected to fall into one scrambled block.
 constexpr double kHotRows = 3;
@@ -257,12 +255,15 @@ Layout::Layout(const Spec& spec) {
   tables_.reserve(spec.tables.size());
   for (const Table& table : spec.tables) tables_.push_back({spec, table, any_weighted});
 
+  // A skipped id reads a row of zeros.
+  Bytes widest = 0;
+  for (const Table& table : spec.tables) widest = std::max(widest, table.embedding_dim);
   const Bytes world = spec.topology.world_size;
   const Bytes slots = pipeline_shape(spec).slots;
   const Bytes gather = world > 1 ? (world + 1) * kGatherChunkBytes : 0;
   fixed_.hbm.pipeline = slots * (24 * kArrayPadding + world * kFault);
   fixed_.hbm.exchange = 16 * kArrayPadding + gather + 2 * world * 4 * kFloat;
-  fixed_.hbm.workspace = 24 * kArrayPadding + sort_workspace_bytes(0) + kZeroRow;
+  fixed_.hbm.workspace = 24 * kArrayPadding + sort_workspace_bytes(0) + widest * kFloat;
   fixed_.host.pipeline = slots * (8 * kArrayPadding + world * kFault);
   fixed_.host.workspace = 4 * kArrayPadding + kRowStagingBytes + gather;
   fixed_ = in_tiers(fixed_, spec.topology.compute_device == ComputeDevice::kCpu);

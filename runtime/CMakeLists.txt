@@ -1,0 +1,80 @@
+include(cmake/Backends.cmake)
+
+set(sources
+  src/arena.cpp
+  src/checkpoint/load.cpp
+  src/checkpoint/manifest.cpp
+  src/checkpoint/save.cpp
+  src/checkpoint/shard_file.cpp
+  src/checkpoint/together.cpp
+  src/context.cpp
+  src/cpu/cpu_device.cpp
+  src/cpu/deduplicate.cpp
+  src/cpu/simd.cpp
+  src/cpu/thread_pool.cpp
+  src/device.cpp
+  src/exchange/copy_schedule.cpp
+  src/exchange/exchanger.cpp
+  src/exchange/mpi_launch.cpp
+  src/exchange/peer_collectives.cpp
+  src/fetcher.cpp
+  src/hash.cpp
+  src/intake.cpp
+  src/model.cpp
+  src/passes.cpp
+  src/pipeline.cpp
+  src/pooled_routes.cpp
+  src/router.cpp
+  src/row_io.cpp
+  src/runtime.cpp
+  src/shards.cpp
+  src/slot.cpp
+  src/wiring.cpp)
+set(libraries Threads::Threads hwy::hwy ${ROWSTOW_JSON})
+
+if(ROWSTOW_HAS_CUDA)
+  list(APPEND sources src/cuda/cuda_device.cpp src/cuda/kernels.cu src/cuda/nvidia/sort.cu
+                      src/cuda/with_cuda.cpp)
+  list(APPEND libraries CUDA::cudart_static)
+else()
+  list(APPEND sources src/cuda/without_cuda.cpp)
+endif()
+if(ROWSTOW_HAS_NCCL)
+  list(APPEND sources src/cuda/nccl_collectives.cpp src/cuda/with_nccl.cpp)
+  list(APPEND libraries ${ROWSTOW_NCCL_LIBRARY})
+else()
+  list(APPEND sources src/cuda/without_nccl.cpp)
+endif()
+if(ROWSTOW_HAS_MPI)
+  list(APPEND sources src/exchange/mpi_collectives.cpp)
+  list(APPEND libraries MPI::MPI_CXX)
+else()
+  list(APPEND sources src/exchange/without_mpi.cpp)
+endif()
+
+rowstow_library(runtime SOURCES ${sources} PUBLIC rowstow::spec PRIVATE ${libraries})
+target_include_directories(rowstow_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+
+# Neither flag changes a result; they let loops with square roots and comparisons be vectorised.
+set(vectorise -fno-math-errno -fno-trapping-math)
+if(NOT ROWSTOW_SANITIZERS)
+  list(APPEND vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
+endif()
+set_source_files_properties(src/cpu/simd.cpp src/cpu/cpu_device.cpp
+                            PROPERTIES COMPILE_OPTIONS "${vectorise}")
+
+if(ROWSTOW_HAS_CUDA)
+  target_include_directories(rowstow_runtime PRIVATE src/cuda/nvidia)
+  set_target_properties(rowstow_runtime PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None)
+  # Without contraction, results do not depend on how the compiler schedules a kernel.
+  set(flags --expt-relaxed-constexpr -fmad=false -Xptxas=-warn-spills)
+  if(ROWSTOW_WARNINGS_AS_ERRORS)
+    list(APPEND flags --Werror=all-warnings)
+  endif()
+  target_compile_options(rowstow_runtime PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+endif()
+if(ROWSTOW_HAS_NCCL)
+  target_include_directories(rowstow_runtime SYSTEM PRIVATE ${ROWSTOW_NCCL_INCLUDE})
+endif()
+
+add_subdirectory(driver)

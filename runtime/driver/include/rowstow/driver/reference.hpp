@@ -1,0 +1,85 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "rowstow/driver/host_batch.hpp"
+#include "rowstow/runtime/runtime.hpp"
+
+namespace rowstow::driver {
+
+/// The worst difference from the reference.
+struct Deviation {
+  /// As a multiple of what rounding can explain.
+  double ratio = 0;
+  std::string where;
+  std::int64_t values = 0;
+
+  bool within_rounding() const { return ratio <= 1; }
+  void merge(const Deviation& other);
+};
+
+/// Training by the formulas alone: in double precision, with no shards, caches or ranks, and none
+/// of the runtime's code but for the first values. It keeps only the rows that are used, each with
+/// a bound on how far the runtime's rounding may have moved it.
+class Reference {
+ public:
+  /// Values that the runtime should produce.
+  struct Expected {
+    std::size_t feature = 0;
+    std::int64_t row = 0;
+    std::vector<double> values;
+    double slack = 0;
+  };
+
+  Reference(Spec spec, const RuntimeOptions& options);
+
+  std::vector<Expected> forward(const HostBatch& batch);
+  /// One for each id, with the id's position as its row.
+  std::vector<Expected> weight_gradients(const HostBatch& batch, const HostMatrix& gradient);
+  /// Adds one rank's gradient to the step's.
+  void backward(const HostBatch& batch, const HostMatrix& gradient);
+  void update(const StepOptions& options);
+
+  Deviation compare(const std::vector<Expected>& expected, const HostMatrix& output) const;
+  Deviation compare(const std::vector<Expected>& expected, std::span<const float> gradients) const;
+  /// Over what this rank holds of the rows that were used.
+  Deviation compare_weights(Runtime& runtime) const;
+
+ private:
+  struct Row {
+    std::vector<double> weights, first, second;
+    /// Errors that may all lean one way, and the sum and squares of random ones.
+    double drift = 0, jitter = 0, jitter_squares = 0;
+
+    double slack() const;
+  };
+  /// One id in a batch.
+  struct Lookup {
+    std::size_t feature, position;
+    std::int64_t id, output_row;
+    double weight, share;
+  };
+
+  /// Calls `bag(feature, output_row, lookups)` for each row of the output.
+  template <class Visit>
+  void for_output_rows(const HostBatch& batch, Visit bag) const;
+  Row& row(std::size_t table, std::int64_t id);
+  void update_row(const Table& table, const Optimizer& optimizer, double rate, Row& row,
+                  const std::vector<double>& gradient) const;
+  /// The relative error of a value that has crossed the wire.
+  double wire_error(const Table& table, bool forward) const;
+
+  Spec spec_;
+  RuntimeOptions options_;
+  BatchLayout layout_;
+  std::int64_t step_ = 0;
+  /// By table and id.
+  std::vector<std::unordered_map<std::int64_t, Row>> rows_;
+  std::vector<std::unordered_map<std::int64_t, std::vector<double>>> gradients_;
+};
+
+}  // namespace rowstow::driver

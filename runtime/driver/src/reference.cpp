@@ -1,0 +1,295 @@
+#include "rowstow/driver/reference.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+namespace rowstow::driver {
+namespace {
+
+using std::int64_t;
+
+/// The relative error allowed for a sum or an optimizer step in fp32.
+constexpr double kArithmetic = 2e-5;
+/// The spacing of fp16's smallest numbers.
+constexpr double kSmallestHalf = 0x1p-24;
+
+/// One unit in the last place, at most, relative to the value.
+double last_place(DataType type) {
+  return type == DataType::kFp32 ? 0x1p-23 : type == DataType::kFp16 ? 0x1p-10 : 0x1p-7;
+}
+
+double largest(const std::vector<double>& values) {
+  double most = 0;
+  for (const double value : values) most = std::max(most, std::abs(value));
+  return most;
+}
+
+template <class Where>
+void note(Deviation& worst, double found, double expected, double slack, Where where) {
+  ++worst.values;
+  const double error = std::abs(found - expected);
+  const double ratio = error == 0 ? 0 : std::isnan(error) ? INFINITY : error / slack;
+  if (ratio <= worst.ratio) return;
+  worst.ratio = ratio;
+  worst.where = fmt::format("{} is {:.8g}, and {:.8g} in the reference", where(), found, expected);
+}
+
+}  // namespace
+
+void Deviation::merge(const Deviation& other) {
+  values += other.values;
+  if (other.ratio <= ratio) return;
+  ratio = other.ratio;
+  where = other.where;
+}
+
+double Reference::Row::slack() const {
+  // Stochastic rounding's error has a deviation of at most half a place: this is eight of them.
+  return drift + std::min(jitter, 4 * std::sqrt(jitter_squares));
+}
+
+Reference::Reference(Spec spec, const RuntimeOptions& options)
+    : spec_(std::move(spec)),
+      options_{.seed = options.seed,
+               .tables = options.tables,
+               .average_gradients = options.average_gradients},
+      layout_(batch_layout(spec_)),
+      rows_(spec_.tables.size()),
+      gradients_(spec_.tables.size()) {}
+
+Reference::Row& Reference::row(std::size_t table, int64_t id) {
+  const auto [entry, fresh] = rows_[table].try_emplace(id);
+  Row& found = entry->second;
+  if (!fresh) return found;
+  const Table& described = spec_.tables[table];
+  std::vector<float> first(described.embedding_dim);
+  initial_row(described, options_, id, first);
+  found.weights.assign(first.begin(), first.end());
+  // A GPU's logarithm and cosine differ from the host's in the last places.
+  const auto own = options_.tables.find(qualified_name(described));
+  if (own != options_.tables.end() && own->second.initializer &&
+      own->second.initializer->is_normal) {
+    found.drift = (kArithmetic + last_place(described.data_type)) * largest(found.weights);
+  }
+  return found;
+}
+
+double Reference::wire_error(const Table& table, bool forward) const {
+  const DataType output = output_type_of(spec_, table);
+  const Comms comms = spec_.training.comms.value_or(Comms{output, output});
+  return kArithmetic + last_place(forward ? comms.forward : comms.backward) +
+         (forward ? last_place(output) : 0);
+}
+
+template <class Visit>
+void Reference::for_output_rows(const HostBatch& batch, Visit bag) const {
+  std::size_t first_bag = 0;
+  int64_t table_start = 0;
+  std::vector<Lookup> lookups;
+  for (std::size_t f = 0; f < layout_.features.size(); first_bag += batch.samples[f++]) {
+    const FeatureLayout& feature = layout_.features[f];
+    const Table& table = spec_.tables[feature.table];
+    if (f == 0 || layout_.features[f - 1].table != feature.table) {
+      table_start = batch.offsets[first_bag];
+    }
+    for (int64_t sample = 0; sample < feature.samples; ++sample) {
+      const bool present = sample < batch.samples[f];
+      const int64_t begin = present ? batch.offsets[first_bag + sample] : 0;
+      const int64_t end = present ? batch.offsets[first_bag + sample + 1] : 0;
+      const double share = table.pooling == Pooling::kMean
+                               ? 1.0 / static_cast<double>(std::max<int64_t>(end - begin, 1))
+                               : 1;
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t output_row = feature.sequence ? i - table_start : sample;
+        if (batch.ids[i] >= 0 && batch.ids[i] < table.num_embeddings) {
+          lookups.push_back({f, static_cast<std::size_t>(i), batch.ids[i], output_row,
+                             table.weighted ? batch.weights[i] : 1.0, share});
+        }
+        if (!feature.sequence) continue;
+        bag(f, output_row, lookups);
+        lookups.clear();
+      }
+      if (!feature.sequence) bag(f, sample, lookups);
+      lookups.clear();
+    }
+  }
+}
+
+std::vector<Reference::Expected> Reference::forward(const HostBatch& batch) {
+  std::vector<Expected> expected;
+  for_output_rows(batch, [&](std::size_t f, int64_t output_row, const std::vector<Lookup>& ids) {
+    const std::size_t t = layout_.features[f].table;
+    Expected sum{f, output_row, std::vector<double>(layout_.features[f].columns)};
+    // A bag is added up one row at a time, so a long one's error grows with its length.
+    const double error =
+        wire_error(spec_.tables[t], true) + 0x1p-24 * static_cast<double>(ids.size());
+    for (const Lookup& lookup : ids) {
+      const Row& found = row(t, lookup.id);
+      const double scale = lookup.weight * lookup.share;
+      for (std::size_t i = 0; i < sum.values.size(); ++i) sum.values[i] += scale * found.weights[i];
+      sum.slack +=
+          std::abs(scale) * (found.slack() + error * largest(found.weights)) + kSmallestHalf;
+    }
+    expected.push_back(std::move(sum));
+  });
+  return expected;
+}
+
+std::vector<Reference::Expected> Reference::weight_gradients(const HostBatch& batch,
+                                                             const HostMatrix& gradient) {
+  std::vector<Expected> expected(batch.ids.size(), {0, 0, {0.0}});
+  for (int64_t i = 0; i < std::ssize(expected); ++i) expected[i].row = i;
+  for_output_rows(batch, [&](std::size_t f, int64_t, const std::vector<Lookup>& ids) {
+    const std::size_t t = layout_.features[f].table;
+    if (!spec_.tables[t].weighted) return;
+    for (const Lookup& lookup : ids) {
+      const Row& found = row(t, lookup.id);
+      Expected& dot = expected[lookup.position];
+      dot.feature = f;
+      for (int64_t i = 0; i < std::ssize(found.weights); ++i) {
+        const double scaled = lookup.share * gradient.get(f, lookup.output_row, i);
+        dot.values[0] += scaled * found.weights[i];
+        dot.slack += std::abs(scaled) * (found.slack() + wire_error(spec_.tables[t], false) *
+                                                             std::abs(found.weights[i]));
+      }
+    }
+  });
+  return expected;
+}
+
+void Reference::backward(const HostBatch& batch, const HostMatrix& gradient) {
+  for_output_rows(batch, [&](std::size_t f, int64_t, const std::vector<Lookup>& ids) {
+    const FeatureLayout& feature = layout_.features[f];
+    for (const Lookup& lookup : ids) {
+      std::vector<double>& sum = gradients_[feature.table][lookup.id];
+      sum.resize(feature.columns);
+      for (int64_t i = 0; i < feature.columns; ++i) {
+        sum[i] += lookup.weight * lookup.share * gradient.get(f, lookup.output_row, i);
+      }
+    }
+  });
+}
+
+void Reference::update(const StepOptions& options) {
+  ++step_;
+  const double divisor =
+      options.loss_scale * (options_.average_gradients ? spec_.topology.world_size : 1);
+  const double limit = options.max_gradient.value_or(INFINITY);
+  for (std::size_t t = 0; t < spec_.tables.size(); ++t) {
+    const Table& table = spec_.tables[t];
+    const Optimizer& optimizer = optimizer_of(spec_, table);
+    const auto own = options_.tables.find(qualified_name(table));
+    const bool frozen = own != options_.tables.end() && own->second.frozen;
+    const double rate =
+        options.learning_rate_factor * options.learning_rate.value_or(optimizer.learning_rate);
+    for (auto& [id, gradient] : gradients_[t]) {
+      for (double& value : gradient) value = std::clamp(value / divisor, -limit, limit);
+      Row& found = row(t, id);
+      if (frozen || optimizer.type == OptimizerType::kNone) continue;
+      update_row(table, optimizer, rate, found, gradient);
+    }
+    gradients_[t].clear();
+  }
+}
+
+void Reference::update_row(const Table& table, const Optimizer& optimizer, double rate, Row& row,
+                           const std::vector<double>& gradient) const {
+  const std::size_t columns = gradient.size();
+  const double epsilon = optimizer.epsilon;
+  const double decay = optimizer.weight_decay;
+  std::vector<double>& w = row.weights;
+  std::vector<double> g = gradient;
+  std::vector<double> change(columns);
+  if (optimizer.type == OptimizerType::kSgd) {
+    for (std::size_t i = 0; i < columns; ++i) change[i] = rate * g[i];
+  } else if (optimizer.type == OptimizerType::kAdagrad) {
+    row.second.resize(columns);
+    for (std::size_t i = 0; i < columns; ++i) {
+      row.second[i] += g[i] * g[i];
+      change[i] = rate * g[i] / (std::sqrt(row.second[i]) + epsilon);
+    }
+  } else if (optimizer.type == OptimizerType::kRowwiseAdagrad) {
+    const bool l2 = optimizer.weight_decay_mode == WeightDecayMode::kL2;
+    row.second.resize(1);
+    for (std::size_t i = 0; i < columns; ++i) {
+      if (l2) g[i] += decay * w[i];
+      row.second[0] += g[i] * g[i] / static_cast<double>(columns);
+    }
+    for (std::size_t i = 0; i < columns; ++i) {
+      change[i] = rate * (g[i] / (std::sqrt(row.second[0]) + epsilon) + (l2 ? 0 : decay * w[i]));
+    }
+  } else {
+    row.first.resize(columns);
+    row.second.resize(columns);
+    const double bias1 = 1 - std::pow(optimizer.beta1, step_);
+    const double bias2 = 1 - std::pow(optimizer.beta2, step_);
+    for (std::size_t i = 0; i < columns; ++i) {
+      row.first[i] = optimizer.beta1 * row.first[i] + (1 - optimizer.beta1) * g[i];
+      row.second[i] = optimizer.beta2 * row.second[i] + (1 - optimizer.beta2) * g[i] * g[i];
+      change[i] = rate * (row.first[i] / bias1 / (std::sqrt(row.second[i] / bias2) + epsilon) +
+                          decay * w[i]);
+    }
+  }
+  for (std::size_t i = 0; i < columns; ++i) w[i] -= change[i];
+
+  row.drift += 2 * wire_error(table, false) * largest(change) + 0x1p-22 * largest(w);
+  if (table.data_type == DataType::kFp32) return;
+  const double place = last_place(table.data_type) * (largest(w) + row.slack()) + kSmallestHalf;
+  row.jitter += place;
+  row.jitter_squares += place * place;
+}
+
+Deviation Reference::compare(const std::vector<Expected>& expected,
+                             const HostMatrix& output) const {
+  Deviation worst;
+  for (const Expected& row : expected) {
+    for (int64_t i = 0; i < std::ssize(row.values); ++i) {
+      note(worst, output.get(row.feature, row.row, i), row.values[i], row.slack, [&] {
+        return fmt::format("output [{}, {}] of feature {}", row.row, i,
+                           layout_.features[row.feature].name);
+      });
+    }
+  }
+  return worst;
+}
+
+Deviation Reference::compare(const std::vector<Expected>& expected,
+                             std::span<const float> gradients) const {
+  Deviation worst;
+  for (const Expected& dot : expected) {
+    note(worst, gradients[dot.row], dot.values[0], dot.slack, [&] {
+      return fmt::format("the gradient of weight {} (feature {})", dot.row,
+                         layout_.features[dot.feature].name);
+    });
+  }
+  return worst;
+}
+
+Deviation Reference::compare_weights(Runtime& runtime) const {
+  // A NaN that no weight can be: it marks what this rank does not hold.
+  constexpr std::uint32_t kNotHeld = 0x7FD5A5A5;
+  Deviation worst;
+  for (std::size_t t = 0; t < spec_.tables.size(); ++t) {
+    const std::string name = qualified_name(spec_.tables[t]);
+    const auto columns = static_cast<std::size_t>(spec_.tables[t].embedding_dim);
+    std::vector<int64_t> ids;
+    for (const auto& [id, row] : rows_[t]) ids.push_back(id);
+    std::vector<float> found(ids.size() * columns, std::bit_cast<float>(kNotHeld));
+    runtime.read_rows(name, ids, found);
+    for (std::size_t r = 0; r < ids.size(); ++r) {
+      const Row& expected = rows_[t].at(ids[r]);
+      for (std::size_t i = 0; i < columns; ++i) {
+        if (std::bit_cast<std::uint32_t>(found[r * columns + i]) == kNotHeld) continue;
+        note(worst, found[r * columns + i], expected.weights[i], expected.slack(),
+             [&] { return fmt::format("weight [{}, {}] of table {}", ids[r], i, name); });
+      }
+    }
+  }
+  return worst;
+}
+
+}  // namespace rowstow::driver

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "rowstow/spec/enums.hpp"
+#include "rowstow/spec/units.hpp"
+
+namespace rowstow {
+
+/// What one rank's shards of a table have done. A row that is split by column counts at its first
+/// column block only, but its bytes count at each.
+struct TableCounters {
+  std::int64_t lookups = 0;
+  /// Distinct rows of each batch.
+  std::int64_t unique_lookups = 0;
+  /// Distinct rows that a cache lacked.
+  std::int64_t misses = 0;
+  std::int64_t evictions = 0;
+  /// Misses that found every line of their set pinned, and were served from host memory.
+  std::int64_t overflows = 0;
+  Bytes bytes_from_host = 0;
+  Bytes bytes_to_host = 0;
+
+  TableCounters& operator+=(const TableCounters& other) { return add(other, 1); }
+  TableCounters& operator-=(const TableCounters& other) { return add(other, -1); }
+  bool operator==(const TableCounters&) const = default;
+
+ private:
+  TableCounters& add(const TableCounters& other, std::int64_t times) {
+    using Self = TableCounters;
+    for (auto count : {&Self::lookups, &Self::unique_lookups, &Self::misses, &Self::evictions,
+                       &Self::overflows, &Self::bytes_from_host, &Self::bytes_to_host}) {
+      this->*count += times * other.*count;
+    }
+    return *this;
+  }
+};
+
+enum class Stage {
+  /// Copying in, checking, routing and de-duplicating.
+  kRoute,
+  /// Probing, evicting and filling caches.
+  kFetch,
+  kLookup,
+  /// Messages, and the sums and copies around them.
+  kExchange,
+  kUpdate
+};
+constexpr auto names_of(Stage) {
+  return name_list("route", "fetch", "lookup", "exchange", "update");
+}
+
+/// One rank's totals since it started.
+struct Counters {
+  /// The finished batches that `tables` and `skipped_ids` cover.
+  std::int64_t batches = 0;
+  /// By index into `spec.tables`.
+  std::vector<TableCounters> tables;
+  std::int64_t skipped_ids = 0;
+  /// To other ranks, for batches.
+  Bytes bytes_sent = 0;
+  /// Waits for the current step's work, or for everything.
+  std::int64_t host_waits = 0;
+  /// Waits for an earlier step's work, because the host was too far ahead.
+  std::int64_t back_pressure_waits = 0;
+  /// By Stage; zero unless `time_stages` is set.
+  std::array<double, 5> stage_seconds{};
+};
+
+}  // namespace rowstow

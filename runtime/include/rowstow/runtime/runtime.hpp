@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "rowstow/runtime/batch.hpp"
+#include "rowstow/runtime/checkpoint.hpp"
+#include "rowstow/runtime/counters.hpp"
+#include "rowstow/runtime/options.hpp"
+#include "rowstow/spec/layout.hpp"
+
+namespace rowstow {
+
+/// One rank's share of the tables, trained under a plan.
+///
+///     while (runtime.in_flight() < runtime.window()) runtime.prefetch(next_batch());
+///     runtime.forward(output, stream);
+///     runtime.backward(gradient, {}, stream);
+///
+/// These three only enqueue work. Any thread may call, but one at a time; an overlap is refused.
+/// Each call makes the runtime's device the thread's current one. All ranks make the same calls
+/// in the same order, except those marked local. Misuse throws InputError and changes nothing.
+class Runtime {
+ public:
+  /// Allocates exactly `rank_bytes(spec, plan, rank)` and initialises the weights.
+  Runtime(const Spec& spec, const Plan& plan, RuntimeOptions options = {});
+  Runtime(Runtime&&) noexcept;
+  Runtime& operator=(Runtime&&) noexcept;
+  ~Runtime();
+
+  // Local.
+  const BatchLayout& layout() const;
+  Device& device() const;
+  int rank() const;
+  /// The most batches that may be in flight, and the number that hides the most work.
+  int window() const;
+  /// Batches handed over and not finished.
+  int in_flight() const;
+  /// Updates applied.
+  std::int64_t step() const;
+
+  /// Hands over a later batch, whose rows are then found and fetched in the background.
+  void prefetch(const Batch& batch, Stream stream = nullptr);
+  /// Looks up the oldest batch. `output` is `layout().output_bytes` of device memory, aligned to
+  /// 16 bytes, and is valid for later work on the stream.
+  void forward(void* output, Stream stream = nullptr);
+  /// Updates the rows of the batch that `forward` looked up, and finishes it. `gradient` is laid
+  /// out as the output is.
+  void backward(const void* gradient, const StepOptions& options = {}, Stream stream = nullptr);
+  /// Finishes the oldest batch without an update, before or after `forward`.
+  void skip(Stream stream = nullptr);
+
+  /// Waits for all enqueued work, and throws BatchError if any batch was refused.
+  void synchronize();
+  /// Local. Throws what has already gone wrong in the background, without waiting.
+  void poll();
+  /// Drops all batches in flight, so that training can go on after a BatchError.
+  void recover();
+  /// Local. Covers the batches that the device has finished, without waiting for more.
+  Counters counters();
+
+  /// Only with no batch in flight.
+  void set_frozen(const std::string& table, bool frozen);
+
+  // These wait for enqueued work, and may be called with batches in flight.
+
+  /// Local. `values` is host memory with a whole row for each id. Only the rows and columns that
+  /// this rank holds are filled in or taken. Of an id that is listed twice, the last row is taken.
+  void read_rows(const std::string& table, std::span<const std::int64_t> ids,
+                 std::span<float> values);
+  void write_rows(const std::string& table, std::span<const std::int64_t> ids,
+                  std::span<const float> values);
+  /// Of all weights on all ranks; equal weights give the same sum under any plan.
+  std::uint64_t weights_checksum();
+  /// Every rank's bytes, by rank: for a trainer's small metrics.
+  std::vector<std::string> all_gather(const std::string& bytes);
+
+  /// Writes weights, optimizer state and step into a folder that all ranks share, and replaces
+  /// the checkpoint there whole or not at all.
+  void save(const std::filesystem::path& folder, const Metadata& metadata = {});
+  /// From a checkpoint of any plan and world size. Nothing changes unless all of it is sound.
+  CheckpointInfo load(const std::filesystem::path& folder, const LoadOptions& options = {});
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace rowstow

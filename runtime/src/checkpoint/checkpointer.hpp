@@ -1,0 +1,22 @@
+#pragma once
+
+#include "row_io.hpp"
+#include "rowstow/runtime/checkpoint.hpp"
+
+namespace rowstow::runtime {
+
+/// One rank's tables, with the pipeline settled.
+struct SettledRank {
+  Context& context;
+  const Shards& shards;
+  RowIo& rows;
+};
+
+// All ranks call these together, and if one fails all throw its error.
+
+void save_checkpoint(SettledRank rank, const std::filesystem::path& folder, std::int64_t step,
+                     const Metadata& metadata);
+CheckpointInfo load_checkpoint(SettledRank rank, const std::filesystem::path& folder,
+                               const LoadOptions& options);
+
+}  // namespace rowstow::runtime

@@ -1,0 +1,178 @@
+// A load reads its blocks twice: all ranks check theirs before any changes a weight.
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include "checkpoint/checkpointer.hpp"
+#include "checkpoint/shard_file.hpp"
+#include "checkpoint/together.hpp"
+#include "rowstow/spec/internal/text.hpp"
+
+namespace rowstow::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+using std::int64_t;
+
+const SavedTable& match(const Manifest& manifest, const TableGrid& grid, const fs::path& folder,
+                        bool weights_only) {
+  const auto refuse = [&](const std::string& problem, const std::string& hint) {
+    return InputError(fmt::format("{}: table {} {}", folder.string(), grid.name, problem), hint);
+  };
+  const auto saved = std::ranges::find(manifest.tables, grid.name, &SavedTable::name);
+  if (saved == manifest.tables.end()) {
+    throw refuse("is not in the checkpoint",
+                 "load a subset of its tables: " + internal::listed(info_of(manifest).tables));
+  }
+  const Table& table = *grid.table;
+  if (saved->size.columns != table.embedding_dim || saved->size.rows > table.num_embeddings) {
+    throw refuse(fmt::format("is {} x {}, and was saved as {} x {}", table.num_embeddings,
+                             table.embedding_dim, saved->size.rows, saved->size.columns),
+                 "a table may gain rows, but not lose any or change its width");
+  }
+  if (!weights_only && state_floats(grid.optimizer, 1) > 0 && saved->optimizer != grid.optimizer) {
+    throw refuse(fmt::format("trains with {}, and was saved with {}", name_of(grid.optimizer),
+                             name_of(saved->optimizer)),
+                 "load the weights only");
+  }
+  return *saved;
+}
+
+/// What one local shard takes from one file.
+class Overlap {
+ public:
+  Overlap(const ops::ShardView& view, const TableGrid& grid, const SavedTable& table,
+          const SavedShard& saved)
+      : view_(view),
+        table_(table),
+        saved_(saved),
+        shape_(table, saved),
+        saved_map_(table.row_order, table.size.rows),
+        same_order_(table.row_order == grid.split.row_order &&
+                    (table.row_order == RowOrder::kIdentity ||
+                     table.size.rows == grid.table->num_embeddings)),
+        first_column_(std::max<int64_t>(view.first_column, saved.offset.columns)),
+        columns_(std::min<int64_t>(view.first_column + view.columns,
+                                   saved.offset.columns + saved.size.columns) -
+                 first_column_) {}
+
+  /// Reads and checks the blocks that hold any of the shard's rows; with `apply`, loads them.
+  void visit(SettledRank rank, int shard, Together& together, const fs::path& folder, bool apply,
+             bool with_state) const {
+    if (columns_ <= 0) return;
+    int64_t first = 0;
+    int64_t end = saved_.size.rows;
+    if (same_order_) {
+      first = std::max(first, view_.first_row - saved_.offset.rows);
+      end = std::min(end, view_.first_row + view_.rows - saved_.offset.rows);
+    }
+    StagedRows staged = rank.rows.stage(shard, static_cast<int>(first_column_) - view_.first_column,
+                                        static_cast<int>(columns_), with_state);
+    std::optional<ShardReader> reader;
+    while (first < end) {
+      const int64_t block = first / saved_.rows_per_block;
+      const int64_t stop = std::min(end, shape_.first_row(block + 1));
+      std::optional<Block> bytes;
+      for (; first < stop; ++first) {
+        const int64_t row = local_row(first);
+        if (row < 0 || row >= view_.rows) continue;
+        if (!reader) reader.emplace(folder, table_, saved_);
+        if (!bytes) bytes = reader->read(block);
+        if (!apply) break;
+        append(staged, row, *bytes, first - shape_.first_row(block));
+        if (staged.count < staged.capacity) continue;
+        rank.rows.write(staged);
+        staged.count = 0;
+      }
+      first = stop;
+      together.beat();
+    }
+    if (staged.count > 0) rank.rows.write(staged);
+  }
+
+ private:
+  int64_t local_row(int64_t saved_row) const {
+    const int64_t position = saved_.offset.rows + saved_row;
+    return (same_order_ ? position : view_.map.position_of(saved_map_.id_at(position))) -
+           view_.first_row;
+  }
+
+  void append(StagedRows& staged, int64_t row, const Block& bytes, int64_t index) const {
+    const int64_t to = staged.count++;
+    const int64_t skipped = first_column_ - saved_.offset.columns;
+    const int64_t from = index * saved_.size.columns + skipped;
+    staged.rows[to] = row;
+    std::byte* weights = staged.values.weights + to * staged.row_bytes;
+    if (table_.data_type == view_.type) {
+      std::memcpy(weights, static_cast<const std::byte*>(bytes[2]) + from * size_of(view_.type),
+                  staged.row_bytes);
+    } else {
+      for (int64_t i = 0; i < columns_; ++i) {
+        ops::store(weights, view_.type, i, ops::load(bytes[2], table_.data_type, from + i));
+      }
+    }
+
+    if (staged.state_floats == 0) return;
+    const auto* saved = static_cast<const std::byte*>(bytes[1]) + index * shape_.row_bytes(1);
+    float* state = staged.values.state + to * staged.state_floats;
+    if (table_.optimizer == OptimizerType::kRowwiseAdagrad) {
+      std::memcpy(state, saved, 4);
+      return;
+    }
+    for (int64_t plane = 0; plane < staged.state_floats / columns_; ++plane) {
+      std::memcpy(state + plane * columns_, saved + 4 * (plane * saved_.size.columns + skipped),
+                  4 * columns_);
+    }
+  }
+
+  const ops::ShardView& view_;
+  const SavedTable& table_;
+  const SavedShard& saved_;
+  ShardFileShape shape_;
+  RowMap saved_map_;
+  bool same_order_;
+  /// Within the table.
+  int64_t first_column_, columns_;
+};
+
+}  // namespace
+
+CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
+                               const LoadOptions& options) {
+  const Model& model = rank.context.model;
+  Together together(rank.context);
+  Manifest manifest;
+  std::vector<const SavedTable*> saved(model.tables.size());
+  const std::vector<std::string> generations = together.run([&] {
+    manifest = read_manifest(folder);
+    std::vector<bool> wanted(model.tables.size(), options.tables.empty());
+    for (const std::string& name : options.tables) wanted[model.table_named(name)] = true;
+    for (std::size_t t = 0; t < saved.size(); ++t) {
+      if (wanted[t]) saved[t] = &match(manifest, model.tables[t], folder, options.weights_only);
+    }
+    return manifest.generation;
+  });
+  if (std::ranges::count(generations, generations[0]) != std::ssize(generations)) {
+    throw InputError(fmt::format("{}: the ranks see different checkpoints", folder.string()),
+                     "load from a folder that all ranks share and no job is saving to");
+  }
+
+  for (const bool apply : {false, true}) {
+    together.run([&] {
+      for (int s = 0; s < rank.shards.count(); ++s) {
+        const SavedTable* table = saved[rank.shards[s].table];
+        for (std::size_t i = 0; table != nullptr && i < table->shards.size(); ++i) {
+          Overlap(rank.shards[s], rank.shards.table_of(s), *table, table->shards[i])
+              .visit(rank, s, together, folder / manifest.generation, apply, !options.weights_only);
+        }
+      }
+      return std::string();
+    });
+  }
+  return info_of(manifest);
+}
+
+}  // namespace rowstow::runtime

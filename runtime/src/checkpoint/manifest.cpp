@@ -1,0 +1,186 @@
+#include "checkpoint/manifest.hpp"
+
+#include <fmt/format.h>
+
+#include <map>
+#include <random>
+#include <set>
+
+#include "hash.hpp"
+#include "rowstow/spec/error.hpp"
+#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/spec/internal/json.hpp"
+#include "rowstow/spec/internal/json_node.hpp"
+#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/spec/row_order.hpp"
+
+namespace rowstow {
+namespace runtime {
+namespace {
+
+using internal::Json;
+using internal::Node;
+
+constexpr int kVersion = 1;
+constexpr std::string_view kGenerationPrefix = "rowstow-step-";
+// Far above what is ever written; they keep sizes within 64 bits and buffers bounded.
+constexpr std::int64_t kMostRows = std::int64_t{1} << 40, kMostColumns = 1 << 16,
+                       kMostBlockElements = 1 << 22;
+
+std::string hex(std::uint64_t value) { return fmt::format("{:016x}", value); }
+
+bool only(std::string_view text, const char* characters) {
+  return !text.empty() && text.find_first_not_of(characters) == std::string_view::npos;
+}
+
+std::int64_t within(const Node& node, std::int64_t least, std::int64_t most) {
+  const std::int64_t value = node.count();
+  if (value < least || value > most) node.fail(fmt::format("must be from {} to {}", least, most));
+  return value;
+}
+
+Extent read_extent(const Node& node, std::int64_t least) {
+  const std::vector<Node> pair = node.elements();
+  if (pair.size() != 2) node.fail("must be [rows, columns]");
+  return {within(pair[0], least, kMostRows), within(pair[1], least, kMostColumns)};
+}
+
+SavedShard read_shard(const Node& node) {
+  SavedShard shard{node.require("file").text(), read_extent(node.require("offset"), 0),
+                   read_extent(node.require("size"), 1)};
+  if (!only(shard.file, "abcdefghijklmnopqrstuvwxyz0123456789-.") || shard.file[0] == '.') {
+    node.require("file").fail("must be a plain file name");
+  }
+  shard.rows_per_block =
+      within(node.require("rows_per_block"), 1, kMostBlockElements / shard.size.columns);
+  shard.header_bytes = within(node.require("header_bytes"), 8, kMiB);
+  const std::string checksum = node.require("checksum").text();
+  if (checksum.size() != 16 || !only(checksum, "0123456789abcdef")) {
+    node.require("checksum").fail("must be 16 hexadecimal digits");
+  }
+  shard.checksum = std::stoull(checksum, nullptr, 16);
+  return shard;
+}
+
+bool shards_tile(const SavedTable& table) {
+  using Interval = std::pair<std::int64_t, std::int64_t>;
+  std::set<Interval> rows, columns, corners;
+  for (const SavedShard& shard : table.shards) {
+    rows.emplace(shard.offset.rows, shard.size.rows);
+    columns.emplace(shard.offset.columns, shard.size.columns);
+    corners.emplace(shard.offset.rows, shard.offset.columns);
+  }
+  const auto covered = [](const std::set<Interval>& intervals) {
+    std::int64_t end = 0;
+    for (const auto& [offset, size] : intervals) end = offset == end ? end + size : -1;
+    return end;
+  };
+  return Extent{covered(rows), covered(columns)} == table.size &&
+         corners.size() == table.shards.size() && corners.size() == rows.size() * columns.size();
+}
+
+Manifest read_document(Json document) {
+  const Node root(document);
+  if (root.require("format").text() != kManifestFormat) {
+    root.require("format").fail(fmt::format("must be \"{}\"", kManifestFormat));
+  }
+  root.allow_version(kVersion);
+  const std::string checksum = root.require("checksum").text();
+  document.erase("checksum");
+  if (checksum != hex(hash_of(document.dump()))) {
+    throw InputError("the checksum does not match: the file was altered",
+                     "restore the checkpoint from a copy");
+  }
+  within(root.require("scramble_version"), kScrambleVersion, kScrambleVersion);
+
+  Manifest manifest{within(root.require("step"), 0, std::int64_t{1} << 62)};
+  const Node metadata = root.require("metadata");
+  if (!metadata.is_object()) metadata.fail("must be an object");
+  for (const auto& entry : document["metadata"].items()) {
+    manifest.metadata[entry.key()] = metadata.require(entry.key()).text();
+  }
+  manifest.generation = root.require("folder").text();
+  if (!is_generation(manifest.generation)) root.require("folder").fail("must be a save's folder");
+  for (const Node& node : root.require("tables").elements()) {
+    SavedTable table{node.require("name").text(), read_extent(node.require("size"), 1),
+                     node.require("data_type").as<DataType>(),
+                     node.require("optimizer").as<OptimizerType>(),
+                     node.require("row_order").as<RowOrder>()};
+    for (const Node& shard : node.require("shards").elements()) {
+      table.shards.push_back(read_shard(shard));
+    }
+    if (!shards_tile(table)) node.require("shards").fail("must cover the table exactly once");
+    manifest.tables.push_back(std::move(table));
+  }
+  return manifest;
+}
+
+}  // namespace
+
+std::string manifest_text(const Manifest& manifest) {
+  Json tables = Json::array();
+  for (const SavedTable& table : manifest.tables) {
+    Json shards = Json::array();
+    for (const SavedShard& shard : table.shards) {
+      shards.push_back({{"file", shard.file},
+                        {"offset", {shard.offset.rows, shard.offset.columns}},
+                        {"size", {shard.size.rows, shard.size.columns}},
+                        {"rows_per_block", shard.rows_per_block},
+                        {"header_bytes", shard.header_bytes},
+                        {"checksum", hex(shard.checksum)}});
+    }
+    tables.push_back({{"name", table.name},
+                      {"size", {table.size.rows, table.size.columns}},
+                      {"data_type", name_of(table.data_type)},
+                      {"optimizer", name_of(table.optimizer)},
+                      {"row_order", name_of(table.row_order)},
+                      {"shards", std::move(shards)}});
+  }
+  Json document{{"format", kManifestFormat},     {"version", kVersion},
+                {"step", manifest.step},         {"metadata", manifest.metadata},
+                {"folder", manifest.generation}, {"scramble_version", kScrambleVersion},
+                {"tables", std::move(tables)}};
+  try {
+    document["checksum"] = hex(hash_of(document.dump()));
+  } catch (const Json::type_error&) {
+    throw InputError("a checkpoint's metadata must be UTF-8", "encode binary data, as with base64");
+  }
+  return internal::dump_by_line(document);
+}
+
+Manifest read_manifest(const std::filesystem::path& folder) {
+  const std::filesystem::path path = folder / kManifestName;
+  const std::string text = internal::read_file(path, kGiB);
+  try {
+    return read_document(internal::parse_json(text));
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("{}: {}", path.string(), error.what()), error.hint());
+  }
+}
+
+CheckpointInfo info_of(const Manifest& manifest) {
+  CheckpointInfo info{manifest.step, manifest.metadata};
+  for (const SavedTable& table : manifest.tables) info.tables.push_back(table.name);
+  return info;
+}
+
+std::string new_generation(std::int64_t step) {
+  return fmt::format("{}{}-{:08x}", kGenerationPrefix, step, std::random_device{}());
+}
+
+bool is_generation(const std::string& name) {
+  constexpr std::size_t kDigits = 8;
+  if (!name.starts_with(kGenerationPrefix)) return false;
+  const std::string_view rest = std::string_view(name).substr(kGenerationPrefix.size());
+  const std::size_t dash = rest.find('-');
+  return dash != std::string_view::npos && only(rest.substr(0, dash), "0123456789") &&
+         rest.size() == dash + 1 + kDigits && only(rest.substr(dash + 1), "0123456789abcdef");
+}
+
+}  // namespace runtime
+
+CheckpointInfo read_checkpoint_info(const std::filesystem::path& folder) {
+  return runtime::info_of(runtime::read_manifest(folder));
+}
+
+}  // namespace rowstow

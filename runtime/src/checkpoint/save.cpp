@@ -1,0 +1,161 @@
+// A save writes a new subfolder, and only then replaces the manifest, by a rename. Whenever it
+// stops, the manifest names a subfolder that is whole.
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <sstream>
+
+#include "checkpoint/checkpointer.hpp"
+#include "checkpoint/shard_file.hpp"
+#include "checkpoint/together.hpp"
+#include "rowstow/spec/internal/files.hpp"
+
+namespace rowstow::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+using std::int64_t;
+
+Manifest describe(const Model& model, int64_t step, const Metadata& metadata) {
+  Manifest manifest{step, metadata};
+  for (const TableGrid& grid : model.tables) {
+    SavedTable table{grid.name,
+                     {grid.table->num_embeddings, grid.table->embedding_dim},
+                     grid.table->data_type,
+                     grid.optimizer,
+                     grid.split.row_order};
+    for (int block = 0; block < grid.blocks(); ++block) {
+      for (int part = 0; part < grid.parts(); ++part) {
+        table.shards.push_back(
+            {fmt::format("table-{}-{}-{}.safetensors", manifest.tables.size(), block, part),
+             {grid.row_starts[block], grid.column_starts[part]},
+             {grid.rows_of(block), grid.columns_of(part)}});
+      }
+    }
+    manifest.tables.push_back(std::move(table));
+  }
+  return manifest;
+}
+
+std::vector<fs::path> generations_in(const fs::path& folder) {
+  std::vector<fs::path> found;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (is_generation(entry.path().filename())) found.push_back(entry.path());
+  }
+  return found;
+}
+
+/// Removes the subfolders that the manifest does not name. They are only litter, so a failure to
+/// remove one is no error; but nothing is removed on the word of a manifest that cannot be read.
+void tidy(const fs::path& folder) {
+  try {
+    const bool saved = fs::exists(folder / kManifestName);
+    const std::string kept = saved ? read_manifest(folder).generation : "";
+    for (const fs::path& generation : generations_in(folder)) {
+      if (generation.filename() != kept) fs::remove_all(generation);
+    }
+  } catch (const std::runtime_error&) {
+    return;
+  }
+}
+
+std::string start_generation(const fs::path& folder, int64_t step) {
+  fs::create_directories(folder);
+  const fs::path manifest = folder / kManifestName;
+  if (fs::exists(manifest) && generations_in(folder).empty() &&
+      internal::read_file(manifest, kGiB).find(kManifestFormat) == std::string::npos) {
+    throw InputError(
+        fmt::format("{}: not a checkpoint's, so it is not replaced", manifest.string()),
+        "save into a folder of its own");
+  }
+  tidy(folder);
+  std::string generation = new_generation(step);
+  fs::create_directory(folder / generation);
+  return generation;
+}
+
+void write_shard(SettledRank rank, Together& together, int s, const fs::path& folder,
+                 const SavedTable& table, SavedShard& saved) {
+  const ops::ShardView& view = rank.shards[s];
+  StagedRows staged = rank.rows.stage(s, 0, view.columns, /*with_state=*/true);
+  saved.rows_per_block = staged.capacity;
+  ShardWriter writer(folder, table, saved);
+  std::vector<int64_t> ids(staged.capacity);
+  for (int64_t block = 0; block < writer.shape().blocks(); ++block) {
+    staged.count = writer.shape().rows_in(block);
+    for (int64_t i = 0; i < staged.count; ++i) {
+      staged.rows[i] = writer.shape().first_row(block) + i;
+      ids[i] = view.map.id_at(view.first_row + staged.rows[i]);
+    }
+    rank.rows.read(staged);
+    writer.write(block, {ids.data(), staged.values.state, staged.values.weights});
+    together.beat();
+  }
+  writer.finish();
+}
+
+/// Returns a line for each file, with what only its writer knows.
+std::string write_shards(SettledRank rank, Together& together, const fs::path& folder,
+                         Manifest& manifest) {
+  const Model& model = rank.context.model;
+  std::string lines;
+  for (int s = 0; s < rank.shards.count(); ++s) {
+    const ShardId id = model.local_shards()[s];
+    const TableGrid& grid = model.tables[id.table];
+    if (grid.replicated && id.table % model.world_size != model.rank) continue;
+    SavedTable& table = manifest.tables[id.table];
+    const int index = id.block * grid.parts() + id.part;
+    SavedShard& saved = table.shards[index];
+    write_shard(rank, together, s, folder, table, saved);
+    lines += fmt::format("{} {} {} {} {}\n", id.table, index, saved.rows_per_block,
+                         saved.header_bytes, saved.checksum);
+  }
+  return lines;
+}
+
+void commit(const fs::path& folder, Manifest& manifest, const std::vector<std::string>& written,
+            Together& together) {
+  for (const std::string& lines : written) {
+    std::istringstream words(lines);
+    for (std::size_t table = 0, index = 0; words >> table >> index;) {
+      SavedShard& saved = manifest.tables[table].shards[index];
+      words >> saved.rows_per_block >> saved.header_bytes >> saved.checksum;
+      // Opening it proves that this rank sees what the others wrote.
+      const ShardReader reader(folder / manifest.generation, manifest.tables[table], saved);
+      together.beat();
+    }
+  }
+  File(folder / manifest.generation, O_RDONLY | O_DIRECTORY).sync();
+  File(folder, O_RDONLY | O_DIRECTORY).sync();
+  internal::write_file(folder / kManifestName, manifest_text(manifest));
+  File(folder, O_RDONLY | O_DIRECTORY).sync();
+}
+
+}  // namespace
+
+void save_checkpoint(SettledRank rank, const fs::path& folder, int64_t step,
+                     const Metadata& metadata) {
+  const bool leads = rank.context.model.rank == 0;
+  Together together(rank.context);
+  Manifest manifest = describe(rank.context.model, step, metadata);
+  manifest.generation = together.run([&]() -> std::string {
+    if (!leads) return {};
+    manifest_text(manifest);  // refuses bad metadata before anything is written
+    return start_generation(folder, step);
+  })[0];
+  try {
+    const std::vector<std::string> written = together.run(
+        [&] { return write_shards(rank, together, folder / manifest.generation, manifest); });
+    together.run([&] {
+      if (leads) commit(folder, manifest, written, together);
+      return std::string();
+    });
+  } catch (const Error&) {
+    if (leads) tidy(folder);
+    throw;
+  }
+  if (leads) tidy(folder);
+}
+
+}  // namespace rowstow::runtime

@@ -1,0 +1,201 @@
+#include "checkpoint/shard_file.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <system_error>
+
+#include "hash.hpp"
+#include "rowstow/spec/error.hpp"
+#include "rowstow/spec/layout.hpp"
+
+namespace rowstow::runtime {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+
+enum Tensor { kIds, kState, kWeights, kEnd };
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+/// Its length in 8 bytes, and then JSON padded to a multiple of 8.
+std::string header_of(const SavedTable& table, const SavedShard& shard,
+                      const ShardFileShape& shape) {
+  std::string json =
+      fmt::format(R"({{"__metadata__":{{"format":"pt","first_row":"{}","first_column":"{}"}})",
+                  shard.offset.rows, shard.offset.columns);
+  const auto add = [&](const char* name, const char* type, const std::string& extent, Bytes begin,
+                       Bytes end) {
+    if (begin == end) return;
+    json += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", name, type,
+                        extent, begin, end);
+  };
+  const std::int64_t rows = shard.size.rows;
+  constexpr std::array kTypeNames{"F32", "F16", "BF16"};
+  add("checksums", "I64", std::to_string(shape.blocks()), 0, shape.start(kIds));
+  add("ids", "I64", std::to_string(rows), shape.start(kIds), shape.start(kState));
+  add("optimizer_state", "F32", fmt::format("{},{}", rows, shape.row_bytes(kState) / 4),
+      shape.start(kState), shape.start(kWeights));
+  add("weights", kTypeNames[static_cast<std::size_t>(table.data_type)],
+      fmt::format("{},{}", rows, shard.size.columns), shape.start(kWeights), shape.start(kEnd));
+  json += '}';
+  json.resize((json.size() + 7) / 8 * 8, ' ');
+  const std::uint64_t length = json.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json;
+}
+
+std::uint64_t checksum_of(const std::string& header, const std::vector<std::uint64_t>& blocks) {
+  return hash_of(blocks.data(), blocks.size() * 8, hash_of(header));
+}
+
+}  // namespace
+
+ShardFileShape::ShardFileShape(const SavedTable& table, const SavedShard& shard)
+    : rows_(shard.size.rows),
+      rows_per_block_(shard.rows_per_block),
+      row_bytes_{table.row_order == RowOrder::kIdentity ? 0 : 8,
+                 4 * state_floats(table.optimizer, shard.size.columns),
+                 shard.size.columns * size_of(table.data_type)} {}
+
+std::int64_t ShardFileShape::rows_in(std::int64_t block) const {
+  return std::min(rows_per_block_, rows_ - first_row(block));
+}
+
+Bytes ShardFileShape::start(int tensor) const {
+  Bytes offset = 8 * blocks();
+  for (int earlier = 0; earlier < tensor; ++earlier) offset += rows_ * row_bytes_[earlier];
+  return offset;
+}
+
+std::uint64_t ShardFileShape::checksum(std::int64_t block, const Block& bytes) const {
+  std::uint64_t hash = 0;
+  for (int tensor = 0; tensor < kEnd; ++tensor) {
+    const Bytes size = rows_in(block) * row_bytes_[tensor];
+    if (size > 0) hash = hash_of(bytes[tensor], size, hash);
+  }
+  return hash;
+}
+
+File::File(std::filesystem::path path, int flags)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  if (descriptor_ >= 0) return;
+  if ((flags & (O_CREAT | O_DIRECTORY)) != 0) fail_to_write();
+  refuse("cannot read: " + last_error());
+}
+
+File::~File() { ::close(descriptor_); }
+
+void File::write(const void* data, Bytes bytes, Bytes offset) {
+  for (Bytes done = 0; done < bytes;) {
+    const ssize_t count =
+        ::pwrite(descriptor_, static_cast<const char*>(data) + done, bytes - done, offset + done);
+    if (count < 0 && errno != EINTR) fail_to_write();
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void File::read(void* data, Bytes bytes, Bytes offset) {
+  for (Bytes done = 0; done < bytes;) {
+    const ssize_t count =
+        ::pread(descriptor_, static_cast<char*>(data) + done, bytes - done, offset + done);
+    if (count == 0) refuse("the file is truncated");
+    if (count < 0 && errno != EINTR) refuse("cannot read: " + last_error());
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void File::sync() {
+  // Some file systems cannot sync a folder, and say so with EINVAL.
+  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_to_write();
+}
+
+Bytes File::size() const {
+  struct stat status {};
+  if (::fstat(descriptor_, &status) != 0) refuse("cannot read: " + last_error());
+  return status.st_size;
+}
+
+void File::refuse(const std::string& problem) const {
+  throw InputError(fmt::format("{}: {}", path_.string(), problem),
+                   "restore the checkpoint from a copy");
+}
+
+void File::fail_to_write() const {
+  throw EnvironmentError(fmt::format("{}: cannot write: {}", path_.string(), last_error()),
+                         "the folder must be writable, shared by all ranks, and have room for a "
+                         "second checkpoint; the previous one is whole");
+}
+
+ShardWriter::ShardWriter(const std::filesystem::path& folder, const SavedTable& table,
+                         SavedShard& shard)
+    : shard_(shard),
+      shape_(table, shard),
+      header_(header_of(table, shard, shape_)),
+      checksums_(shape_.blocks()),
+      file_(folder / shard.file, O_WRONLY | O_CREAT | O_EXCL) {
+  shard.header_bytes = std::ssize(header_);
+}
+
+void ShardWriter::write(std::int64_t block, const Block& bytes) {
+  checksums_[block] = shape_.checksum(block, bytes);
+  for (int tensor = 0; tensor < kEnd; ++tensor) {
+    const Bytes row = shape_.row_bytes(tensor);
+    file_.write(bytes[tensor], shape_.rows_in(block) * row,
+                shard_.header_bytes + shape_.start(tensor) + shape_.first_row(block) * row);
+    unsynced_ += shape_.rows_in(block) * row;
+  }
+  // Keeps the dirty page cache small, and each wait for the disk far below the ranks' time-out.
+  if (unsynced_ < 256 * kMiB) return;
+  file_.sync();
+  unsynced_ = 0;
+}
+
+void ShardWriter::finish() {
+  file_.write(header_.data(), shard_.header_bytes, 0);
+  file_.write(checksums_.data(), shape_.start(kIds), shard_.header_bytes);
+  file_.sync();
+  shard_.checksum = checksum_of(header_, checksums_);
+}
+
+ShardReader::ShardReader(const std::filesystem::path& folder, const SavedTable& table,
+                         const SavedShard& shard)
+    : shape_(table, shard),
+      header_bytes_(shard.header_bytes),
+      file_(folder / shard.file, O_RDONLY | O_NONBLOCK) {
+  const Bytes expected = header_bytes_ + shape_.start(kEnd);
+  if (const Bytes size = file_.size(); size != expected) {
+    file_.refuse(fmt::format("the file is {}: it has {} bytes, and was saved with {}",
+                             size < expected ? "truncated" : "too long", size, expected));
+  }
+  std::string header(header_bytes_, '\0');
+  checksums_.resize(shape_.blocks());
+  file_.read(header.data(), header_bytes_, 0);
+  file_.read(checksums_.data(), shape_.start(kIds), header_bytes_);
+  if (checksum_of(header, checksums_) != shard.checksum) {
+    file_.refuse("the header's checksum does not match: the file was altered or replaced");
+  }
+}
+
+Block ShardReader::read(std::int64_t block) {
+  Block bytes{};
+  for (int tensor = 0; tensor < kEnd; ++tensor) {
+    const Bytes row = shape_.row_bytes(tensor);
+    const Bytes size = shape_.rows_in(block) * row;
+    buffers_[tensor].resize((size + 7) / 8);
+    file_.read(buffers_[tensor].data(), size,
+               header_bytes_ + shape_.start(tensor) + shape_.first_row(block) * row);
+    bytes[tensor] = buffers_[tensor].data();
+  }
+  if (shape_.checksum(block, bytes) != checksums_[block]) {
+    file_.refuse(fmt::format("the checksum of rows {} to {} does not match: the file was altered",
+                             shape_.first_row(block),
+                             shape_.first_row(block) + shape_.rows_in(block) - 1));
+  }
+  return bytes;
+}
+
+}  // namespace rowstow::runtime

@@ -1,0 +1,114 @@
+#include "context.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "rowstow/spec/io.hpp"
+
+namespace rowstow::runtime {
+namespace {
+
+RuntimeOptions checked(const Spec& spec, RuntimeOptions options) {
+  const int ranks = options.collectives ? options.collectives->world_size() : 1;
+  if (ranks != spec.topology.world_size) {
+    throw InputError(fmt::format("topology.world_size is {}, but the job has {} rank{}",
+                                 spec.topology.world_size, ranks, ranks == 1 ? "" : "s"),
+                     options.collectives
+                         ? "start one rank for each device of the topology"
+                         : "give each rank its collectives: see run_ranks or make_peer_group");
+  }
+  if (options.microbatches < 1) {
+    throw InputError(
+        fmt::format("microbatches is {}, and must be at least 1", options.microbatches));
+  }
+  const bool on_cpu = spec.topology.compute_device == ComputeDevice::kCpu;
+  if (!options.device) options.device = on_cpu ? make_cpu_device() : make_default_device();
+  if (on_cpu && !options.device->is_host()) {
+    throw InputError("topology.compute_device is cpu, but the device is a GPU",
+                     "use the cpu device, or plan for compute_device cuda");
+  }
+  for (const auto& [name, table] : options.tables) {
+    if (table.initializer && !std::isfinite(table.initializer->shift + table.initializer->scale)) {
+      throw InputError(fmt::format("the initializer of table {} is not finite", name));
+    }
+  }
+  options.device->activate();
+  return options;
+}
+
+/// The options that change results or messages.
+std::string shared_settings(const RuntimeOptions& options) {
+  std::string text = fmt::format("{} {} {} {}", options.seed, static_cast<int>(options.bad_ids),
+                                 options.average_gradients, options.microbatches);
+  for (const auto& [name, table] : options.tables) {
+    const Initializer first = table.initializer.value_or(Initializer{});
+    text += fmt::format(" {} {} {} {} {} {}", name, table.frozen, table.initializer.has_value(),
+                        first.is_normal, first.shift, first.scale);
+  }
+  return text;
+}
+
+}  // namespace
+
+Context::Context(const Spec& spec, const Plan& plan, RuntimeOptions settings)
+    : options(checked(spec, std::move(settings))),
+      device(*options.device),
+      model(spec, plan, options.collectives ? options.collectives->rank() : 0),
+      wiring(model),
+      arena(options.allocator != nullptr ? *options.allocator : device,
+            rank_bytes(spec, plan, model.rank), spec.topology.compute_device == ComputeDevice::kCpu,
+            options.managed_memory),
+      exchanger(device, options.collectives.get(), arena),
+      input_stream(make_stream(device)),
+      fetch_stream(make_stream(device)) {
+  for (const auto& [name, table] : options.tables) model.table_named(name);
+  counters.tables.resize(spec.tables.size());
+  exchanger.reserve(wiring.matrices.size() + wiring.squares.size() + wiring.arrivals.size() +
+                    wiring.pieces.size() + 2 * static_cast<std::size_t>(model.world_size));
+  if (model.world_size > 1) check_that_ranks_agree(plan);
+}
+
+Context::~Context() {
+  // No stream may outlive the memory that it uses. After a failure the collectives have been
+  // aborted, so these waits end.
+  try {
+    device.activate();
+    device.finish(input_stream);
+    device.finish(fetch_stream);
+    device.finish(exchanger.enter(input_stream));
+  } catch (const Error&) {
+    // The device has failed, and runs nothing more.
+  }
+}
+
+void Context::check_that_ranks_agree(const Plan& plan) {
+  const std::pair<const char*, std::string> subjects[] = {
+      {"specs", to_json(model.spec)},
+      {"plans", to_json(Plan{.tables = plan.tables})},
+      {"runtime options", shared_settings(options)}};
+  for (const auto& [what, text] : subjects) {
+    const std::vector<std::string> hashes = exchanger.all_gather(std::to_string(hash_of(text)));
+    for (std::size_t rank = 1; rank < hashes.size(); ++rank) {
+      if (hashes[rank] == hashes[0]) continue;
+      throw Disagreement(fmt::format("ranks 0 and {} hold different {}", rank, what),
+                         "give every rank the same files and settings");
+    }
+  }
+}
+
+void Context::start_timing(Stream stream) {
+  if (!options.time_stages) return;
+  exchanger.finish(stream);
+  stage_start_ = std::chrono::steady_clock::now();
+}
+
+void Context::end_stage(Stage stage, Stream stream) {
+  if (!options.time_stages) return;
+  const auto start = stage_start_;
+  start_timing(stream);
+  counters.stage_seconds[static_cast<std::size_t>(stage)] +=
+      std::chrono::duration<double>(stage_start_ - start).count();
+}
+
+}  // namespace rowstow::runtime

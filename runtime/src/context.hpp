@@ -1,0 +1,78 @@
+#pragma once
+
+#include <chrono>
+#include <vector>
+
+#include "arena.hpp"
+#include "exchange/exchanger.hpp"
+#include "hash.hpp"
+#include "model.hpp"
+#include "ops/operation.hpp"
+#include "rowstow/runtime/counters.hpp"
+#include "rowstow/runtime/options.hpp"
+#include "wiring.hpp"
+
+namespace rowstow::runtime {
+
+/// Thrown on all ranks at once, so none is left waiting.
+class Disagreement : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// What all parts of one rank's runtime share.
+struct Context {
+  /// Throws Disagreement if the ranks do not all have the same spec, plan and options.
+  Context(const Spec& spec, const Plan& plan, RuntimeOptions settings);
+  ~Context();
+
+  template <class Op>
+  void launch(const Op& op, Stream stream) {
+    if constexpr (requires { op.grid; }) {
+      if (op.grid.items == 0 || op.grid.groups == 0) return;
+    }
+    device.launch_async({op}, stream);
+  }
+
+  /// A copy in device memory, made on the input stream.
+  template <class Value>
+  Value* upload(const std::vector<Value>& values) {
+    auto* copy = arena.on_device<Value>(&TierBytes::workspace, std::ssize(values));
+    copy_array(copy, values.data(), std::ssize(values), input_stream);
+    exchanger.finish(input_stream);
+    return copy;
+  }
+  template <class Value>
+  Value* zeroed(Item item, std::int64_t count) {
+    auto* array = arena.on_device<Value>(item, count);
+    if (count > 0) device.zero_async(array, count * Bytes{sizeof(Value)}, input_stream);
+    return array;
+  }
+  template <class Value>
+  void copy_array(Value* to, const Value* from, std::int64_t count, Stream stream) {
+    if (count > 0) device.copy_async(to, from, count * Bytes{sizeof(Value)}, stream);
+  }
+
+  /// If stages are timed, waits for the stream and starts the clock.
+  void start_timing(Stream stream);
+  /// If stages are timed, waits for the stream, and charges the time since the last call.
+  void end_stage(Stage stage, Stream stream);
+
+  RuntimeOptions options;
+  Device& device;
+  Model model;
+  Wiring wiring;
+  Arena arena;
+  Exchanger exchanger;
+  /// Copies, routes and de-duplicates batches, and moves rows outside a step.
+  OwnedStream input_stream;
+  OwnedStream fetch_stream;
+  Counters counters;
+
+ private:
+  void check_that_ranks_agree(const Plan& plan);
+
+  std::chrono::steady_clock::time_point stage_start_;
+};
+
+}  // namespace rowstow::runtime

@@ -1,0 +1,138 @@
+#include "cpu/deduplicate.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <tuple>
+#include <utility>
+
+namespace rowstow::cpu {
+namespace {
+
+using std::uint32_t;
+using std::uint64_t;
+
+constexpr int kMostDigitBits = 12;
+constexpr uint32_t kMostDigits = 1 << kMostDigitBits;
+constexpr uint32_t kIdsPerPart = 16384;
+
+struct Entry {
+  uint64_t key;
+  uint32_t position;
+};
+
+}  // namespace
+
+Deduplicator::Deduplicator(ThreadPool& pool)
+    : pool_(pool), counts_(static_cast<std::size_t>(pool.size()) * kMostDigits) {}
+
+template <class Body>
+void Deduplicator::for_parts(uint32_t count, Body body) {
+  pool_.for_ranges(parts_, 1, [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t part = first; part < end; ++part) {
+      body(part, static_cast<uint32_t>(count * part / parts_),
+           static_cast<uint32_t>(count * (part + 1) / parts_));
+    }
+  });
+}
+
+const uint64_t* Deduplicator::sort(const ops::Deduplicate& op, int position_bits) {
+  const uint32_t count = *op.count;
+  const int key_bits = static_cast<int>(std::bit_width(op.no_key | 1));
+  // Few ids would not pay for clearing a large histogram.
+  const int most_bits = std::clamp(position_bits - 2, 6, kMostDigitBits);
+  const int passes = (key_bits + most_bits - 1) / most_bits;
+  const int digit_bits = (key_bits + passes - 1) / passes;
+  const uint32_t mask = (1U << digit_bits) - 1;
+
+  uint64_t* from = op.keys[0];
+  uint64_t* to = op.keys[1];
+  for (int pass = 0; pass < passes; ++pass, std::swap(from, to)) {
+    const int shift = position_bits + pass * digit_bits;
+    for_parts(count, [=, this](std::int64_t part, uint32_t begin, uint32_t end) {
+      uint32_t* counts = &counts_[part * kMostDigits];
+      std::fill_n(counts, mask + 1, 0);
+      for (uint32_t i = begin; pass == 0 && i < end; ++i) from[i] = from[i] << position_bits | i;
+      for (uint32_t i = begin; i < end; ++i) ++counts[from[i] >> shift & mask];
+    });
+    uint32_t start = 0;
+    for (uint32_t digit = 0; digit <= mask; ++digit) {
+      for (int part = 0; part < parts_; ++part) {
+        start += std::exchange(counts_[part * kMostDigits + digit], start);
+      }
+    }
+    for_parts(count, [=, this](std::int64_t part, uint32_t begin, uint32_t end) {
+      uint32_t* next = &counts_[part * kMostDigits];
+      const int bits = shift;
+      const uint32_t digits = mask;
+      for (uint32_t i = begin; i < end; ++i) {
+        const uint64_t word = from[i];
+        to[next[word >> bits & digits]++] = word;
+      }
+    });
+  }
+  return from;
+}
+
+template <class Sorted>
+void Deduplicator::write_runs(const ops::Deduplicate& op, Sorted sorted) {
+  const ops::Lookups lookups = op.lookups;
+  const uint32_t count =
+      ops::first_not(*op.count, [&](uint32_t i) { return sorted(i).key < op.no_key; });
+  const auto key_before = [=](uint32_t i) { return i == 0 ? ~uint64_t{0} : sorted(i - 1).key; };
+  counts_[0] = 0;
+  for_parts(count, [=, this](std::int64_t part, uint32_t begin, uint32_t end) {
+    if (part + 1 == parts_) return;
+    uint32_t heads = 0;
+    for (uint32_t i = begin; i < end; ++i) heads += sorted(i).key != key_before(i);
+    counts_[part + 1] = heads;
+  });
+  std::partial_sum(counts_.begin(), counts_.begin() + parts_, counts_.begin());
+
+  for_parts(count, [=, this](std::int64_t part, uint32_t begin, uint32_t end) {
+    uint32_t runs = counts_[part];
+    uint64_t last = key_before(begin);
+    for (uint32_t i = begin; i < end;) {
+      const int s = lookups.uses[sorted(i).position].shard;
+      const auto first_key = static_cast<uint64_t>(lookups.shards[s].first_key);
+      const uint64_t end_key = first_key + lookups.shards[s].rows;
+      const bool cached = first_key < op.cached_keys;
+      // Whether a key is new is too random for a branch, so a repeat writes here instead.
+      ops::Run ignored;
+      ops::Run* const targets[2] = {&ignored, lookups.runs};
+      for (; i < end && sorted(i).key < end_key; ++i) {
+        const Entry entry = sorted(i);
+        const uint32_t head = entry.key != last;
+        targets[head][runs * head] = {static_cast<std::int64_t>(entry.key - first_key), i, s};
+        runs += head;
+        last = entry.key;
+        lookups.order[i] = entry.position;
+        if (cached) lookups.run_of[i] = runs - 1;
+      }
+    }
+    if (part + 1 < parts_) return;
+    lookups.runs[runs] = {0, count, -1};
+    *lookups.totals = {runs};
+  });
+}
+
+void Deduplicator::run(const ops::Deduplicate& op) {
+  const uint32_t count = *op.count;
+  parts_ = static_cast<int>(std::clamp<uint32_t>(count / kIdsPerPart, 1, pool_.size()));
+  const int position_bits = static_cast<int>(std::bit_width(count));
+  if (static_cast<int>(std::bit_width(op.no_key)) + position_bits < 64) {
+    const uint64_t* words = sort(op, position_bits);
+    const uint64_t mask = (uint64_t{1} << position_bits) - 1;
+    return write_runs(op, [=](uint32_t i) {
+      return Entry{words[i] >> position_bits, static_cast<uint32_t>(words[i] & mask)};
+    });
+  }
+  const uint64_t* keys = op.keys[0];
+  uint32_t* positions = op.positions[0];
+  std::iota(positions, positions + count, 0);
+  std::sort(positions, positions + count,
+            [=](uint32_t a, uint32_t b) { return std::tie(keys[a], a) < std::tie(keys[b], b); });
+  write_runs(op, [=](uint32_t i) { return Entry{keys[positions[i]], positions[i]}; });
+}
+
+}  // namespace rowstow::cpu

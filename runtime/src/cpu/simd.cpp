@@ -1,0 +1,415 @@
+#include "cpu/simd.hpp"
+
+#include <algorithm>
+
+// Highway compiles this file once for each instruction set. Sums are held in arrays of vectors,
+// which the scalable sets do not allow; the old x86 sets would only lengthen the build.
+#define HWY_DISABLED_TARGETS \
+  (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV | HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/simd.cpp"
+#include <hwy/foreach_target.h>  // must precede highway.h
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace rowstow::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using enum DataType;
+using std::int64_t;
+using std::uint32_t;
+
+/// Rows are worked on in pieces of this many columns, which stay in the first cache.
+constexpr int kBlock = 512;
+static_assert(kBlock % ops::kSquareLanes == 0);
+constexpr int kCacheLine = 64;
+/// Where Highway converts halves in hardware. Its software conversion loses infinities.
+constexpr bool kConvertsHalves = HWY_TARGET <= HWY_AVX2 || HWY_TARGET == HWY_NEON;
+
+HWY_INLINE void prefetch(const void* data, int bytes) {
+  for (int offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(data) + offset);
+  }
+}
+
+/// How much of a row is asked for early; the hardware follows the rest.
+HWY_INLINE int leading_bytes(int bytes) { return std::min(bytes, 16 * kCacheLine); }
+
+struct Term {
+  const void* row;
+  float scale;
+};
+
+/// The table rows of received ids.
+struct Rows {
+  Rows(const ops::Lookups& lookups, int row_bytes, uint32_t end)
+      : addresses(lookups.addresses),
+        uses(lookups.uses),
+        bytes(leading_bytes(row_bytes)),
+        ahead(bytes > 256 ? 12 : 32),
+        last(end - 1) {}
+
+  HWY_INLINE Term operator[](uint32_t i) const { return {addresses[i], uses[i].scale}; }
+  HWY_INLINE void expect(uint32_t i) const {
+    prefetch(addresses[std::min(i + ahead, last)], bytes);
+  }
+
+  const std::byte* const* addresses;
+  const ops::Use* uses;
+  int bytes;
+  uint32_t ahead, last;
+};
+
+/// The gradient rows of sorted positions.
+struct Gradients {
+  Gradients(const ops::Lookups& lookups, const ops::ShardView& shard, ops::Matrices matrices)
+      : matrix(static_cast<const std::byte*>(ops::matrix_of(shard, matrices))),
+        uses(lookups.uses),
+        order(lookups.order),
+        size(size_of(shard.gradient_type)),
+        bytes(leading_bytes(shard.columns * size)) {
+    const ops::Tally& tally = lookups.tallies[&shard - lookups.shards];
+    last = tally.first_position + tally.lookups - 1;
+  }
+
+  HWY_INLINE Term operator[](uint32_t position) const {
+    const ops::Use& use = uses[order[position]];
+    return {matrix + use.target * size, use.scale};
+  }
+  HWY_INLINE void expect(uint32_t position) const {
+    __builtin_prefetch(&uses[order[std::min(position + 24, last)]]);
+    prefetch((*this)[std::min(position + 8, last)].row, bytes);
+  }
+
+  const std::byte* matrix;
+  const ops::Use* uses;
+  const uint32_t* order;
+  int size, bytes;
+  uint32_t last;
+};
+
+template <DataType kType, class D>
+HWY_INLINE hn::Vec<D> load(D d, const void* row, int column) {
+  if constexpr (hn::MaxLanes(D{}) == 1) {
+    return hn::Set(d, ops::load(row, kType, column));
+  } else if constexpr (kType == kFp32) {
+    return hn::LoadU(d, static_cast<const float*>(row) + column);
+  } else if constexpr (kType == kFp16) {
+    return hn::PromoteTo(d, hn::LoadU(hn::Rebind<hwy::float16_t, D>{},
+                                      static_cast<const hwy::float16_t*>(row) + column));
+  } else {
+    const auto bits =
+        hn::LoadU(hn::Rebind<uint16_t, D>{}, static_cast<const uint16_t*>(row) + column);
+    return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::Rebind<uint32_t, D>{}, bits)));
+  }
+}
+
+/// Sums the terms over as many tiles of kVectors vectors as fit before `stop`.
+template <int kVectors, DataType kType, class D, class Terms>
+HWY_INLINE void sum_tiles(D d, const Terms& terms, uint32_t begin, uint32_t end, int& column,
+                          int stop, float*& sums) {
+  constexpr int kLanes = static_cast<int>(hn::MaxLanes(D{}));
+  for (; column + kVectors * kLanes <= stop; column += kVectors * kLanes) {
+    hn::Vec<D> tile[kVectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) tile[v] = hn::Zero(d);
+    for (uint32_t i = begin; i < end; ++i) {
+      if (column == 0) terms.expect(i);
+      const Term term = terms[i];
+      const hn::Vec<D> scale = hn::Set(d, term.scale);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        tile[v] = hn::Add(tile[v], hn::Mul(load<kType>(d, term.row, column + v * kLanes), scale));
+      }
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v, sums += kLanes) hn::StoreU(tile[v], d, sums);
+  }
+}
+
+template <DataType kType, class Terms>
+HWY_INLINE void sum_as(const Terms& terms, uint32_t begin, uint32_t end, int column, int stop,
+                       float* sums) {
+  if constexpr (kType != kFp16 || kConvertsHalves) {
+    const hn::ScalableTag<float> d;
+    sum_tiles<8, kType>(d, terms, begin, end, column, stop, sums);
+    if (column == stop) return;
+    sum_tiles<4, kType>(d, terms, begin, end, column, stop, sums);
+    sum_tiles<2, kType>(d, terms, begin, end, column, stop, sums);
+    if (column == stop) return;
+    sum_tiles<1, kType>(d, terms, begin, end, column, stop, sums);
+    sum_tiles<1, kType>(hn::CappedTag<float, 4>{}, terms, begin, end, column, stop, sums);
+  }
+  sum_tiles<1, kType>(hn::CappedTag<float, 1>{}, terms, begin, end, column, stop, sums);
+}
+
+/// Σ scale × row over the terms [begin, end), for the columns [first, stop).
+template <class Terms>
+HWY_NOINLINE void sum(DataType type, const Terms& shared, uint32_t begin, uint32_t end, int first,
+                      int stop, float* sums) {
+  const Terms terms = shared;  // a copy, which the stores cannot alias
+  if (type == kFp32) return sum_as<kFp32>(terms, begin, end, first, stop, sums);
+  if (type == kFp16) return sum_as<kFp16>(terms, begin, end, first, stop, sums);
+  sum_as<kBf16>(terms, begin, end, first, stop, sums);
+}
+
+// The loops below are left to the compiler's vectoriser, so that they can use the same element
+// functions as the GPU.
+
+HWY_NOINLINE void widen(const void* row, DataType type, int count, float* HWY_RESTRICT values) {
+  const auto* HWY_RESTRICT bits = static_cast<const uint16_t*>(row);
+  if (type == kFp16) {
+    for (int i = 0; i < count; ++i) values[i] = ops::from_fp16(bits[i]);
+  } else {
+    for (int i = 0; i < count; ++i) values[i] = ops::from_bf16(bits[i]);
+  }
+}
+
+HWY_NOINLINE void narrow(const float* HWY_RESTRICT values, DataType type, int count, void* row) {
+  auto* HWY_RESTRICT bits = static_cast<uint16_t*>(row);
+  if (type == kFp16) {
+    for (int i = 0; i < count; ++i) bits[i] = ops::to_fp16(values[i]);
+  } else {
+    for (int i = 0; i < count; ++i) bits[i] = ops::to_bf16(values[i]);
+  }
+}
+
+HWY_NOINLINE void narrow_at_random(const float* HWY_RESTRICT values, DataType type, int count,
+                                   std::uint64_t key, int first, void* row) {
+  auto* HWY_RESTRICT bits = static_cast<uint16_t*>(row);
+  if (type == kFp16) {
+    for (int i = 0; i < count; ++i) bits[i] = ops::to_fp16(values[i], ops::noise(key, first + i));
+  } else {
+    for (int i = 0; i < count; ++i) bits[i] = ops::to_bf16(values[i], ops::noise(key, first + i));
+  }
+}
+
+HWY_INLINE void write_output(const ops::ShardView& shard, const Rows& rows, uint32_t begin,
+                             uint32_t end, void* matrix, int64_t target) {
+  if (shard.output_type == kFp32) {
+    return sum(shard.type, rows, begin, end, 0, shard.columns,
+               static_cast<float*>(matrix) + target);
+  }
+  for (int first = 0; first < shard.columns; first += kBlock) {
+    HWY_ALIGN float sums[kBlock];
+    const int stop = std::min(first + kBlock, shard.columns);
+    sum(shard.type, rows, begin, end, first, stop, sums);
+    narrow(sums, shard.output_type, stop - first, static_cast<uint16_t*>(matrix) + target + first);
+  }
+}
+
+void pool(const ops::Pool& op, int group, int64_t first_item, int64_t end_item) {
+  const ops::SegmentView segment = op.segments[group];
+  const ops::ShardView& shard = op.lookups.shards[segment.shard];
+  const uint32_t* offsets = op.lookups.offsets + segment.first_bag;
+  const Rows rows(op.lookups, shard.row_bytes, offsets[segment.samples]);
+  const int64_t first = op.slice.begin(segment.samples);
+  const int64_t end = std::min(first + end_item, op.slice.end(segment.samples));
+  for (int64_t sample = first + first_item; sample < end; ++sample) {
+    write_output(shard, rows, offsets[sample], offsets[sample + 1],
+                 ops::matrix_of(shard, op.outputs),
+                 segment.target.offset + sample * segment.target.stride);
+  }
+}
+
+void gather(const ops::Gather& op, int, int64_t begin, int64_t end) {
+  for (auto i = static_cast<uint32_t>(begin); i < end; ++i) {
+    const ops::Use use = op.lookups.uses[i];
+    const ops::ShardView& shard = op.lookups.shards[use.shard];
+    if (!shard.sequence) continue;
+    write_output(shard, Rows(op.lookups, shard.row_bytes, *op.grid.count), i, i + 1,
+                 ops::matrix_of(shard, op.outputs), use.target);
+  }
+}
+
+void sum_groups(const ops::SumGroups& op, int, int64_t begin, int64_t end) {
+  for (int64_t window = begin; window < end; ++window) {
+    const ops::Stretch group = ops::group_in(op.lookups, window);
+    if (group.begin == group.end) continue;
+    const ops::ShardView& shard = op.lookups.shards[group.shard];
+    sum(shard.gradient_type, Gradients(op.lookups, shard, op.gradients), group.begin, group.end, 0,
+        shard.columns, ops::group_sum(op.lookups, group.shard, group.begin));
+  }
+}
+
+/// Updates rows of one shard.
+class Updater {
+ public:
+  Updater(const ops::Update& op, int s)
+      : op_(op),
+        shard_(op.lookups.shards[s]),
+        gradients_(op.lookups, shard_, op.gradients),
+        rule_(shard_.rule),
+        rates_(op.rates[s]),
+        columns_(shard_.columns),
+        sums_squares_(op.sums_squares(shard_)) {}
+
+  /// Asks for the row of a later run of the shard.
+  HWY_INLINE void expect(int64_t run) const {
+    const int64_t line = shard_.set_count > 0 ? op_.lookups.lines[run] : -1;
+    const ops::Store store = line >= 0 ? shard_.cache : shard_.home;
+    const int64_t index = line >= 0 ? line : op_.lookups.runs[run].row;
+    prefetch(shard_.weights_in(store, index), leading_bytes(shard_.row_bytes));
+    prefetch(shard_.state_in(store, index), leading_bytes(shard_.state_floats * 4));
+  }
+
+  HWY_INLINE void update(const ops::RowWork& work) {
+    if (op_.shares_gradient(shard_)) {
+      sum_gradient(work, 0, columns_, shard_.dense + work.row * columns_);
+      ops::Update::touches(shard_)[work.row] = 1;
+      return;
+    }
+    ops::RowStep step{};
+    if (rule_.type == OptimizerType::kRowwiseAdagrad) {
+      const float squares = sums_squares_ ? sum_squares(work) : 0;
+      if (op_.phase == ops::Phase::kShare) {
+        ops::Update::shared_squares(work, shard_.column_part) = squares;
+        return;
+      }
+      *work.state = ops::Update::next_state(work, *work.state, squares);
+      step = ops::row_step(*work.state, rule_, rates_);
+    }
+    for (int first = 0; first < columns_; first += kBlock) {
+      const int count = std::min(kBlock, columns_ - first);
+      if (!sums_squares_ || columns_ > kBlock) read(work, first, count);
+      apply(work.state + (shard_.state_floats < columns_ ? 0 : first), count, step);
+      if (shard_.type == kFp32) continue;
+      narrow_at_random(weights_, shard_.type, count, op_.rounding_key(work),
+                       shard_.first_column + first, work.weights + 2 * first);
+    }
+  }
+
+ private:
+  HWY_INLINE void sum_gradient(const ops::RowWork& work, int first, int count,
+                               float* HWY_RESTRICT sums) const {
+    const ops::Stretch uses = work.uses;
+    const uint32_t later = std::min(uses.begin + kGradientGroup, uses.end);
+    sum(shard_.gradient_type, gradients_, uses.begin, later, first, first + count, sums);
+    for (uint32_t position = later; position < uses.end; position += kGradientGroup) {
+      const float* group = ops::group_sum(op_.lookups, uses.shard, position) + first;
+      for (int i = 0; i < count; ++i) sums[i] += group[i];
+    }
+  }
+
+  /// Brings a block of the weights to `weights_`, and of the final gradient to `gradient_`.
+  HWY_INLINE void read(const ops::RowWork& work, int first, int count) {
+    if (shard_.type == kFp32) {
+      weights_ = reinterpret_cast<float*>(work.weights) + first;
+    } else {
+      widen(work.weights + 2 * first, shard_.type, count, weights_ = widened_);
+    }
+    if (op_.phase == ops::Phase::kReplicas) {
+      std::copy_n(shard_.dense + work.row * columns_ + first, count, gradient_);
+    } else {
+      sum_gradient(work, first, count, gradient_);
+    }
+    if (const ops::Scaling scaling = op_.scaling; scaling.factor != 1 || scaling.limit < INFINITY) {
+      for (int i = 0; i < count; ++i) gradient_[i] = scaling(gradient_[i]);
+    }
+    if (const float decay = ops::l2_decay(rule_); decay != 0) {
+      for (int i = 0; i < count; ++i) gradient_[i] += weights_[i] * decay;
+    }
+  }
+
+  HWY_INLINE float sum_squares(const ops::RowWork& work) {
+    HWY_ALIGN float lanes[ops::kSquareLanes] = {};
+    for (int first = 0; first < columns_; first += kBlock) {
+      const int count = std::min(kBlock, columns_ - first);
+      read(work, first, count);
+      for (int start = 0; start < count; start += ops::kSquareLanes) {
+        const float* g = gradient_ + start;
+        for (int i = 0; i < std::min(ops::kSquareLanes, count - start); ++i)
+          lanes[i] += g[i] * g[i];
+      }
+    }
+    halve<ops::kSquareLanes / 2>(lanes);
+    return lanes[0];
+  }
+
+  template <int kHalf>
+  HWY_INLINE static void halve(float* lanes) {
+    const hn::CappedTag<float, kHalf> d;
+    for (std::size_t i = 0; i < kHalf; i += hn::Lanes(d)) {
+      hn::Store(hn::Add(hn::Load(d, lanes + i), hn::Load(d, lanes + kHalf + i)), d, lanes + i);
+    }
+    if constexpr (kHalf > 1) halve<kHalf / 2>(lanes);
+  }
+
+  HWY_INLINE void apply(float* HWY_RESTRICT state, int count, ops::RowStep step) const {
+    float* HWY_RESTRICT w = weights_;
+    const float* HWY_RESTRICT g = gradient_;
+    const ops::Rule rule = rule_;
+    const ops::Rates rates = rates_;
+    if (rule.type == OptimizerType::kSgd) {
+      for (int i = 0; i < count; ++i) w[i] = ops::sgd(w[i], g[i], rates);
+    } else if (rule.type == OptimizerType::kRowwiseAdagrad) {
+      for (int i = 0; i < count; ++i) w[i] = step(w[i], g[i]);
+    } else if (rule.type == OptimizerType::kAdagrad) {
+      for (int i = 0; i < count; ++i) w[i] = ops::adagrad(w[i], g[i], state[i], rule, rates);
+    } else {
+      float* HWY_RESTRICT second = state + columns_;
+      for (int i = 0; i < count; ++i)
+        w[i] = ops::adam(w[i], g[i], state[i], second[i], rule, rates);
+    }
+  }
+
+  const ops::Update& op_;
+  const ops::ShardView& shard_;
+  const Gradients gradients_;
+  const ops::Rule rule_;
+  const ops::Rates rates_;
+  const int columns_;
+  const bool sums_squares_;
+  float* weights_ = nullptr;
+  HWY_ALIGN float gradient_[kBlock];
+  HWY_ALIGN float widened_[kBlock];
+};
+
+void update(const ops::Update& shared, int group, int64_t begin, int64_t end) {
+  constexpr int kRunsAhead = 12;
+  const ops::Update op = shared;
+  const bool by_row = op.phase == ops::Phase::kReplicas;
+  while (begin < end) {
+    const int s = by_row ? op.replicas[group] : op.lookups.runs[begin].shard;
+    const ops::Tally tally = op.lookups.tallies[s];
+    const int64_t shard_end = by_row ? end : int64_t{tally.first_run} + tally.runs;
+    Updater updater(op, s);
+    for (; begin < std::min(end, shard_end); ++begin) {
+      const ops::RowWork work = op.work_of(group, begin);
+      if (work.shard == nullptr) continue;
+      if (!by_row) updater.expect(std::min(begin + kRunsAhead, shard_end - 1));
+      updater.update(work);
+    }
+  }
+}
+
+const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace rowstow::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace rowstow::cpu {
+
+HWY_EXPORT(pool);
+HWY_EXPORT(gather);
+HWY_EXPORT(sum_groups);
+HWY_EXPORT(update);
+HWY_EXPORT(target_name);
+
+void run_simd(const ops::Pool& op, int group, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(pool)(op, group, begin, end);
+}
+void run_simd(const ops::Gather& op, int group, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(gather)(op, group, begin, end);
+}
+void run_simd(const ops::SumGroups& op, int group, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(sum_groups)(op, group, begin, end);
+}
+void run_simd(const ops::Update& op, int group, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(update)(op, group, begin, end);
+}
+const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
+
+}  // namespace rowstow::cpu
+#endif

@@ -1,0 +1,43 @@
+#include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
+#include <string>
+
+#include "cuda/gpu.hpp"
+#include "rowstow/spec/error.hpp"
+
+namespace rowstow::gpu {
+namespace {
+
+/// Calls CUB twice, as it asks: for the size of its workspace, and with it.
+template <class Call>
+void with_workspace(ops::SortWorkspace workspace, const char* name, Call call) {
+  std::size_t needed = 0;
+  check(call(nullptr, needed), name);
+  if (static_cast<Bytes>(needed) > workspace.bytes) {
+    throw EnvironmentError(std::string(name) + " needs " + std::to_string(needed) +
+                           " bytes of workspace, but the layout allows " +
+                           std::to_string(workspace.bytes));
+  }
+  check(call(workspace.data, needed), name);
+}
+
+}  // namespace
+
+void scan(const ops::Scan& op, cudaStream_t stream) {
+  with_workspace(op.workspace, "cub::DeviceScan", [&](void* data, std::size_t& bytes) {
+    return cub::DeviceScan::ExclusiveSum(data, bytes, op.lengths, op.offsets,
+                                         static_cast<int>(op.count), stream);
+  });
+}
+
+int sort_pairs(const ops::Deduplicate& op, int key_bits, cudaStream_t stream) {
+  cub::DoubleBuffer<std::uint64_t> keys(op.keys[0], op.keys[1]);
+  cub::DoubleBuffer<std::uint32_t> positions(op.positions[0], op.positions[1]);
+  with_workspace(op.workspace, "cub::DeviceRadixSort", [&](void* data, std::size_t& bytes) {
+    return cub::DeviceRadixSort::SortPairs(data, bytes, keys, positions, static_cast<int>(op.most),
+                                           0, key_bits, stream);
+  });
+  return keys.selector;
+}
+
+}  // namespace rowstow::gpu

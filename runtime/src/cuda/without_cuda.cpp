@@ -1,0 +1,13 @@
+#include "rowstow/runtime/device.hpp"
+#include "rowstow/spec/error.hpp"
+
+namespace rowstow {
+
+int cuda_device_count() { return 0; }
+
+std::shared_ptr<Device> make_cuda_device(int) {
+  throw EnvironmentError("no GPU can be used: this build has no CUDA",
+                         "build with nvcc on the PATH, or use the cpu backend");
+}
+
+}  // namespace rowstow

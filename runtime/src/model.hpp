@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "rowstow/runtime/batch.hpp"
+#include "rowstow/spec/layout.hpp"
+
+namespace rowstow::runtime {
+
+/// A table as a grid of rectangles. Row blocks without rows are left out.
+struct TableGrid {
+  const Table* table = nullptr;
+  std::size_t spec_index = 0;
+  std::string name;
+  const TableLayout* layout = nullptr;
+  Split split;
+  double load_factor = 0;
+  /// Each ends with the table's size.
+  std::vector<std::int64_t> row_starts, column_starts;
+  /// By row block and then column block. A replicated table lists this rank.
+  std::vector<int> ranks;
+  bool replicated = false, direct = false, sequence = false, cached = false;
+  OptimizerType optimizer = OptimizerType::kNone;
+  DataType output_type{}, forward_type{}, backward_type{};
+  int first_feature = 0, end_feature = 0, first_piece = 0;
+  std::int64_t first_bag = 0;
+
+  int blocks() const { return static_cast<int>(row_starts.size()) - 1; }
+  int parts() const { return static_cast<int>(column_starts.size()) - 1; }
+  int rank_of(int block, int part) const { return ranks[block * parts() + part]; }
+  int piece_of(int block, int part) const { return first_piece + block * parts() + part; }
+  std::int64_t rows_of(int block) const { return row_starts[block + 1] - row_starts[block]; }
+  int columns_of(int part) const {
+    return static_cast<int>(column_starts[part + 1] - column_starts[part]);
+  }
+  std::int64_t id_capacity_of(int block) const {
+    return layout->shard_id_capacity(split, rows_of(block));
+  }
+  bool shares_squares() const { return optimizer == OptimizerType::kRowwiseAdagrad && parts() > 1; }
+};
+
+/// A rectangle, by its table's place in the batch.
+struct ShardId {
+  int table = 0;
+  int block = 0;
+  int part = 0;
+};
+
+/// A spec and a plan as one rank sees them.
+struct Model {
+  /// Throws InputError if the plan is not one for the spec.
+  Model(Spec problem, const Plan& plan, int own_rank);
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  const std::vector<ShardId>& local_shards() const { return shards[rank]; }
+  /// By qualified name; throws InputError.
+  int table_named(const std::string& name) const;
+
+  template <class Predicate>
+  bool any_table(Predicate predicate) const {
+    for (const TableGrid& table : tables) {
+      if (predicate(table)) return true;
+    }
+    return false;
+  }
+
+  Spec spec;
+  Layout layout;
+  BatchLayout batch;
+  PipelineShape pipeline;
+  int rank, world_size;
+  /// In the order of the batch.
+  std::vector<TableGrid> tables;
+  /// The shards that this rank sends ids to, by owner. Cached ones come first.
+  std::vector<std::vector<ShardId>> shards;
+  int piece_count = 0;
+  std::int64_t bags = 0, id_capacity = 0;
+  bool weighted = false;
+};
+
+/// Throws InputError unless the spec is valid and the plan is one for it.
+void check_plan(const Spec& spec, const Plan& plan);
+
+/// Throws InputError if one rank would have more of `what` in a step than 32 bits can count.
+std::uint32_t checked_count(std::int64_t count, const char* what);
+
+}  // namespace rowstow::runtime

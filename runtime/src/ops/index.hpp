@@ -1,0 +1,105 @@
+#pragma once
+
+// On the owner: one de-duplication per batch, which the cache and the update both use.
+
+#include "ops/views.hpp"
+
+namespace rowstow::ops {
+
+/// Device memory for CUB.
+struct SortWorkspace {
+  void* data;
+  Bytes bytes;
+};
+
+/// `count` offsets from `count` lengths, starting at 0 and modulo 2^32. Each device has its own.
+struct Scan {
+  const uint32_t* lengths;
+  uint32_t* offsets;
+  int64_t count;
+  SortWorkspace workspace;
+};
+
+/// By segment and sample: each received id's key, use and address in its home.
+struct DescribeIds {
+  Grid grid;
+  Lookups lookups;
+  const SegmentView* segments;
+  const int64_t* rows;
+  const float* weights;
+  /// Of the sent pieces, and then of the arrivals.
+  const uint32_t* piece_rows;
+  const Fault* fault;
+  uint64_t* keys;
+  /// The key and the address of an id that is skipped or refused.
+  uint64_t no_key;
+  const std::byte* zero_row;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int group, int64_t sample, Lane lane) const {
+    const SegmentView segment = segments[group];
+    if (sample >= segment.samples) return;
+    const ShardView& shard = lookups.shards[segment.shard];
+    const uint32_t begin = lookups.offsets[segment.first_bag + sample];
+    const uint32_t end = lookups.offsets[segment.first_bag + sample + 1];
+    const float share = shard.mean && end > begin ? 1.0F / static_cast<float>(end - begin) : 1.0F;
+
+    // Id i's target is `first + i * step`.
+    int64_t first = segment.target.offset + sample * segment.target.stride;
+    int64_t step = 0;
+    if (shard.sequence) {
+      step = segment.target.stride;
+      first =
+          segment.target.offset +
+          (int64_t{piece_rows[segment.piece]} - lookups.offsets[segment.piece_first_bag]) * step;
+    }
+    const bool refused = fault->kind != FaultKind::kNone;
+    const std::byte* home = shard.home.weights;
+    const int64_t row_bytes = shard.row_bytes;
+    const int64_t first_key = shard.first_key;
+    for (uint32_t i = begin + lane.index; i < end; i += lane.count) {
+      const int64_t row = refused ? -1 : rows[i];
+      keys[i] = row < 0 ? no_key : first_key + row;
+      lookups.addresses[i] = row < 0 ? zero_row : home + row * row_bytes;
+      lookups.uses[i] = {first + i * step, weights != nullptr ? weights[i] * share : share,
+                         segment.shard};
+    }
+  }
+};
+
+/// Fills in `order`, `runs` with an end marker, `run_of` and `totals->runs`, leaving out ids that
+/// have no key, and zeroes the other totals. Each device has its own.
+struct Deduplicate {
+  Lookups lookups;
+  /// The number of ids, and what the host knows it to be at most.
+  const uint32_t* count;
+  int64_t most;
+  /// Keys are at most `no_key`, and those of cached shards below `cached_keys`.
+  uint64_t no_key, cached_keys;
+  /// The keys are in the first; all four are overwritten.
+  uint64_t* keys[2];
+  uint32_t* positions[2];
+  SortWorkspace workspace;
+};
+
+/// By shard: where its runs lie.
+struct TallyRuns {
+  Grid grid;
+  Lookups lookups;
+  int cached_shards;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t s, Lane) const {
+    const Run* runs = lookups.runs;
+    const uint32_t all = lookups.totals->runs;
+    const uint32_t first = first_not(all, [&](uint32_t run) { return runs[run].shard < s; });
+    const uint32_t end = first_not(all, [&](uint32_t run) { return runs[run].shard <= s; });
+    lookups.tallies[s] = {first, runs[first].begin, runs[end].begin - runs[first].begin,
+                          end - first};
+    if (s + 1 != cached_shards) return;
+    lookups.totals->cached_runs = end;
+    lookups.totals->cached_ids = runs[end].begin;
+  }
+};
+
+}  // namespace rowstow::ops

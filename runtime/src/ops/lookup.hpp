@@ -1,0 +1,122 @@
+#pragma once
+
+// On the owner: the forward pass. The CPU has SIMD versions that give the same bits.
+
+#include "ops/quad.hpp"
+#include "ops/views.hpp"
+
+namespace rowstow::ops {
+
+/// Microbatch `index` of `count`, for any number of samples.
+struct Slice {
+  int index = 0;
+  int count = 1;
+
+  ROWSTOW_SHARED int64_t begin(int64_t samples) const { return bound(samples, index); }
+  ROWSTOW_SHARED int64_t end(int64_t samples) const { return bound(samples, index + 1); }
+  /// The longest slice.
+  int64_t most(int64_t samples) const { return (samples + count - 1) / count; }
+
+ private:
+  ROWSTOW_SHARED int64_t bound(int64_t samples, int i) const {
+    return count == 1 ? samples * i : samples * i / count;
+  }
+};
+
+ROWSTOW_SHARED void* matrix_of(const ShardView& shard, Matrices matrices) {
+  return shard.direct ? matrices.caller : matrices.wire;
+}
+
+/// Σ scale × row over the terms in [begin, end), in order. Four are loaded before any is added, to
+/// keep a GPU's memory system busy.
+template <class Term>
+ROWSTOW_SHARED Quad sum_terms(uint32_t begin, uint32_t end, Term term) {
+  Quad sum{};
+  for (; begin + 4 <= end; begin += 4) {
+    const Quad a = term(begin), b = term(begin + 1), c = term(begin + 2), d = term(begin + 3);
+    sum = sum + a + b + c + d;
+  }
+  for (; begin < end; ++begin) sum = sum + term(begin);
+  return sum;
+}
+
+/// By pooled segment and sample of the slice.
+struct Pool {
+  Grid grid;
+  Lookups lookups;
+  const SegmentView* segments;
+  Matrices outputs;
+  Slice slice;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int group, int64_t item, Lane lane) const {
+    const SegmentView segment = segments[group];
+    const int64_t sample = slice.begin(segment.samples) + item;
+    if (sample >= slice.end(segment.samples)) return;
+    const ShardView& shard = lookups.shards[segment.shard];
+    const uint32_t begin = lookups.offsets[segment.first_bag + sample];
+    const uint32_t end = lookups.offsets[segment.first_bag + sample + 1];
+    const int64_t target = segment.target.offset + sample * segment.target.stride;
+    const int columns = shard.columns;
+    for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
+      const Quad sum = with_format(shard.type, columns % 4 == 0, [&](auto format) {
+        return sum_terms(begin, end, [&](uint32_t i) {
+          return format.load(lookups.addresses[i], column, columns - column) *
+                 lookups.uses[i].scale;
+        });
+      });
+      store_quad(matrix_of(shard, outputs), shard.output_type, target + column, columns - column,
+                 sum);
+    }
+  }
+};
+
+/// By received id: the rows of sequence tables.
+struct Gather {
+  Grid grid;
+  Lookups lookups;
+  Matrices outputs;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t i, Lane lane) const {
+    const Use use = lookups.uses[i];
+    const std::byte* row = lookups.addresses[i];
+    const ShardView& shard = lookups.shards[use.shard];
+    if (!shard.sequence) return;
+    const int columns = shard.columns;
+    for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
+      store_quad(matrix_of(shard, outputs), shard.output_type, use.target + column,
+                 columns - column,
+                 load_quad(row, shard.type, column, columns - column) * use.scale);
+    }
+  }
+};
+
+/// By received id: the gradient of its weight over this shard's columns, before the update.
+struct WeighGradients {
+  static constexpr bool kCollective = true;
+  Grid grid;
+  Lookups lookups;
+  Matrices gradients;
+  float* weight_gradients;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t i, Lane lane) const {
+    Quad products{};
+    if (i >= 0) {
+      const Use use = lookups.uses[i];
+      const ShardView& shard = lookups.shards[use.shard];
+      const int columns = shard.weighted ? shard.columns : 0;
+      for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
+        products =
+            products + load_quad(lookups.addresses[i], shard.type, column, columns - column) *
+                           load_quad(matrix_of(shard, gradients), shard.gradient_type,
+                                     use.target + column, columns - column);
+      }
+    }
+    const float dot = lane.sum(total(products));
+    if (i >= 0 && lane.index == 0) weight_gradients[i] = dot;
+  }
+};
+
+}  // namespace rowstow::ops

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <variant>
+
+#include "ops/assemble.hpp"
+#include "ops/cache.hpp"
+#include "ops/index.hpp"
+#include "ops/rows.hpp"
+#include "ops/update.hpp"
+
+namespace rowstow::ops {
+
+/// Everything that a device can launch. One launch serves all of a rank's tables.
+struct Operation {
+  std::variant<CheckOffsets, CountIds, RouteIds, MeasurePieces, MeasureArrivals, Judge, Scan,
+               DescribeIds, Deduplicate, TallyRuns, Foresee, Probe, Reserve, MoveLines, FillLate,
+               PointAtLines, Pool, Gather, MergeBags, MergeSequences, WeighGradients,
+               MergeWeightGradients, PrepareRates, SumGroups, Update, SumSlices, Initialise,
+               TransferRows, Checksum>
+      value;
+};
+
+}  // namespace rowstow::ops

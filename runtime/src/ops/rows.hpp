@@ -1,0 +1,131 @@
+#pragma once
+
+// Whole rows outside a step: first values, reading and writing, and the checksum.
+
+#include <cmath>
+
+#include "ops/cache.hpp"
+
+namespace rowstow::ops {
+
+/// By row of one shard.
+struct Initialise {
+  Grid grid;
+  const ShardView* shard;
+  bool is_normal;
+  float shift, scale;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t row, Lane lane) const {
+    const uint64_t key = row_key(shard->table_key, shard->map.id_at(shard->first_row + row), 0);
+    std::byte* weights = shard->weights_in(shard->home, row);
+    const DataType type = shard->type;
+    const int columns = shard->columns;
+    const int first_column = shard->first_column;
+    for (int column = lane.index; column < columns; column += lane.count) {
+      float x = unit(key, first_column + column);
+      if (is_normal) {
+        // Box and Muller.
+        x = sqrtf(-2 * logf(1 - x)) * turn_cosine(unit(mix(key), first_column + column));
+      }
+      store(weights, type, column, shift + scale * x);
+    }
+    float* state = shard->state_in(shard->home, row);
+    for (int i = lane.index; i < shard->state_floats; i += lane.count) state[i] = 0;
+  }
+
+ private:
+  ROWSTOW_SHARED static float unit(uint64_t key, int column) {
+    return static_cast<float>(static_cast<int32_t>(noise(key, column) >> 8)) * 0x1p-24F;
+  }
+  ROWSTOW_SHARED static float turn_cosine(float turns) {
+#if defined(__CUDA_ARCH__)
+    return cospif(2 * turns);
+#else
+    return cosf(6.2831853F * turns);
+#endif
+  }
+};
+
+/// By listed row: copies some columns of its true copy out, or into both of its copies.
+struct TransferRows {
+  Grid grid;
+  const ShardView* shard;
+  const int64_t* rows;
+  /// Within the shard.
+  int first_column, columns;
+  /// Laid out as a shard of these columns would be. The state may be null.
+  Store staged;
+  bool write;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t i, Lane lane) const {
+    const int64_t line = find_line(*shard, rows[i]);
+    if (line >= 0) transfer(shard->cache, line, i, lane);
+    if (line < 0 || write) transfer(shard->home, rows[i], i, lane);
+  }
+
+ private:
+  template <class Lane>
+  ROWSTOW_SHARED void copy(void* ours, void* theirs, int bytes, Lane lane) const {
+    copy_bytes(write ? ours : theirs, write ? theirs : ours, bytes, lane);
+  }
+
+  template <class Lane>
+  ROWSTOW_SHARED void transfer(Store store, int64_t index, int64_t i, Lane lane) const {
+    const int size = size_of(shard->type);
+    copy(shard->weights_in(store, index) + first_column * size, staged.weights + i * columns * size,
+         columns * size, lane);
+    if (staged.state == nullptr) return;
+    float* state = shard->state_in(store, index);
+    if (shard->rule.type == OptimizerType::kRowwiseAdagrad) {
+      return copy(state, staged.state + i, 4, lane);
+    }
+    const int planes = shard->state_floats / shard->columns;
+    for (int plane = 0; plane < planes; ++plane) {
+      copy(state + plane * shard->columns + first_column,
+           staged.state + (i * planes + plane) * columns, columns * 4, lane);
+    }
+  }
+};
+
+/// By batch of rows: adds up a hash of each (table, id, column, bits) in the home. Then by batch
+/// of lines: replaces the terms of the rows whose true copy is cached.
+struct Checksum {
+  static constexpr int64_t kBatch = 256;
+  Grid grid;
+  const ShardView* shard;
+  uint64_t name_key;
+  bool lines;
+  uint64_t* sum;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t batch, Lane lane) const {
+    const int64_t count = lines ? shard->set_count * kCacheWays : shard->rows;
+    uint64_t part = 0;
+    for (int64_t i = batch * kBatch; i < smaller(count, (batch + 1) * kBatch); ++i) {
+      if (!lines) {
+        part += hash(shard->home, i, i, lane);
+      } else if (shard->line_uses[i].dirty) {
+        const int64_t row = shard->tags[i] - 1;
+        part += hash(shard->cache, i, row, lane) - hash(shard->home, row, row, lane);
+      }
+    }
+    atomic_add(sum, part);
+  }
+
+ private:
+  template <class Lane>
+  ROWSTOW_SHARED uint64_t hash(Store store, int64_t index, int64_t row, Lane lane) const {
+    const uint64_t key = row_key(name_key, shard->map.id_at(shard->first_row + row), 0);
+    uint64_t part = 0;
+    for (int column = lane.index; column < shard->columns; column += lane.count) {
+      const auto bits =
+          same_bits<uint32_t>(load(shard->weights_in(store, index), shard->type, column));
+      part += mix(key ^ (static_cast<uint64_t>(shard->first_column + column) << 32 | bits));
+    }
+    return part;
+  }
+};
+
+}  // namespace rowstow::ops

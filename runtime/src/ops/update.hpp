@@ -1,0 +1,270 @@
+#pragma once
+
+// On the owner: the backward pass. The CPU has SIMD versions that give the same bits.
+//
+// A row's gradients are added in the order of its ids, in groups of kGradientGroup, and then the
+// groups in order. Squares are added by column modulo kSquareLanes, and then by halving.
+
+#include "ops/lookup.hpp"
+#include "ops/optimizer.hpp"
+
+namespace rowstow::ops {
+
+inline constexpr int kSquareLanes = 128;
+
+/// Some uses of one row, by sorted position.
+struct Stretch {
+  int shard;
+  uint32_t begin, end;
+};
+
+/// Where the sum of the group that starts at this sorted position is kept. Only a run's later
+/// groups are, so no two start within the same kGradientGroup positions.
+ROWSTOW_SHARED float* group_sum(const Lookups& lookups, int s, uint32_t position) {
+  const ShardView& shard = lookups.shards[s];
+  const int64_t index =
+      position / kGradientGroup - lookups.tallies[s].first_position / kGradientGroup;
+  return shard.group_sums + index * shard.columns;
+}
+
+/// The later group that starts in this window of kGradientGroup positions; empty if none does.
+ROWSTOW_SHARED Stretch group_in(const Lookups& lookups, int64_t window) {
+  const auto start = static_cast<uint32_t>(window * kGradientGroup);
+  const Run* runs = lookups.runs;
+  const uint32_t count = lookups.totals->runs;
+  if (start == 0 || start >= runs[count].begin) return {};
+  const uint32_t next = first_not(count, [&](uint32_t run) { return runs[run].begin < start; });
+  const Run run = runs[next - 1];
+  const uint32_t begin =
+      run.begin + (start - run.begin + kGradientGroup - 1) / kGradientGroup * kGradientGroup;
+  if (begin >= runs[next].begin || !lookups.shards[run.shard].trains) return {};
+  return {run.shard, begin, smaller(begin + kGradientGroup, runs[next].begin)};
+}
+
+ROWSTOW_SHARED Quad sum_gradients(const Lookups& lookups, Matrices gradients, Stretch uses,
+                                  int column) {
+  const ShardView& shard = lookups.shards[uses.shard];
+  const void* matrix = matrix_of(shard, gradients);
+  const int left = shard.columns - column;
+  return with_format(shard.gradient_type, shard.packed, [&](auto format) {
+    return sum_terms(uses.begin, uses.end, [&](uint32_t position) {
+      const Use use = lookups.uses[lookups.order[position]];
+      return format.load(matrix, use.target + column, left) * use.scale;
+    });
+  });
+}
+
+/// By window: lets many threads share a hot row.
+struct SumGroups {
+  Grid grid;
+  Lookups lookups;
+  Matrices gradients;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t window, Lane lane) const {
+    const Stretch group = group_in(lookups, window);
+    if (group.begin == group.end) return;
+    const int columns = lookups.shards[group.shard].columns;
+    for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
+      store_quad(group_sum(lookups, group.shard, group.begin), DataType::kFp32, column,
+                 columns - column, sum_gradients(lookups, gradients, group, column));
+    }
+  }
+};
+
+enum class Phase {
+  /// By run: what other shards need, which is a replica's gradient or a column shard's squares.
+  kShare,
+  /// By run: the update of every shard but replicas.
+  kApply,
+  /// By listed replica and row: the update from the gradient of all ranks.
+  kReplicas
+};
+
+/// One row's part in a phase.
+struct RowWork {
+  /// Null if it has none.
+  const ShardView* shard;
+  Stretch uses;
+  int64_t row;
+  std::byte* weights;
+  float* state;
+  /// Among its shard's runs.
+  uint32_t index;
+};
+
+struct Update {
+  static constexpr bool kCollective = true;
+  Grid grid;
+  Phase phase;
+  Lookups lookups;
+  Matrices gradients;
+  const Rates* rates;
+  const int* replicas;
+  Scaling scaling;
+  int64_t step;
+  bool any_rowwise;
+
+  ROWSTOW_SHARED RowWork work_of(int group, int64_t item) const {
+    if (item < 0) return {};
+    if (phase == Phase::kReplicas) {
+      const ShardView& shard = lookups.shards[replicas[group]];
+      if (!shard.trains || item >= shard.rows || touches(shard)[item] == 0) return {};
+      return {&shard,
+              {replicas[group], 0, 0},
+              item,
+              shard.weights_in(shard.home, item),
+              shard.state_in(shard.home, item),
+              0};
+    }
+    const Run run = lookups.runs[item];
+    const ShardView& shard = lookups.shards[run.shard];
+    const bool takes_part = phase == Phase::kShare
+                                ? shard.dense != nullptr || shard.squares != nullptr
+                                : shard.dense == nullptr;
+    if (!shard.trains || !takes_part) return {};
+    const int64_t line = shard.set_count > 0 ? lookups.lines[item] : -1;
+    const Store store = line >= 0 ? shard.cache : shard.home;
+    const int64_t index = line >= 0 ? line : run.row;
+    return {&shard,
+            {run.shard, run.begin, lookups.runs[item + 1].begin},
+            run.row,
+            shard.weights_in(store, index),
+            shard.state_in(store, index),
+            shard.squares != nullptr
+                ? static_cast<uint32_t>(item) - lookups.tallies[run.shard].first_run
+                : 0};
+  }
+
+  /// How many ranks used each row of a replica.
+  ROWSTOW_SHARED static float* touches(const ShardView& shard) {
+    return shard.dense + shard.rows * shard.columns;
+  }
+  ROWSTOW_SHARED bool shares_gradient(const ShardView& shard) const {
+    return phase == Phase::kShare && shard.dense != nullptr;
+  }
+  /// Whether this phase needs the squares of the shard's own columns.
+  ROWSTOW_SHARED bool sums_squares(const ShardView& shard) const {
+    return shard.rule.type == OptimizerType::kRowwiseAdagrad && !shares_gradient(shard) &&
+           (shard.squares == nullptr || phase == Phase::kShare);
+  }
+  ROWSTOW_SHARED static float& shared_squares(const RowWork& work, int part) {
+    return work.shard->squares[int64_t{part} * work.shard->id_capacity + work.index];
+  }
+  /// Row-wise Adagrad's new state, given the old one and the shard's own squares.
+  ROWSTOW_SHARED static float next_state(const RowWork& work, float state, float squares) {
+    const ShardView& shard = *work.shard;
+    for (int part = 0; shard.squares != nullptr && part < shard.column_parts; ++part) {
+      squares += shared_squares(work, part);
+    }
+    return state + squares / static_cast<float>(shard.table_columns);
+  }
+  ROWSTOW_SHARED uint64_t rounding_key(const RowWork& work) const {
+    const ShardView& shard = *work.shard;
+    if (shard.type == DataType::kFp32) return 0;
+    return row_key(shard.table_key, shard.map.id_at(shard.first_row + work.row), step);
+  }
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int group, int64_t item, Lane lane) const {
+    const RowWork work = work_of(group, item);
+    const int columns = work.shard != nullptr ? work.shard->columns : 0;
+    const bool rowwise = columns > 0 && work.shard->rule.type == OptimizerType::kRowwiseAdagrad;
+    const int stride = 4 * lane.count;
+    const int first = 4 * lane.index;
+
+    // Most rows are one quad a lane, which is kept between the two passes.
+    Quad weights{}, gradient{};
+    float state = 0;
+    if (any_rowwise) {
+      Quad squares{};
+      if (rowwise && lane.index == 0) state = *work.state;
+      for (int column = first; rowwise && column < columns && sums_squares(*work.shard);
+           column += stride) {
+        read(work, column, weights, gradient);
+        squares = squares + gradient * gradient;
+      }
+      for (float& part : squares.at) part = lane.sum(part);
+      state = lane.sum(state);
+      if (rowwise && phase != Phase::kShare) {
+        state = next_state(work, state, total(squares));
+        if (lane.index == 0) *work.state = state;
+      } else if (rowwise && !shares_gradient(*work.shard)) {
+        if (lane.index == 0) shared_squares(work, work.shard->column_part) = total(squares);
+        return;
+      }
+    }
+    const bool kept = rowwise && columns <= stride && sums_squares(*work.shard);
+    for (int column = first; column < columns; column += stride) {
+      if (!kept) read(work, column, weights, gradient);
+      if (phase != Phase::kShare) {
+        apply(work, column, weights, gradient, state);
+        continue;
+      }
+      store_quad(work.shard->dense, DataType::kFp32, work.row * columns + column, columns - column,
+                 gradient);
+      if (column == 0) touches(*work.shard)[work.row] = 1;
+    }
+  }
+
+ private:
+  ROWSTOW_SHARED void read(const RowWork& work, int column, Quad& weights, Quad& gradient) const {
+    const ShardView& shard = *work.shard;
+    const int left = shard.columns - column;
+    weights = load_quad(work.weights, shard.type, column, left);
+    if (phase == Phase::kReplicas) {
+      gradient = load_quad(shard.dense, DataType::kFp32, work.row * shard.columns + column, left);
+    } else {
+      const Stretch uses = work.uses;
+      const uint32_t later = smaller(uses.begin + kGradientGroup, uses.end);
+      gradient = sum_gradients(lookups, gradients, {uses.shard, uses.begin, later}, column);
+      for (uint32_t position = later; position < uses.end; position += kGradientGroup) {
+        gradient = gradient + load_quad(group_sum(lookups, uses.shard, position), DataType::kFp32,
+                                        column, left);
+      }
+    }
+    if (shares_gradient(shard)) return;
+    for (float& value : gradient.at) value = scaling(value);
+    const float decay = l2_decay(shard.rule);
+    if (decay != 0) gradient = gradient + weights * decay;
+  }
+
+  ROWSTOW_SHARED void apply(const RowWork& work, int column, Quad weights, Quad gradient,
+                            float row_state) const {
+    const ShardView& shard = *work.shard;
+    const Rule& rule = shard.rule;
+    const Rates& rate = rates[work.uses.shard];
+    const int left = shard.columns - column;
+    float* w = weights.at;
+    const float* g = gradient.at;
+    if (rule.type == OptimizerType::kSgd) {
+      for (int i = 0; i < 4; ++i) w[i] = sgd(w[i], g[i], rate);
+    } else if (rule.type == OptimizerType::kRowwiseAdagrad) {
+      const RowStep advance = row_step(row_state, rule, rate);
+      for (int i = 0; i < 4; ++i) w[i] = advance(w[i], g[i]);
+    } else if (rule.type == OptimizerType::kAdagrad) {
+      Quad squares = load_quad(work.state, DataType::kFp32, column, left);
+      for (int i = 0; i < 4; ++i) w[i] = adagrad(w[i], g[i], squares.at[i], rule, rate);
+      store_four(work.state + column, squares, left);
+    } else {
+      Quad first = load_quad(work.state, DataType::kFp32, column, left);
+      Quad second = load_quad(work.state, DataType::kFp32, shard.columns + column, left);
+      for (int i = 0; i < 4; ++i) w[i] = adam(w[i], g[i], first.at[i], second.at[i], rule, rate);
+      store_four(work.state + column, first, left);
+      store_four(work.state + shard.columns + column, second, left);
+    }
+
+    if (shard.type == DataType::kFp32) {
+      return store_four(reinterpret_cast<float*>(work.weights) + column, weights, left);
+    }
+    const uint64_t key = rounding_key(work);
+    HalfQuad bits;
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t random = noise(key, shard.first_column + column + i);
+      bits.at[i] = shard.type == DataType::kFp16 ? to_fp16(w[i], random) : to_bf16(w[i], random);
+    }
+    store_four(reinterpret_cast<uint16_t*>(work.weights) + column, bits, left);
+  }
+};
+
+}  // namespace rowstow::ops

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "slot.hpp"
+
+namespace rowstow::runtime {
+
+/// The stages on the input stream, which bring a batch's ids to their shards. The buffers between
+/// the two are not per batch, so each batch is indexed before the next is routed.
+class Router {
+ public:
+  Router(Context& context, const Shards& shards);
+
+  /// Checks the batch, sorts its ids into pieces, tells the owners their sizes, and records
+  /// `routed` once the host may read the sizes and every rank's verdict.
+  void route(Slot& slot);
+  /// Sends the ids, de-duplicates them and records `indexed`. With several ranks the host must
+  /// have seen `routed`.
+  void index(Slot& slot);
+  /// Makes later batches acceptable again after a refused one.
+  void forgive();
+
+  /// Brings one float for each received id back to where the id was sent from.
+  void return_to_sources(const Slot& slot, const float* received, float* sent, Stream stream);
+
+  const ops::SegmentView* segments() const { return segments_; }
+
+ private:
+  void exchange_lengths(Slot& slot);
+  void agree(Slot& slot);
+  /// Calls `visit(peer, first, count)` for the ids sent to, or received from, each rank.
+  template <class Visit>
+  void for_sent_ids(const Slot& slot, Visit visit) const;
+  template <class Visit>
+  void for_received_ids(const Slot& slot, Visit visit) const;
+
+  Context& context_;
+  const Shards& shards_;
+  /// The fields that all batches share.
+  ops::Inputs views_{};
+  const ops::ArrivalView* arrivals_;
+  const ops::SegmentView* segments_;
+  ops::Findings* findings_;
+  const std::byte* zero_row_ = nullptr;
+
+  /// With one rank, what is received is what was sent.
+  struct Ids {
+    std::uint32_t* lengths;
+    std::int64_t* rows;
+    float* weights;
+  };
+  Ids sent_{}, received_{};
+  std::uint32_t* sent_offsets_ = nullptr;
+  ops::Deduplicate sort_{};
+  std::int64_t most_parts_ = 1;
+};
+
+}  // namespace rowstow::runtime

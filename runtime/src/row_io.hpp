@@ -1,0 +1,54 @@
+#pragma once
+
+#include <span>
+
+#include "shards.hpp"
+
+namespace rowstow::runtime {
+
+/// Some columns of some rows of one shard, in the pinned staging buffer.
+struct StagedRows {
+  int shard = 0;
+  /// Within the shard.
+  int first_column = 0, columns = 0;
+  /// Per row: bytes of weights as they are stored, and floats of state, which may be none.
+  Bytes row_bytes = 0;
+  std::int64_t state_floats = 0;
+  std::int64_t capacity = 0, count = 0;
+  /// Within the shard; each at most once.
+  std::int64_t* rows = nullptr;
+  ops::Store values{};
+};
+
+/// Moves rows between the shards and the host through one bounded buffer. The pipeline must have
+/// settled.
+class RowIo {
+ public:
+  RowIo(Context& context, const Shards& shards);
+
+  /// An empty list in the buffer, which ends any earlier one.
+  StagedRows stage(int shard, int first_column, int columns, bool with_state) const;
+  /// Fills in the values of the listed rows.
+  void read(const StagedRows& staged);
+  void write(const StagedRows& staged);
+
+  void read_rows(int table, std::span<const std::int64_t> ids, std::span<float> values);
+  void write_rows(int table, std::span<const std::int64_t> ids, std::span<const float> values);
+  /// Of this rank's shards; replicas count on rank 0.
+  std::uint64_t checksum();
+
+ private:
+  void transfer(const StagedRows& staged, bool write);
+  /// Calls `move(staged, indices)` for lists of the rows that each shard holds of `ids[indices]`.
+  template <class Move>
+  void for_held_rows(int table, std::span<const std::int64_t> ids,
+                     std::span<const std::size_t> indices, Move move);
+  void check_rows(int table, std::span<const std::int64_t> ids, std::size_t values) const;
+
+  Context& context_;
+  const Shards& shards_;
+  std::byte* buffer_;
+  std::uint64_t* sum_;
+};
+
+}  // namespace rowstow::runtime

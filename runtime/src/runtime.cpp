@@ -1,0 +1,175 @@
+#include "rowstow/runtime/runtime.hpp"
+
+#include <atomic>
+
+#include "checkpoint/checkpointer.hpp"
+#include "pipeline.hpp"
+#include "row_io.hpp"
+
+namespace rowstow {
+
+struct Runtime::Parts {
+  Parts(const Spec& spec, const Plan& plan, RuntimeOptions options)
+      : context(spec, plan, std::move(options)) {}
+
+  /// Runs one call of the API.
+  template <class Body>
+  auto call(Body body) {
+    if (busy.exchange(true, std::memory_order_acquire)) {
+      throw InputError("two threads are calling one runtime at once", "guard it with a mutex");
+    }
+    const auto release = [](std::atomic<bool>* flag) { flag->store(false); };
+    const std::unique_ptr<std::atomic<bool>, decltype(release)> guard(&busy, release);
+    if (failure) throw EnvironmentError(*failure);
+    context.device.activate();
+    return body();
+  }
+
+  /// A failure leaves a step half enqueued, so it ends this rank, and with it the others.
+  template <class Body>
+  void step(Body body) {
+    call([&] {
+      try {
+        body();
+      } catch (const EnvironmentError& error) {
+        failure = error;
+        if (context.options.collectives) context.options.collectives->abort(error.what());
+        throw;
+      }
+    });
+  }
+
+  template <class Body>
+  auto settled(Body body) {
+    step([&] { pipeline.settle(); });
+    return call(body);
+  }
+
+  runtime::Context context;
+  runtime::Shards shards{context};
+  runtime::RowIo rows{context, shards};
+  runtime::Pipeline pipeline{context, shards};
+  std::atomic<bool> busy = false;
+  std::optional<EnvironmentError> failure;
+};
+
+Runtime::Runtime(const Spec& spec, const Plan& plan, RuntimeOptions options) {
+  const std::shared_ptr<Collectives> collectives = options.collectives;
+  try {
+    parts_ = std::make_unique<Parts>(spec, plan, std::move(options));
+  } catch (const runtime::Disagreement&) {
+    throw;
+  } catch (const std::exception& error) {
+    // The other ranks are waiting for this one to start.
+    if (collectives && collectives->world_size() > 1) collectives->abort(error.what());
+    throw;
+  }
+}
+
+Runtime::Runtime(Runtime&&) noexcept = default;
+Runtime& Runtime::operator=(Runtime&&) noexcept = default;
+Runtime::~Runtime() = default;
+
+const BatchLayout& Runtime::layout() const { return parts_->context.model.batch; }
+Device& Runtime::device() const { return parts_->context.device; }
+int Runtime::rank() const { return parts_->context.model.rank; }
+int Runtime::window() const { return parts_->context.model.pipeline.window; }
+int Runtime::in_flight() const { return parts_->pipeline.in_flight(); }
+std::int64_t Runtime::step() const { return parts_->pipeline.step(); }
+
+void Runtime::prefetch(const Batch& batch, Stream stream) {
+  parts_->step([&] { parts_->pipeline.prefetch(batch, stream); });
+}
+
+void Runtime::forward(void* output, Stream stream) {
+  parts_->step([&] { parts_->pipeline.forward(output, stream); });
+}
+
+void Runtime::backward(const void* gradient, const StepOptions& options, Stream stream) {
+  parts_->step([&] { parts_->pipeline.backward(gradient, options, stream); });
+}
+
+void Runtime::skip(Stream stream) {
+  parts_->step([&] { parts_->pipeline.skip(stream); });
+}
+
+void Runtime::synchronize() {
+  parts_->step([&] { parts_->pipeline.synchronize(); });
+}
+
+void Runtime::poll() {
+  parts_->step([&] { parts_->pipeline.poll(); });
+}
+
+void Runtime::recover() {
+  parts_->step([&] { parts_->pipeline.recover(); });
+}
+
+Counters Runtime::counters() {
+  return parts_->call([&] {
+    parts_->pipeline.collect_finished();
+    Counters counters = parts_->context.counters;
+    counters.bytes_sent = parts_->context.exchanger.bytes_sent();
+    return counters;
+  });
+}
+
+void Runtime::set_frozen(const std::string& table, bool frozen) {
+  parts_->settled([&] {
+    const int index = parts_->context.model.table_named(table);
+    if (in_flight() > 0) {
+      throw InputError("set_frozen: batches are in flight", "finish or skip them first");
+    }
+    parts_->pipeline.collect_finished();
+    parts_->shards.set_frozen(index, frozen);
+  });
+}
+
+void Runtime::read_rows(const std::string& table, std::span<const std::int64_t> ids,
+                        std::span<float> values) {
+  parts_->settled(
+      [&] { parts_->rows.read_rows(parts_->context.model.table_named(table), ids, values); });
+}
+
+void Runtime::write_rows(const std::string& table, std::span<const std::int64_t> ids,
+                         std::span<const float> values) {
+  parts_->settled(
+      [&] { parts_->rows.write_rows(parts_->context.model.table_named(table), ids, values); });
+}
+
+std::uint64_t Runtime::weights_checksum() {
+  const std::uint64_t own = parts_->settled([&] { return parts_->rows.checksum(); });
+  std::uint64_t sum = 0;
+  for (const std::string& part : all_gather(std::to_string(own))) sum += std::stoull(part);
+  return sum;
+}
+
+std::vector<std::string> Runtime::all_gather(const std::string& bytes) {
+  std::vector<std::string> all;
+  parts_->step([&] {
+    ++parts_->context.counters.host_waits;
+    all = parts_->context.exchanger.all_gather(bytes);
+  });
+  return all;
+}
+
+void Runtime::save(const std::filesystem::path& folder, const Metadata& metadata) {
+  parts_->settled([&] {
+    runtime::save_checkpoint({parts_->context, parts_->shards, parts_->rows}, folder, step(),
+                             metadata);
+  });
+}
+
+CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOptions& options) {
+  return parts_->settled([&] {
+    if (parts_->pipeline.awaits_gradient()) {
+      throw InputError("load: a batch is waiting for its gradient", "call backward or skip first");
+    }
+    CheckpointInfo info =
+        runtime::load_checkpoint({parts_->context, parts_->shards, parts_->rows}, folder, options);
+    if (!options.weights_only) parts_->pipeline.set_step(info.step);
+    return info;
+  });
+}
+
+}  // namespace rowstow

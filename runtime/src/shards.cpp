@@ -1,0 +1,156 @@
+#include "shards.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace rowstow::runtime {
+namespace {
+
+TableOptions options_of(const Table& table, const RuntimeOptions& options) {
+  const auto found = options.tables.find(qualified_name(table));
+  return found != options.tables.end() ? found->second : TableOptions{};
+}
+
+std::int64_t whole_quads(std::int64_t floats) { return (floats + 3) / 4 * 4; }
+
+}  // namespace
+
+std::uint64_t table_key(const std::string& name, std::uint64_t seed) {
+  return ops::mix(hash_of(name) + ops::mix(seed));
+}
+
+Initializer initializer_of(const Table& table, const RuntimeOptions& options) {
+  const auto bound = static_cast<float>(1 / std::sqrt(table.num_embeddings));
+  return options_of(table, options).initializer.value_or(Initializer::uniform(-bound, bound));
+}
+
+Shards::Shards(Context& context) : context_(context) {
+  for (const ShardId id : context.model.local_shards()) {
+    const TableGrid& grid = context.model.tables[id.table];
+    ops::ShardView view = describe(count());
+    allocate(view, grid);
+    views_.push_back(view);
+
+    summary_.keys += view.rows;
+    summary_.id_capacity += view.id_capacity;
+    summary_.lanes = std::max(summary_.lanes, (view.columns + 3) / 4);
+    summary_.any_sequence |= grid.sequence;
+    summary_.any_rowwise |= grid.optimizer == OptimizerType::kRowwiseAdagrad;
+    if (!grid.cached) continue;
+    summary_.cached_shards = count();
+    summary_.cached_keys = summary_.keys;
+    summary_.cached_id_capacity = summary_.id_capacity;
+  }
+  checked_count(summary_.id_capacity, "ids");
+  if (context.model.world_size > 1) allocate_replica_gradients();
+  device_views_ = context.upload(views_);
+  for (int shard = 0; shard < count(); ++shard) initialise(shard);
+}
+
+ops::ShardView Shards::describe(int shard) const {
+  const Wiring& wiring = context_.wiring;
+  const ShardId id = context_.model.local_shards()[shard];
+  const TableGrid& grid = context_.model.tables[id.table];
+  const Table& table = *grid.table;
+  const Optimizer& optimizer = optimizer_of(context_.model.spec, table);
+  const int columns = grid.columns_of(id.part);
+  return {.map = wiring.tables[id.table].map,
+          .table_key = table_key(grid.name, context_.options.seed),
+          .rows = grid.rows_of(id.block),
+          .first_row = grid.row_starts[id.block],
+          .first_key = summary_.keys,
+          .table = id.table,
+          .columns = columns,
+          .first_column = static_cast<int>(grid.column_starts[id.part]),
+          .table_columns = static_cast<int>(table.embedding_dim),
+          .row_bytes = columns * size_of(table.data_type),
+          .state_floats = static_cast<int>(state_floats(optimizer.type, columns)),
+          .type = table.data_type,
+          .output_type = grid.direct ? grid.output_type : grid.forward_type,
+          .gradient_type = grid.direct ? grid.output_type : grid.backward_type,
+          .rule = {optimizer.type, optimizer.weight_decay_mode, optimizer.learning_rate,
+                   optimizer.beta1, optimizer.beta2, static_cast<float>(optimizer.epsilon),
+                   static_cast<float>(optimizer.weight_decay)},
+          .direct = grid.direct,
+          .sequence = grid.sequence,
+          .mean = grid.direct && table.pooling == Pooling::kMean,
+          .weighted = table.weighted,
+          .packed = wiring.packed[shard],
+          .trains =
+              optimizer.type != OptimizerType::kNone && !options_of(table, context_.options).frozen,
+          .first_arrival = wiring.first_arrivals[shard],
+          .sources = wiring.first_arrivals[shard + 1] - wiring.first_arrivals[shard],
+          .id_capacity = checked_count(grid.id_capacity_of(id.block), "ids"),
+          .column_part = id.part,
+          .column_parts = grid.parts()};
+}
+
+void Shards::allocate(ops::ShardView& view, const TableGrid& grid) {
+  Arena& arena = context_.arena;
+  const Bytes weights = view.rows * view.row_bytes;
+  const std::int64_t state = view.rows * view.state_floats;
+  if (grid.cached || grid.split.compute_kernel == ComputeKernel::kFusedUvm) {
+    view.home = {arena.on_host<std::byte>(&TierBytes::weights, weights),
+                 arena.on_host<float>(&TierBytes::optimizer_state, state)};
+  } else {
+    view.home = {arena.on_device<std::byte>(&TierBytes::weights, weights),
+                 arena.on_device<float>(&TierBytes::optimizer_state, state)};
+  }
+  if (grid.cached) {
+    const std::int64_t lines = cache_slots(view.rows, grid.load_factor);
+    view.set_count = lines / kCacheWays;
+    view.cache = {arena.on_device<std::byte>(&TierBytes::cache_lines, lines * view.row_bytes),
+                  arena.on_device<float>(&TierBytes::cache_lines, lines * view.state_floats)};
+    view.tags = context_.zeroed<std::int64_t>(&TierBytes::cache_metadata, lines);
+    view.line_uses = context_.zeroed<ops::LineUse>(&TierBytes::cache_metadata, lines);
+    view.sets = context_.zeroed<ops::CacheSet>(&TierBytes::cache_metadata, view.set_count);
+  }
+  const std::int64_t ids = view.id_capacity;
+  if (grid.optimizer != OptimizerType::kNone) {
+    view.group_sums =
+        arena.on_device<float>(&TierBytes::workspace, (ids / kGradientGroup + 2) * view.columns);
+  }
+  if (grid.shares_squares()) {
+    view.squares = context_.zeroed<float>(&TierBytes::exchange, view.column_parts * ids);
+  }
+}
+
+void Shards::allocate_replica_gradients() {
+  std::vector<int> shards;
+  std::vector<std::int64_t> starts{0};
+  for (int shard = 0; shard < count(); ++shard) {
+    const TableGrid& grid = table_of(shard);
+    if (!grid.replicated || grid.optimizer == OptimizerType::kNone) continue;
+    shards.push_back(shard);
+    starts.push_back(starts.back() + whole_quads(views_[shard].rows * (views_[shard].columns + 1)));
+    replicas_.most_rows = std::max(replicas_.most_rows, views_[shard].rows);
+  }
+  const int ranks = context_.model.world_size;
+  replicas_.count = static_cast<int>(shards.size());
+  replicas_.shards = context_.upload(shards);
+  replicas_.slice = whole_quads((starts.back() + ranks - 1) / ranks);
+  replicas_.gradients =
+      context_.arena.on_device<float>(&TierBytes::exchange, ranks * replicas_.slice);
+  replicas_.slices = context_.arena.on_device<float>(&TierBytes::exchange, ranks * replicas_.slice);
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    views_[shards[i]].dense = replicas_.gradients + starts[i];
+  }
+}
+
+void Shards::initialise(int shard) {
+  const Initializer first = initializer_of(*table_of(shard).table, context_.options);
+  const ops::Grid rows{.items = views_[shard].rows, .lanes = views_[shard].columns};
+  context_.launch(
+      ops::Initialise{rows, device_views_ + shard, first.is_normal, first.shift, first.scale},
+      context_.input_stream);
+}
+
+void Shards::set_frozen(int table, bool frozen) {
+  for (ops::ShardView& view : views_) {
+    if (view.table == table) view.trains = view.rule.type != OptimizerType::kNone && !frozen;
+  }
+  context_.copy_array(device_views_, views_.data(), count(), context_.input_stream);
+  context_.exchanger.finish(context_.input_stream);
+}
+
+}  // namespace rowstow::runtime

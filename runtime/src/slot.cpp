@@ -1,0 +1,55 @@
+#include "slot.hpp"
+
+namespace rowstow::runtime {
+
+Slot::Slot(Context& context, const Shards& shards)
+    : copied(make_event(context.device, "batch copied")),
+      routed(make_event(context.device, "batch routed")),
+      indexed(make_event(context.device, "batch indexed")),
+      fetched(make_event(context.device, "batch fetched")),
+      finished(make_event(context.device, "batch finished")) {
+  using std::int64_t;
+  using std::uint32_t;
+  constexpr Item kItem = &TierBytes::pipeline;
+  Arena& arena = context.arena;
+  const Model& model = context.model;
+  const Wiring& wiring = context.wiring;
+  const int64_t weights = model.weighted ? model.id_capacity : 0;
+  const int64_t features = std::ssize(wiring.features);
+  const int64_t pieces = model.piece_count + std::ssize(wiring.arrivals);
+
+  staged = {arena.on_host<int64_t>(kItem, model.id_capacity),
+            arena.on_host<int64_t>(kItem, model.bags + 1), arena.on_host<float>(kItem, weights),
+            arena.on_host<uint32_t>(kItem, features + 1)};
+  given = {arena.on_device<int64_t>(kItem, model.id_capacity),
+           arena.on_device<int64_t>(kItem, model.bags + 1), arena.on_device<float>(kItem, weights),
+           arena.on_device<uint32_t>(kItem, features + 1)};
+  faults = context.zeroed<ops::Fault>(kItem, model.world_size);
+  host_faults = arena.on_host<ops::Fault>(kItem, model.world_size);
+  host_counts = arena.on_host<uint32_t>(kItem, pieces);
+  host_tallies = arena.on_host<ops::Tally>(kItem, shards.count());
+
+  inputs.given_bags = given.bags;
+  inputs.offsets = arena.on_device<uint32_t>(kItem, model.bags + 1);
+  inputs.trail = arena.on_device<ops::Trail>(kItem, wiring.trail_size);
+  inputs.piece_starts = arena.on_device<uint32_t>(kItem, model.piece_count);
+  inputs.piece_counts = arena.on_device<uint32_t>(kItem, pieces);
+  inputs.piece_rows = arena.on_device<uint32_t>(kItem, pieces);
+  inputs.fault = faults + model.rank;
+
+  const int64_t ids = shards.summary().id_capacity;
+  const int64_t cached_ids = shards.summary().cached_id_capacity;
+  lookups = {.shards = shards.on_device(),
+             .offsets = arena.on_device<uint32_t>(kItem, wiring.received_bags.back() + 1),
+             .uses = arena.on_device<ops::Use>(kItem, ids),
+             .addresses = arena.on_device<const std::byte*>(kItem, ids),
+             .order = arena.on_device<uint32_t>(kItem, ids),
+             .runs = arena.on_device<ops::Run>(kItem, ids + 1),
+             .lines = arena.on_device<int64_t>(kItem, cached_ids),
+             .run_of = arena.on_device<uint32_t>(kItem, cached_ids),
+             .tallies = context.zeroed<ops::Tally>(kItem, shards.count()),
+             .totals = context.zeroed<ops::Totals>(kItem, 1)};
+  late_runs = arena.on_device<uint32_t>(kItem, cached_ids);
+}
+
+}  // namespace rowstow::runtime

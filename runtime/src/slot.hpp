@@ -1,0 +1,46 @@
+#pragma once
+
+#include "shards.hpp"
+
+namespace rowstow::runtime {
+
+/// The buffers and events of one batch in flight.
+struct Slot {
+  Slot(Context& context, const Shards& shards);
+
+  /// The batch as it was given: in pinned memory, and in device memory.
+  struct Given {
+    std::int64_t *ids, *offsets;
+    float* weights;
+    std::uint32_t* bags;
+  };
+  Given staged{}, given{};
+
+  /// Its fields that differ between batches; the router fills in the rest.
+  ops::Inputs inputs{};
+  ops::Lookups lookups{};
+  std::uint32_t* late_runs = nullptr;
+  /// By rank.
+  ops::Fault* faults = nullptr;
+
+  // Copies in pinned memory. The first two may be read after `routed`, the last after `finished`.
+  const ops::Fault* host_faults = nullptr;
+  /// Ids of each sent piece, and then of each arrival. Only with several ranks.
+  const std::uint32_t* host_counts = nullptr;
+  const ops::Tally* host_tallies = nullptr;
+
+  OwnedEvent copied, routed, indexed, fetched, finished;
+
+  /// The most ids that this rank's shards can have received.
+  std::int64_t most_ids = 0;
+  bool training = false, looked_up = false, updated = false;
+  /// The step count when it became the oldest batch.
+  std::int64_t step_before = 0;
+
+  /// Enqueues the copy of the tallies to `host_tallies`.
+  void publish_tallies(Context& context, int shards, Stream stream) const {
+    context.copy_array(const_cast<ops::Tally*>(host_tallies), lookups.tallies, shards, stream);
+  }
+};
+
+}  // namespace rowstow::runtime

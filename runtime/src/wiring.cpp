@@ -1,0 +1,184 @@
+#include "wiring.hpp"
+
+#include <algorithm>
+
+#include "pooled_routes.hpp"
+
+namespace rowstow::runtime {
+namespace {
+
+ops::Place place_in_output(const FeatureLayout& feature) {
+  const int size = size_of(feature.data_type);
+  return {feature.offset / size, feature.stride / size};
+}
+
+void describe_tables(const Model& model, Wiring& wiring) {
+  checked_count(model.bags, "bags");
+  for (const TableGrid& grid : model.tables) {
+    const Table& table = *grid.table;
+    const bool merged_sequence = grid.sequence && !grid.direct;
+    const bool leaves_trail = table.weighted || merged_sequence;
+    const int index = static_cast<int>(wiring.tables.size());
+    wiring.tables.push_back({.map = RowMap(grid.split.row_order, table.num_embeddings),
+                             .rows = table.num_embeddings,
+                             .first_block = static_cast<int>(wiring.block_starts.size()),
+                             .blocks = grid.blocks(),
+                             .first_piece = grid.first_piece,
+                             .column_parts = grid.parts(),
+                             .end_feature = grid.end_feature,
+                             .first_bag = static_cast<std::uint32_t>(grid.first_bag),
+                             .bags = static_cast<std::uint32_t>(grid.layout->bags()),
+                             .id_capacity = checked_count(grid.layout->id_capacity(), "ids"),
+                             .first_trail = leaves_trail ? wiring.trail_size : -1,
+                             .output = place_in_output(model.batch.features[grid.first_feature]),
+                             .output_type = grid.output_type,
+                             .forward_type = grid.forward_type,
+                             .backward_type = grid.backward_type,
+                             .direct = grid.direct,
+                             .sequence = grid.sequence,
+                             .mean = table.pooling == Pooling::kMean,
+                             .weighted = table.weighted});
+    wiring.block_starts.insert(wiring.block_starts.end(), grid.row_starts.begin(),
+                               grid.row_starts.end() - 1);
+    if (leaves_trail) wiring.trail_size += grid.layout->id_capacity();
+    if (merged_sequence) wiring.sequence_tables.push_back(index);
+    wiring.sent_id_capacity += grid.parts() * grid.layout->id_capacity();
+
+    auto bag = static_cast<std::uint32_t>(grid.first_bag);
+    for (int f = grid.first_feature; f < grid.end_feature; ++f) {
+      const auto samples = static_cast<std::uint32_t>(model.batch.features[f].samples);
+      wiring.features.push_back({index, bag, samples});
+      wiring.most_samples = std::max<std::int64_t>(wiring.most_samples, samples);
+      bag += samples;
+    }
+  }
+  checked_count(wiring.sent_id_capacity, "ids");
+}
+
+void describe_pieces(const Model& model, Wiring& wiring) {
+  wiring.pieces.resize(model.piece_count);
+  std::int64_t bags = 0;
+  for (const std::vector<ShardId>& owned : model.shards) {
+    wiring.sent_bags.push_back(checked_count(bags, "bags"));
+    for (const ShardId id : owned) {
+      const TableGrid& grid = model.tables[id.table];
+      wiring.pieces[grid.piece_of(id.block, id.part)] = {
+          static_cast<std::uint32_t>(bags), wiring.tables[id.table].bags,
+          static_cast<int>(grid.column_starts[id.part]), grid.columns_of(id.part), 0};
+      bags += grid.layout->bags();
+    }
+  }
+  wiring.sent_bags.push_back(checked_count(bags, "bags"));
+
+  for (const int table : wiring.sequence_tables) {
+    const TableGrid& grid = model.tables[table];
+    for (int part = 0; part < grid.parts(); ++part) {
+      const std::int64_t offset =
+          append_to_wire(wiring, grid, grid.layout->id_capacity() * grid.columns_of(part));
+      for (int block = 0; block < grid.blocks(); ++block) {
+        wiring.pieces[grid.piece_of(block, part)].wire_offset = offset;
+      }
+    }
+  }
+}
+
+void describe_arrivals(const Model& model, Wiring& wiring) {
+  wiring.first_arrivals = {0};
+  for (const ShardId id : model.local_shards()) {
+    const TableGrid& grid = model.tables[id.table];
+    const int sources = grid.replicated ? 1 : model.world_size;
+    wiring.first_arrivals.push_back(wiring.first_arrivals.back() + sources);
+    const std::int64_t elements = grid.id_capacity_of(id.block) * grid.columns_of(id.part);
+    wiring.sequence_offsets.push_back(
+        grid.sequence && sources > 1 ? append_to_wire(wiring, grid, elements) : 0);
+  }
+  wiring.arrivals.resize(wiring.first_arrivals.back());
+  std::int64_t bags = 0;
+  for (int source = 0; source < model.world_size; ++source) {
+    wiring.received_bags.push_back(checked_count(bags, "bags"));
+    for (int shard = 0; shard < std::ssize(model.local_shards()); ++shard) {
+      const int arrival = wiring.arrival_of(shard, source);
+      if (arrival < 0) continue;
+      const std::uint32_t count = wiring.tables[model.local_shards()[shard].table].bags;
+      wiring.arrivals[arrival] = {static_cast<std::uint32_t>(bags), count};
+      bags += count;
+    }
+  }
+  wiring.received_bags.push_back(checked_count(bags, "bags"));
+}
+
+void describe_segments(const Model& model, const PooledTargets& pooled, Wiring& wiring) {
+  wiring.packed.assign(model.local_shards().size(), true);
+  for (int source = 0; source < model.world_size; ++source) {
+    for (int shard = 0; shard < std::ssize(model.local_shards()); ++shard) {
+      const int arrival = wiring.arrival_of(shard, source);
+      if (arrival < 0) continue;
+      const ShardId id = model.local_shards()[shard];
+      const TableGrid& grid = model.tables[id.table];
+      const int piece = grid.piece_of(id.block, id.part);
+      const int columns = grid.columns_of(id.part);
+      const std::uint32_t first = wiring.arrivals[arrival].first_bag;
+      for (int f = grid.first_feature; f < grid.end_feature; ++f) {
+        const ops::FeatureView& feature = wiring.features[f];
+        ops::SegmentView segment{
+            shard,           first + (feature.first_bag - wiring.tables[id.table].first_bag),
+            feature.samples, first,
+            piece,           place_in_output(model.batch.features[f])};
+        if (!grid.direct && !grid.sequence) {
+          segment.target = pooled.at({piece, source, f});
+        } else if (!grid.direct && source == model.rank) {
+          // Straight to where rows from other ranks arrive.
+          segment.target = {wiring.pieces[piece].wire_offset, columns};
+        } else if (!grid.direct) {
+          segment.target = {wiring.sequence_offsets[shard], columns};
+          segment.piece = model.piece_count + arrival;
+        }
+        if ((segment.target.offset | segment.target.stride | columns) % 4 != 0) {
+          wiring.packed[shard] = false;
+        }
+        wiring.segments.push_back(segment);
+        wiring.pooled_segments += grid.sequence ? 0 : 1;
+      }
+    }
+  }
+  std::ranges::stable_partition(wiring.segments, [&](const ops::SegmentView& segment) {
+    return !model.tables[model.local_shards()[segment.shard].table].sequence;
+  });
+}
+
+/// In an order that depends on the plan alone, so that two ranks list their links alike.
+void link_column_shards(const Model& model, Wiring& wiring) {
+  std::vector<int> local(model.piece_count);
+  for (int shard = 0; shard < std::ssize(model.local_shards()); ++shard) {
+    const ShardId id = model.local_shards()[shard];
+    local[model.tables[id.table].piece_of(id.block, id.part)] = shard;
+  }
+  for (const TableGrid& grid : model.tables) {
+    for (int block = 0; grid.shares_squares() && block < grid.blocks(); ++block) {
+      for (int pair = 0; pair < grid.parts() * grid.parts(); ++pair) {
+        const int from = pair / grid.parts();
+        const int to = pair % grid.parts();
+        if (from != to && grid.rank_of(block, from) == model.rank) {
+          wiring.squares.push_back(
+              {grid.rank_of(block, to), true, local[grid.piece_of(block, from)], from});
+        }
+        if (from != to && grid.rank_of(block, to) == model.rank) {
+          wiring.squares.push_back(
+              {grid.rank_of(block, from), false, local[grid.piece_of(block, to)], from});
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Wiring::Wiring(const Model& model) : rank(model.rank) {
+  describe_tables(model, *this);
+  describe_pieces(model, *this);
+  describe_arrivals(model, *this);
+  describe_segments(model, route_pooled_sums(model, *this), *this);
+  link_column_shards(model, *this);
+}
+
+}  // namespace rowstow::runtime
