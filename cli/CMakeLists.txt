@@ -8,11 +8,14 @@ rowstow_executable(rowstow
     src/profile_command.cpp
     src/profile_report.cpp
     src/plan_command.cpp
+    src/run_command.cpp
+    src/run_report.cpp
     src/search_arguments.cpp
     src/summary.cpp
     src/text_table.cpp
     src/trace_arguments.cpp
   LIBRARIES
+    rowstow::driver
     rowstow::profiler
     rowstow::planner
     CLI11::CLI11

@@ -6,12 +6,14 @@ namespace rowstow::cli {
 std::unique_ptr<Command> plan_command();
 std::unique_ptr<Command> check_command();
 std::unique_ptr<Command> profile_command();
+std::unique_ptr<Command> run_command();
 
 std::vector<std::unique_ptr<Command>> all_commands() {
   std::vector<std::unique_ptr<Command>> commands;
   commands.push_back(plan_command());
   commands.push_back(check_command());
   commands.push_back(profile_command());
+  commands.push_back(run_command());
   return commands;
 }
 

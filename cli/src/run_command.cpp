@@ -1,0 +1,135 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "console.hpp"
+#include "failure.hpp"
+#include "run_report.hpp"
+#include "spec_arguments.hpp"
+#include "trace_arguments.hpp"
+
+namespace rowstow::cli {
+namespace {
+
+class RunCommand final : public Command {
+ public:
+  Usage usage() override {
+    Usage usage{
+        "run",
+        "Train the tables under a plan, and compare what happens with the prediction",
+        "rowstow run spec.json plan.json --steps 100 --warmup 20 --verify",
+        {spec_.file(),
+         {"PLAN", "The plan, a JSON file; - for stdin", &plan_path_, "", true},
+         spec_.set(),
+         {"--steps", "Steps to measure, after the warm-up (default: to the trace's end)",
+          &options_.steps, "N"},
+         {"--warmup", "Steps to train first (default: 0)", &options_.warmup, "N"},
+         {"--backend",
+          "By default the GPUs if there are any, else the CPU",
+          &backend_,
+          "BACKEND",
+          false,
+          {"auto", "cpu", "cuda"}},
+         {"--verify", "Compare outputs and weights with a plain reference", &options_.verify},
+         {"--threads", "For each rank on the CPU (default: a share of the cores)",
+          &options_.threads, "N"},
+         {"--microbatches", "Slices of a batch, to overlap lookup with exchange (default: 1)",
+          &options_.runtime.microbatches, "N"},
+         {"--managed-memory", "Keep offloaded tables in managed instead of pinned memory",
+          &options_.runtime.managed_memory},
+         {"--time-stages", "Time each stage on a GPU too, which undoes the pipelining",
+          &options_.runtime.time_stages},
+         {"--timeout", "How long a rank waits for the others (default: 300)", &timeout_, "SECONDS"},
+         {"--load", "Resume from this checkpoint", &load_, "DIR"},
+         {"--save", "Write a checkpoint at the end", &save_, "DIR"},
+         {"--seed", "Of drawn ids and first weights (default: 0)", &seed_, "N"},
+         {"--sorted-ids", "Draw the most frequent ids from the start of each table",
+          &options_.source.sorted_ids},
+         {"--trace",
+          "Read ids instead of drawing them, a sample a line. FEATURE=FILE for a file of one "
+          "column",
+          &traces_, "FILE"},
+         {"--column", "A feature's column in the trace, if it is not named after it", &columns_,
+          "FEATURE=COLUMN"}}};
+    for (Argument& argument : trace_.arguments()) usage.arguments.push_back(std::move(argument));
+    return usage;
+  }
+
+  Exit run(bool json) override {
+    const std::optional<int> rank = mpi_launch_rank();
+    options_.mpi = rank.has_value();
+    if (rank.value_or(0) == 0) return train(json, /*prints=*/true);
+    try {
+      return train(json, /*prints=*/false);
+    } catch (const std::exception& error) {
+      return report_failure(error, /*json=*/false);  // the one document is rank 0's
+    }
+  }
+
+ private:
+  Exit train(bool json, bool prints) {
+    if ((spec_.path == "-") + (plan_path_ == "-") + std::ranges::count(traces_, "-") > 1) {
+      throw InputError("only one of the spec, the plan and the trace can be stdin",
+                       "name the others as files");
+    }
+    const Spec spec = spec_.load();
+    const Plan plan = load_plan(plan_path_);
+    options_.backend = *from_name<driver::Backend>(backend_);
+    options_.peers.timeout = Timeout(timeout_);
+    options_.runtime.seed = options_.source.seed = static_cast<std::uint64_t>(seed_);
+    options_.load = load_;
+    options_.save = save_;
+    options_.source.traces = traces();
+
+    ProgressBar bar;
+    options_.progress = [&bar](std::int64_t steps, std::optional<double> share) {
+      bar.update(fmt::format("step {}", steps), share.value_or(-1));
+    };
+    const driver::RunReport report = driver::run(spec, plan, options_);
+    bar.clear();
+    if (prints) {
+      if (report.steady.steps < options_.steps.value_or(0)) {
+        warn(fmt::format("the trace ends after {} steps", report.whole.steps));
+      }
+      report_run(spec, plan, report, json);
+    }
+    return report.deviation && !report.deviation->within_rounding() ? Exit::kNegative
+                                                                    : Exit::kSuccess;
+  }
+
+  std::vector<driver::Trace> traces() const {
+    std::vector<FeatureColumn> columns;
+    columns.reserve(columns_.size());
+    for (const std::string& text : columns_) columns.push_back(feature_column_from(text));
+    std::vector<driver::Trace> traces;
+    for (const std::string& text : traces_) {
+      const std::size_t equals = text.find('=');
+      std::error_code ignored;
+      if (equals == std::string::npos || std::filesystem::exists(text, ignored)) {
+        traces.push_back({text, std::exchange(columns, {}), trace_.options()});
+      } else {
+        traces.push_back(
+            {text.substr(equals + 1), {{text.substr(0, equals), ""}}, trace_.options()});
+      }
+    }
+    if (!columns.empty()) throw InputError("--column needs --trace FILE", "name the trace");
+    return traces;
+  }
+
+  SpecArguments spec_;
+  std::string plan_path_;
+  driver::RunOptions options_;
+  std::string backend_ = "auto";
+  double timeout_ = kDefaultTimeout.count();
+  std::int64_t seed_ = 0;
+  std::string load_, save_;
+  std::vector<std::string> traces_, columns_;
+  TraceArguments trace_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> run_command() { return std::make_unique<RunCommand>(); }
+
+}  // namespace rowstow::cli

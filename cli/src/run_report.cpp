@@ -1,0 +1,205 @@
+#include "run_report.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "console.hpp"
+#include "rowstow/planner/check.hpp"
+#include "rowstow/spec/internal/json.hpp"
+#include "rowstow/spec/internal/text.hpp"
+#include "text_table.hpp"
+
+namespace rowstow::cli {
+namespace {
+
+using driver::RankReport;
+using driver::RunReport;
+using internal::Json;
+
+/// Rows of the text report; the document has all.
+constexpr std::size_t kMostRows = 16;
+
+struct Prediction {
+  /// Per step, by index into `spec.tables`; absent without a cache.
+  std::vector<std::optional<double>> misses;
+  std::vector<MemoryBytes> ranks;
+};
+
+Prediction predict(const Spec& spec, const Plan& plan) {
+  Prediction prediction{std::vector<std::optional<double>>(spec.tables.size()),
+                        plan_bytes(spec, plan)};
+  const std::vector<std::size_t> order = table_order(spec);
+  const Evaluation evaluation = check(spec, plan);
+  for (std::size_t i = 0; i < evaluation.tables.size(); ++i) {
+    prediction.misses[order[i]] = evaluation.tables[i].misses;
+  }
+  return prediction;
+}
+
+double per_step(std::int64_t sum, const RunReport& report) {
+  return static_cast<double>(sum) / static_cast<double>(report.steady.steps);
+}
+
+std::int64_t over_ranks(const RunReport& report, std::int64_t RankReport::*count) {
+  std::int64_t sum = 0;
+  for (const RankReport& rank : report.ranks) sum += rank.*count;
+  return sum;
+}
+
+Json totals_document(const TableCounters& counters) {
+  return {{"lookups", counters.lookups},
+          {"unique_lookups", counters.unique_lookups},
+          {"misses", counters.misses},
+          {"evictions", counters.evictions},
+          {"overflows", counters.overflows},
+          {"bytes_from_host", counters.bytes_from_host},
+          {"bytes_to_host", counters.bytes_to_host}};
+}
+
+void add_means(Json& document, const TableCounters& counters, const RunReport& report) {
+  const Json totals = totals_document(counters);
+  for (const auto& entry : totals.items()) document[entry.key()] = per_step(entry.value(), report);
+}
+
+Json stages_document(const driver::StageTimes& times) {
+  Json stages;
+  for (const Stage stage : all_values<Stage>()) {
+    stages[std::string(name_of(stage))] = times[static_cast<std::size_t>(stage)];
+  }
+  return stages;
+}
+
+Json run_document(const Spec& spec, const RunReport& report, const Prediction& prediction) {
+  Json document{
+      {"backend", report.backend},
+      {"device", report.device},
+      {"collectives", report.collectives},
+      {"steps", report.steady.steps},
+      {"warmup", report.whole.steps - report.steady.steps},
+      {"last_step", report.last_step},
+      {"step_ms", report.step_ms},
+      {"stage_ms", report.stage_ms ? stages_document(*report.stage_ms) : Json()},
+      {"samples_per_s", report.samples_per_s},
+      {"host_waits", over_ranks(report, &RankReport::host_waits)},
+      {"weights_checksum", fmt::format("{:016x}", report.weights_checksum.value_or(0))},
+      {"verified", report.deviation ? Json(report.deviation->within_rounding()) : Json()}};
+  if (report.deviation) {
+    document["verification"] = {{"values", report.deviation->values},
+                                {"worst_share_of_tolerance", report.deviation->ratio},
+                                {"worst", report.deviation->where}};
+  }
+  add_means(document, report.steady.all_tables(), report);
+  document["whole_run"] = totals_document(report.whole.all_tables());
+  document["whole_run"]["steps"] = report.whole.steps;
+
+  for (const std::size_t t : table_order(spec)) {
+    Json table{{"name", spec.tables[t].name}};
+    if (!spec.tables[t].module.empty()) table["module"] = spec.tables[t].module;
+    add_means(table, report.steady.tables[t], report);
+    table["predicted_misses"] = prediction.misses[t].value_or(0);
+    table["whole_run"] = totals_document(report.whole.tables[t]);
+    document["tables"].push_back(std::move(table));
+  }
+  for (std::size_t r = 0; r < report.ranks.size(); ++r) {
+    const RankReport& rank = report.ranks[r];
+    document["ranks"].push_back(
+        {{"rank", r},
+         {"hbm_bytes", rank.hbm_bytes},
+         {"planned_hbm_bytes", prediction.ranks[r].hbm.total()},
+         {"host_bytes", rank.host_bytes},
+         {"planned_host_bytes", prediction.ranks[r].host.total()},
+         {"bytes_sent", per_step(rank.bytes_sent, report)},
+         {"host_waits", rank.host_waits},
+         {"back_pressure_waits", rank.back_pressure_waits},
+         {"step_ms", rank.step_ms},
+         {"stage_ms", report.stage_ms ? stages_document(rank.stage_ms) : Json()}});
+  }
+  return document;
+}
+
+std::string bytes_per_step(Bytes sum, const RunReport& report) {
+  return format_bytes(std::llround(per_step(sum, report)));
+}
+
+std::string more_than_shown(std::size_t count) {
+  return count > kMostRows ? fmt::format("  and {} more; --json lists all\n", count - kMostRows)
+                           : "";
+}
+
+std::string table_rows(const Spec& spec, const RunReport& report, const Prediction& prediction) {
+  std::vector<std::size_t> order = table_order(spec);
+  std::ranges::stable_sort(order, std::greater(), [&](std::size_t t) {
+    return std::pair(report.steady.tables[t].bytes_from_host, report.steady.tables[t].lookups);
+  });
+  order.resize(std::min(order.size(), kMostRows));
+  TextTable rows(
+      {"Table, per step", ">Ids", ">Distinct", ">Misses", ">Predicted", ">From host", ">To host"});
+  const auto count = [&](std::int64_t sum) { return fmt::format("{:.0f}", per_step(sum, report)); };
+  for (const std::size_t t : order) {
+    const TableCounters& table = report.steady.tables[t];
+    const std::optional<double> predicted = prediction.misses[t];
+    rows.add_row({qualified_name(spec.tables[t]), count(table.lookups), count(table.unique_lookups),
+                  predicted ? count(table.misses) : "-",
+                  predicted ? fmt::format("{:.0f}", *predicted) : "-",
+                  bytes_per_step(table.bytes_from_host, report),
+                  bytes_per_step(table.bytes_to_host, report)});
+  }
+  return rows.render() + more_than_shown(spec.tables.size());
+}
+
+std::string rank_rows(const RunReport& report, const Prediction& prediction) {
+  TextTable rows({">Rank", ">HBM", ">Planned", ">Host memory", ">Planned", ">Sent per step"});
+  for (std::size_t r = 0; r < std::min(report.ranks.size(), kMostRows); ++r) {
+    const RankReport& rank = report.ranks[r];
+    rows.add_row({std::to_string(r), format_bytes(rank.hbm_bytes),
+                  format_bytes(prediction.ranks[r].hbm.total()), format_bytes(rank.host_bytes),
+                  format_bytes(prediction.ranks[r].host.total()),
+                  bytes_per_step(rank.bytes_sent, report)});
+  }
+  return rows.render() + more_than_shown(report.ranks.size());
+}
+
+std::string run_text(const Spec& spec, const RunReport& report, const Prediction& prediction) {
+  const std::size_t ranks = report.ranks.size();
+  std::string text = fmt::format(
+      "{} {} after {} of warm-up, on {} ({}), {}{}\n", styled("Ran", Tone::kStrong),
+      internal::counted(report.steady.steps, "step"), report.whole.steps - report.steady.steps,
+      report.backend, report.device, internal::counted(ranks, "rank"),
+      ranks > 1 ? " joined by " + report.collectives : "");
+  text += fmt::format("Measured {:.3f} ms a step (median), {:.0f} samples/s, {}\n", report.step_ms,
+                      report.samples_per_s,
+                      internal::counted(over_ranks(report, &RankReport::host_waits), "host wait"));
+  if (report.stage_ms) {
+    std::vector<std::string> stages;
+    for (const Stage stage : all_values<Stage>()) {
+      stages.push_back(fmt::format("{} {:.3f}", name_of(stage),
+                                   (*report.stage_ms)[static_cast<std::size_t>(stage)]));
+    }
+    text += fmt::format("Slowest rank of each stage, in ms: {}\n", fmt::join(stages, ", "));
+  }
+  text += "\n" + table_rows(spec, report, prediction) + "\n" + rank_rows(report, prediction);
+  text += fmt::format("\nWeights checksum {:016x} at step {}\n",
+                      report.weights_checksum.value_or(0), report.last_step);
+  if (const auto& deviation = report.deviation; deviation && deviation->within_rounding()) {
+    text += fmt::format("{} {} values agree with the reference to rounding\n",
+                        styled("Verified:", Tone::kGood), deviation->values);
+  } else if (deviation) {
+    text += fmt::format("{} {}\n", styled("Not verified:", Tone::kBad),
+                        internal::printable(deviation->where));
+  }
+  return text;
+}
+
+}  // namespace
+
+void report_run(const Spec& spec, const Plan& plan, const RunReport& report, bool json) {
+  for (const std::string& note : report.notes) print_note("note", note);
+  const Prediction prediction = predict(spec, plan);
+  json ? print_json(run_document(spec, report, prediction))
+       : print(run_text(spec, report, prediction));
+}
+
+}  // namespace rowstow::cli
