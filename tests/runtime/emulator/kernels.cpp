@@ -1,0 +1,41 @@
+// The kernels' own source, and the standard library's twins of CUB's scan and sort.
+
+#include "cuda/kernels.cu"  // NOLINT(bugprone-suspicious-include)
+
+#include <cstring>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "scheduler.hpp"
+
+namespace rowstow::emulated {
+
+void scan(const ops::Scan& op, cudaStream_t stream) {
+  const auto work = [=] {
+    std::memset(op.workspace.data, 0xFF, 256);
+    uint32_t sum = 0;
+    for (int64_t i = 0; i < op.count; ++i) sum += std::exchange(op.offsets[i] = op.lengths[i], sum);
+  };
+  Scheduler::Access()->enqueue(stream, {.work = work});
+}
+
+int sort_pairs(const ops::Deduplicate& op, int key_bits, cudaStream_t stream) {
+  // CUB ends in either buffer, and leaves rubbish in the other.
+  const int side = static_cast<int>(op.most % 2);
+  const auto work = [=] {
+    std::vector<std::pair<uint64_t, uint32_t>> pairs(op.most);
+    for (int64_t i = 0; i < op.most; ++i) pairs[i] = {op.keys[0][i], op.positions[0][i]};
+    const uint64_t mask = (uint64_t{1} << key_bits) - 1;
+    std::ranges::stable_sort(pairs, {}, [&](const auto& pair) { return pair.first & mask; });
+    for (int64_t i = 0; i < op.most; ++i) {
+      std::tie(op.keys[side][i], op.positions[side][i]) = pairs[i];
+      op.keys[1 - side][i] = op.positions[1 - side][i] = ~0U;
+    }
+    std::memset(op.workspace.data, 0xFF, 256);
+  };
+  Scheduler::Access()->enqueue(stream, {.work = work});
+  return side;
+}
+
+}  // namespace rowstow::emulated

@@ -1,0 +1,74 @@
+#include "rowstow/spec/io.hpp"
+#include "support/catch.hpp"
+#include "support/training.hpp"
+
+using namespace rowstow;
+using namespace rowstow::testing;
+
+namespace {
+
+void check_peaks(const Case& problem, const Outcome& outcome) {
+  const std::vector<MemoryBytes> planned = plan_bytes(problem.spec, problem.plan);
+  for (std::size_t rank = 0; rank < planned.size(); ++rank) {
+    CHECK(outcome.ranks[rank].hbm_peak == planned[rank].hbm.total());
+    CHECK(outcome.ranks[rank].host_peak == planned[rank].host.total());
+  }
+}
+
+}  // namespace
+
+TEST_CASE("random plans train to the reference, with the same bits and misses on each device") {
+  const int seed = GENERATE(range(0, seeds(96)));
+  const Case problem = random_case(seed, seed % 3 == 0 ? 1 : 1 + seed % 8);
+  const Script script = random_script(problem.spec, 10, seed);
+  INFO("seed " << seed << "\n" << to_json(problem.spec) << to_json(problem.plan));
+  Setup setup{.seed = static_cast<std::uint64_t>(seed)};
+  setup.options.microbatches = 1 + seed % 5;
+  setup.options.average_gradients = seed % 7 != 0;
+  setup.options.managed_memory = seed % 4 == 1;
+
+  const Outcome cpu = train(problem, script, setup);
+  REQUIRE(cpu.mismatch() == "");
+  setup.machine = gpu_machine();
+  const Outcome gpu = train(problem, script, setup);
+  REQUIRE(gpu.mismatch() == "");
+  CHECK(gpu.weights() == cpu.weights());
+  CHECK(gpu.outputs() == cpu.outputs());
+  CHECK(gpu.totals() == cpu.totals());
+  check_peaks(problem, gpu);
+}
+
+TEST_CASE("the planned bytes are the allocator's peak, on each rank and tier") {
+  const int seed = GENERATE(range(1000, 1000 + seeds(400)));
+  Case problem{random_runtime_spec(seed, 1 + seed % 8)};
+  if (seed % 10 == 0) problem.spec.topology.compute_device = ComputeDevice::kCpu;
+  // Sizes at which the layout's allowance for padding no longer hides a missing term.
+  const bool large = seed % 5 == 0;
+  if (large) problem.spec.training.batch_size = 3000;
+  for (Table& table : problem.spec.tables) table.num_embeddings *= large ? 20 : 1;
+  problem.plan = random_plan(problem.spec, seed);
+  INFO("seed " << seed << "\n" << to_json(problem.spec) << to_json(problem.plan));
+
+  Spec drawn = problem.spec;
+  drawn.training.batch_size = large ? 5 : batch_per_rank(drawn);
+  const Outcome outcome = train(problem, random_script(drawn, large ? 1 : 4, seed), {});
+  check_peaks(problem, outcome);
+  for (const RankOutcome& rank : outcome.ranks) CHECK(rank.deviation.within_rounding());
+}
+
+TEST_CASE("the layout has room for hundreds of tables and shards on a rank") {
+  const int ranks = GENERATE(1, 6);
+  Case problem{random_runtime_spec(1, ranks)};
+  problem.spec.topology.local_world_size = ranks == 1 ? 1 : 3;
+  problem.spec.training.batch_size = 3;
+  for (int seed = 0; problem.spec.tables.size() < 400; ++seed) {
+    for (Table table : random_runtime_spec(seed, ranks).tables) {
+      table.name = "n" + std::to_string(problem.spec.tables.size());
+      problem.spec.tables.push_back(table);
+    }
+  }
+  problem.plan = random_plan(problem.spec, 2);
+  const Outcome outcome = train(problem, plain_script(problem.spec, 2), {});
+  CHECK(outcome.mismatch() == "");
+  check_peaks(problem, outcome);
+}
