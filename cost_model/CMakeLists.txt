@@ -2,6 +2,8 @@ rowstow_library(cost_model
   SOURCES
     src/cost_model.cpp
     src/miss_curve.cpp
+    src/native_model.cpp
+    src/shard_traffic.cpp
     src/sharding_option.cpp
     src/torchrec_model.cpp
   PUBLIC rowstow::spec

@@ -3,6 +3,7 @@ rowstow_library(proposers
     src/annealer.cpp
     src/auto.cpp
     src/cache_steps.cpp
+    src/dual.cpp
     src/editor.cpp
     src/exact_search.cpp
     src/greedy.cpp
@@ -17,6 +18,7 @@ rowstow_library(proposers
     src/search_space.cpp
     src/selection.cpp
     src/shortlist.cpp
+    src/side_bound.cpp
     src/smooth_cost.cpp
     src/tidy.cpp
   PUBLIC rowstow::cost_model

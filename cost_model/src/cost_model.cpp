@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "models.hpp"
-#include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
 
 namespace rowstow {
@@ -70,9 +69,7 @@ Load CostModel::load_of(const Cost& cost) const {
 }
 
 std::unique_ptr<CostModel> make_cost_model(const Spec& spec) {
-  if (spec.cost_model == CostModelKind::kNative) {
-    throw InputError("cost_model native is unsupported", R"(set "cost_model": "torchrec")");
-  }
+  if (spec.cost_model == CostModelKind::kNative) return internal::make_native_model(spec);
   return internal::make_torchrec_model(spec);
 }
 

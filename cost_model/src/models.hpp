@@ -7,6 +7,7 @@
 
 namespace rowstow::internal {
 
+std::unique_ptr<CostModel> make_native_model(const Spec& spec);
 std::unique_ptr<CostModel> make_torchrec_model(const Spec& spec);
 
 /// Each rank's bandwidths in bytes per millisecond.

@@ -13,6 +13,19 @@
 namespace rowstow {
 namespace {
 
+std::string basis_of(const Spec& spec) {
+  const Topology& topology = spec.topology;
+  const std::string figures =
+      topology.hardware.empty() ? "the spec's figures" : "preset " + topology.hardware;
+  if (spec.cost_model == CostModelKind::kTorchRec) {
+    return fmt::format("TorchRec's formulas on {}, not calibrated", figures);
+  }
+  const Timing& timing = topology.timing;
+  if (timing.calibrated_on.empty()) return fmt::format("{}, not calibrated", figures);
+  return fmt::format("calibrated on {}, with a median error of {:.1f}%", timing.calibrated_on,
+                     100 * timing.fit_error);
+}
+
 class Rater {
  public:
   Rater(const Spec& spec, const Plan& plan, const CostModel& model) : spec_(spec), model_(model) {
@@ -34,6 +47,7 @@ class Rater {
     rate_time();
     check_memory();
     note_assumptions();
+    result_.basis = basis_of(spec_);
     return std::move(result_);
   }
 

@@ -2,14 +2,27 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 
 #include "cache_steps.hpp"
 #include "editor.hpp"
-#include "tune.hpp"
 
 namespace rowstow::internal {
 namespace {
+
+// The schedule runs from 0 to 1. The figures were fitted together, over models of every size.
+
+/// From here memory prices rise fast and fall slowly, so that the plan settles within memory.
+constexpr double kSettleAt = 0.65;
+/// From here memory is a wall, and only the load above a target costs.
+constexpr double kHardenAt = 0.75;
+/// How often the temperature, the targets and the prices are set.
+constexpr int kStretches = 2000;
+/// What one more shard must save, as a share of the mean table's time.
+constexpr double kShardTax = 0.0002;
+/// In percent of all steps; the rest are swaps.
+constexpr int kOptionChanges = 30;
+constexpr int kResizes = 18;
+constexpr int kMoves = 15;
 
 double geometric(double from, double to, double share) { return from * std::pow(to / from, share); }
 
@@ -28,32 +41,18 @@ class Annealer {
         random_(run.seed),
         changes_options_(search.options.uses(Technique::kOptionChanges)),
         sizes_caches_(search.options.uses(Technique::kCacheSizing)) {
-    if (search.options.uses(Technique::kTidying)) shard_tax_ = TUNE("TAX", 1e-4) * per_table_ms_;
+    if (search.options.uses(Technique::kTidying)) shard_tax_ = kShardTax * per_table_ms_;
   }
 
   std::optional<Assignment> run() {
     const std::int64_t stretch =
-        std::max<std::int64_t>(16 * space_.rank_count() + 256, run_.work / TUNE("NRT", 2000));
-    int n = 0;
+        std::max<std::int64_t>(16 * space_.rank_count() + 256, run_.work / kStretches);
     while (cost_.work() < run_.work) {
       const double done = static_cast<double>(cost_.work()) / static_cast<double>(run_.work);
       search_.report("annealing", std::lerp(run_.progress_from, run_.progress_to, done));
       cool(std::lerp(run_.start, 1.0, done));
       for (const std::int64_t until = cost_.work() + stretch; cost_.work() < until;) step();
       remember_if_best();
-      if (TUNE("LOG", 0) && run_.seed % 2 == 0 && done * 25 > n) {
-        ++n;
-        double mean = 0, over = 0, freeb = 0;
-        for (int r = 0; r < space_.rank_count(); ++r) {
-          mean += exposed_ms(cost_.loads()[r].ms);
-          over = std::max(over, -1.0 * cost_.loads().free_hbm(r) / space_.rank(r).hbm);
-          freeb += 1.0 * cost_.loads().free_hbm(r) / space_.rank(r).hbm;
-        }
-        std::fprintf(stderr, "%.2f max %.4f mean %.4f over %.5f free %.5f fits %d best %.4f\n",
-                     done, cost_.loads().cost() / scale_ms_, mean / space_.rank_count() / scale_ms_,
-                     over, freeb / space_.rank_count(), cost_.loads().fits(),
-                     best_cost_ / scale_ms_);
-      }
       if (best_cost_ <= scale_ms_ * (1 + 1e-5)) break;
     }
     return best_;
@@ -62,20 +61,18 @@ class Annealer {
  private:
   /// Sets the temperature and the energy for a point of the schedule, from 0 to 1.
   void cool(double at) {
-    const double kSettle = TUNE("SETTLE", 0.7);
-    const double kHard = TUNE("HARD", 0.8);
-    const double soft = std::min(at / kHard, 1.0);
-    double softness = geometric(TUNE("S0", 0.3), TUNE("S1", 0.003), soft);
-    temperature_ = per_table_ms_ * geometric(TUNE("T0", 0.02), TUNE("T1", 0.0002), soft);
-    if (at >= kHard) {
+    const double soft = std::min(at / kHardenAt, 1.0);
+    double softness = geometric(5, 0.005, soft);
+    temperature_ = per_table_ms_ * geometric(0.01 * run_.heat, 0.0003, soft);
+    if (at >= kHardenAt) {
       cost_.harden();
-      const double hard = (at - kHard) / (1 - kHard);
-      if (search_.options.uses(Technique::kPlateau))
-        softness *= geometric(1, TUNE("S2", 0.01), hard);
-      temperature_ *= geometric(1, TUNE("T2", 0.1), hard);
+      const double hard = (at - kHardenAt) / (1 - kHardenAt);
+      if (search_.options.uses(Technique::kPlateau)) softness *= geometric(1, 0.005, hard);
+      temperature_ *= geometric(1, 0.1, hard);
     }
-    cost_.retarget(softness, TUNE("UP", 0.02) * (at < kSettle ? 1 : TUNE("UP2", 3)),
-                   TUNE("DOWN", 0.02) * (at < kSettle ? 1 : TUNE("DOWN2", 0.2)));
+    const bool settling = at >= kSettleAt;
+    cost_.retarget(softness, /*price_rise=*/settling ? 0.09 : 0.03,
+                   /*price_fall=*/settling ? 0.006 : 0.03);
   }
 
   void remember_if_best() {
@@ -88,11 +85,10 @@ class Annealer {
   void step() {
     cost_.count_work(2);
     const int kind = random_.below(100);
-    const bool staged =
-        kind < TUNE("PO", 20) ? stage_option_change()
-        : kind < TUNE("PO", 20) + TUNE("PC", 20)
-            ? stage_resize()
-            : stage_move(/*swap=*/kind >= TUNE("PO", 20) + TUNE("PC", 20) + TUNE("PM", 15));
+    const bool staged = kind < kOptionChanges ? stage_option_change()
+                        : kind < kOptionChanges + kResizes
+                            ? stage_resize()
+                            : stage_move(/*swap=*/kind >= kOptionChanges + kResizes + kMoves);
     if (staged && is_accepted(cost_.staged_change() + shard_tax_ * editor_.staged_shard_change())) {
       editor_.commit();
     } else {
@@ -112,7 +108,7 @@ class Annealer {
     int rank = any_rank();
     if (random_.below(2) == 0) return rank;
     double most = cost_.energy(rank);
-    const int draws = std::min<int>(TUNE("TD", 8), space_.rank_count() / 4 + 1);
+    const int draws = std::min(6, space_.rank_count() / 4 + 1);
     cost_.count_work(draws / 4);
     for (int i = 0; i < draws; ++i) {
       const int other = any_rank();
@@ -136,8 +132,10 @@ class Annealer {
   }
 
   /// How unlike two shards are, in milliseconds.
-  double distance(const Load& a, const Load& b) const {
-    return std::abs(exposed_ms(a.ms) - exposed_ms(b.ms)) +
+  double distance(const Load& a, const Load& b, bool by_exchange) const {
+    const double exchange = a.ms[kExchangePhase] - b.ms[kExchangePhase];
+    if (by_exchange) return std::abs(exchange);
+    return std::abs(exposed_ms(a.ms) - exposed_ms(b.ms) - exchange) + std::abs(exchange) +
            search_.relaxation.prices.per_hbm_byte * std::abs(static_cast<double>(a.hbm - b.hbm));
   }
 
@@ -150,15 +148,18 @@ class Annealer {
 
     // Of a few partners the most alike, since only small differences can even two ranks out.
     const Load& own = editor_.first_load(unit->table);
+    // Shards that send the same can trade any amount of other work.
+    const bool by_exchange = own.ms[kExchangePhase] > 0 && random_.below(2) == 0;
     std::optional<Unit> partner;
     double nearest = std::numeric_limits<double>::infinity();
-    const int draws = 1 + random_.below(TUNE("SD", 6));
+    const int draws = 1 + random_.below(7);
     cost_.count_work(draws / 3);
     for (int i = 0; i < draws; ++i) {
       const auto other = resident_of(to);
       if (!other) break;
-      const double apart = distance(own, editor_.first_load(other->table));
-      if (apart >= nearest || apart == 0) continue;
+      const Load& theirs = editor_.first_load(other->table);
+      const double apart = distance(own, theirs, by_exchange);
+      if (apart >= nearest || own == theirs) continue;
       nearest = apart;
       partner = other;
     }
@@ -180,7 +181,8 @@ class Annealer {
     if (next.option.cached() && present.option.cached() && random_.below(2) == 0) {
       cache = std::clamp(choice.cache_load_factor, next.smallest_cache(), next.largest_cache());
     }
-    offered_.resize(static_cast<std::size_t>(next.option.units()) * TUNE("OFF", 2));
+    constexpr std::size_t kOffersPerUnit = 3;
+    offered_.resize(next.option.units() * kOffersPerUnit);
     for (int& rank : offered_) rank = rank_for(table);
     return editor_.stage_choice(table, entry->candidate, cache, offered_);
   }

@@ -13,6 +13,8 @@ struct AnnealingRun {
   std::int64_t work = 0;
   /// Where on the cooling schedule to start, from 0 to 1.
   double start = 0;
+  /// Multiplies the first temperature.
+  double heat = 1;
   /// The part of the whole search's progress that this run covers.
   double progress_from = 0;
   double progress_to = 1;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 
 #include "annealer.hpp"
 #include "proposers.hpp"
@@ -10,7 +9,6 @@
 #include "rowstow/proposers/internal/parallel.hpp"
 #include "selection.hpp"
 #include "tidy.hpp"
-#include "tune.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -21,8 +19,7 @@ constexpr int kChains = 2;
 /// For each chain over all rounds.
 std::int64_t annealing_work(const Search& search) {
   const double size = search.space.table_count() + search.space.rank_count();
-  return std::llround(search.options.effort * TUNE("WK", 1e6) *
-                      std::pow(std::max(size / 100, 1.0), 0.75));
+  return std::llround(search.options.effort * 1e6 * std::pow(std::max(size / 100, 1.0), 0.75));
 }
 
 /// Placed by the relaxation's prices, perhaps over memory.
@@ -32,32 +29,68 @@ Assignment overfull_start(const Search& search) {
   return assignment;
 }
 
+struct Round {
+  double share_of_work;
+  /// On the cooling schedule.
+  double start;
+  double heat = 1;
+  /// For each chain, the shortlist's cap, or 0.
+  std::array<double, kChains> caps{};
+};
+
+std::vector<Round> rounds_for(const Search& search) {
+  // With two sides, splitting a large shard late overloads the other side of some rank, so chains
+  // start with such shards already split.
+  const bool capped =
+      search.relaxation.excess_ms[0] > 0 && search.options.uses(Technique::kOptionChanges);
+  std::vector<Round> rounds{capped ? Round{0.5, 0, 3, {0, 0.65}} : Round{0.5, 0}};
+
+  // A few large tables make deep valleys, and leave the time to start afresh.
+  const double size = search.space.table_count() + search.space.rank_count();
+  const double restarts = std::min(capped ? 1200 / size : 200 / size - 1, 12.0);
+  constexpr std::array kHeats{1.0, 3.0, 10.0};
+  for (int i = 0; i + 1 <= restarts * std::min(search.options.effort, 1.0); ++i) {
+    rounds.push_back({0.5, 0, kHeats[i % kHeats.size()]});
+    if (capped) rounds.back().caps = {1 + 0.1 * (i % 5), 0.8 - 0.1 * (i % 4)};
+  }
+  // The last rounds reheat the best plan so far only a little.
+  rounds.insert(rounds.end(), {{0.3, 0.57}, {0.2, 0.68}});
+  return rounds;
+}
+
+std::optional<Assignment> anneal_capped(const Search& search, double cap, const AnnealingRun& run) {
+  const Shortlist shortlist(search, std::numeric_limits<double>::infinity(), cap);
+  Assignment start = shortlist.cheapest();
+  partition(search.space, start);
+  return anneal(search, shortlist, start, run);
+}
+
 void improve(const Search& search, const std::optional<Assignment>& scaled_up,
              BestAssignment& best) {
-  struct Round {
-    double share_of_work;
-    double start;
-  };
-  const std::array<Round, 3> kRounds{{{TUNE("R1", 0.6), 0},
-                                      {(1 - TUNE("R1", 0.6)) * 0.6, TUNE("RS", 0.55)},
-                                      {(1 - TUNE("R1", 0.6)) * 0.4, TUNE("RS2", 0.75)}}};
+  const std::vector<Round> rounds = rounds_for(search);
+  double all_work = 0;
+  for (const Round& round : rounds) all_work += round.share_of_work;
   double progress = 0.15;
-  for (std::size_t index = 0; index < kRounds.size(); ++index) {
+  for (std::size_t index = 0; index < rounds.size(); ++index) {
     if (best.cost() <= search.relaxation.lower_bound_ms * (1 + 1e-5)) return;
-    const Round& round = kRounds[index];
-    const Shortlist shortlist(search, best.cost());
-    const Assignment start = best.get() ? *best.get() : overfull_start(search);
-    const double next_progress = progress + 0.75 * round.share_of_work;
+    const Round& round = rounds[index];
+    const double next_progress = progress + 0.75 * round.share_of_work / all_work;
     std::array<std::optional<Assignment>, kChains> results;
     parallel_for(kChains, search.options.threads, [&](int chain) {
       const AnnealingRun run{
-          .seed = (search.options.seed * kRounds.size() + index) * kChains + chain,
+          .seed = (search.options.seed * rounds.size() + index) * kChains + chain,
           .work = std::llround(round.share_of_work * static_cast<double>(annealing_work(search))),
           .start = best.get() ? round.start : 0,
+          .heat = round.heat,
           .progress_from = progress,
           .progress_to = next_progress};
-      const bool from_scale_up = index == 0 && chain == 0 && scaled_up;
-      results[chain] = anneal(search, shortlist, from_scale_up ? *scaled_up : start, run);
+      if (round.caps[chain] > 0) {
+        results[chain] = anneal_capped(search, round.caps[chain], run);
+        return;
+      }
+      const auto& start = index == 0 && chain == 0 && scaled_up ? scaled_up : best.get();
+      results[chain] = anneal(search, Shortlist(search, best.cost()),
+                              start ? *start : overfull_start(search), run);
     });
     for (const auto& result : results) {
       if (result) best.offer(*result);

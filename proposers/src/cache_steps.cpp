@@ -23,6 +23,7 @@ std::vector<Rung> hull_of(const Search& search, int table, int cached) {
   prices.per_hbm_byte = 0;
   std::vector<Rung> rungs;
   for (const Footprint& footprint : space.candidates(table)[cached].footprints) {
+    if (!rungs.empty() && !footprint.fits) break;
     rungs.push_back({cached, &footprint});
     if (!search.options.uses(Technique::kCacheSizing)) break;
   }
@@ -145,12 +146,6 @@ Assignment spend_budget(const SearchSpace& space, Assignment start,
     if (budget <= 0 && step.hbm > 0) break;
     Choice& choice = start[step.table];
     const Candidate& cached = space.candidate(step.table, choice);
-    const bool grows = step.candidate == choice.candidate;
-    // The last size of a cache may be more than a rank holds: it then stops at the one before.
-    if (grows && !cached.footprints.back().fits &&
-        step.cache_load_factor == cached.largest_cache()) {
-      continue;
-    }
     if (step.hbm <= budget) {
       choice = {step.candidate, step.cache_load_factor};
       spent[step.table] += step.hbm;

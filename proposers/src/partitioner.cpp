@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include "rank_loads.hpp"
@@ -93,7 +94,7 @@ class Packer {
       return std::tuple(space_.site_count(*item.option) > 1, allowed > 0 ? allowed : SIZE_MAX,
                         order == Order::kLongest ? -item.time : -item.size, item.table);
     };
-    std::ranges::sort(items_, {}, priority);
+    if (std::exchange(sorted_by_, order) != order) std::ranges::sort(items_, {}, priority);
     loads_ = empty_;
     for (int rank = 0; share < 1 && rank < space_.rank_count(); ++rank) {
       const auto hbm = static_cast<double>(space_.rank(rank).hbm);
@@ -185,6 +186,7 @@ class Packer {
   const RankLoads empty_;
   RankLoads loads_;
   std::vector<Item> items_;
+  std::optional<Order> sorted_by_;
   bool ignore_memory_ = false;
 };
 

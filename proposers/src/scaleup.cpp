@@ -75,6 +75,12 @@ Proposal propose_scaleup(const Search& search) {
   // The margin lets the whole budget pay for every step in spite of rounding.
   search_line(cost_at, 0, std::min(useful * (1 + 1e-9), free * (1 - 1e-6)),
               {options.budget_search, options.probes, options.seed});
+  if (best.get()) {
+    // A budget is spent before packing, so it leaves some room on most ranks.
+    Assignment filled = *best.get();
+    fill_caches(search, filled);
+    best.offer(filled);
+  }
   proposal.assignment = best.get();
   return proposal;
 }

@@ -1,9 +1,11 @@
 #include "rowstow/proposers/search_space.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <map>
 #include <numeric>
+#include <span>
 
 #include "rank_loads.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
@@ -13,9 +15,22 @@ namespace {
 
 void add(Footprint& total, const Load& load, double copies, double time_weight) {
   total.exposed_ms += exposed_ms(load.ms) * copies * time_weight;
+  total.exchange_ms += load.ms[kExchangePhase] * copies * time_weight;
   total.overlapped_ms += load.ms[kOverlappedPhase] * copies * time_weight;
   total.hbm += static_cast<double>(load.hbm) * copies;
   total.ddr += static_cast<double>(load.ddr) * copies;
+}
+
+SideTimes sides_of(const Load& load) { return {load.ms[0] + load.ms[2], load.ms[kExchangePhase]}; }
+
+/// Each side's least over loads that differ by class of device.
+SideTimes least_sides(std::span<const Load> loads) {
+  SideTimes least = loads.empty() ? SideTimes{} : sides_of(loads.front());
+  for (const Load& load : loads) {
+    const SideTimes own = sides_of(load);
+    least = {std::min(least[0], own[0]), std::min(least[1], own[1])};
+  }
+  return least;
 }
 
 /// Whether `later` offers nothing that `earlier` does not.
@@ -122,7 +137,6 @@ void SearchSpace::add_candidates(int table, std::vector<ShardingOption> options)
 
   std::ranges::stable_sort(options, {}, &ShardingOption::shard_count);
   const std::vector<double> no_cache{0};
-  std::vector<Load> loads;
   for (ShardingOption& option : options) {
     const auto& sizes = option.cached() ? space.cache_sizes.load_factors : no_cache;
     if (sizes.empty()) continue;
@@ -137,16 +151,65 @@ void SearchSpace::add_candidates(int table, std::vector<ShardingOption> options)
     const auto repeats = [&](const Candidate& earlier) { return is_twin(earlier, candidate); };
     if (std::ranges::any_of(space.candidates, repeats)) continue;
 
-    candidate.footprints.reserve(sizes.size());
-    loads = candidate.loads;
-    for (double size : sizes) {
-      if (size != sizes.front()) compute_loads(table, candidate.option, size, loads);
-      candidate.footprints.emplace_back(footprint(table, candidate, loads)).cache_load_factor =
-          size;
-      if (!candidate.footprints.back().fits) break;
-    }
+    add_footprints(table, candidate, sizes);
+    measure_sides(table, candidate);
     space.candidates.push_back(std::move(candidate));
   }
+}
+
+void SearchSpace::add_footprints(int table, Candidate& candidate,
+                                 const std::vector<double>& sizes) const {
+  std::vector<Load> loads;
+  const auto footprint_at = [&](double size) {
+    if (size != sizes.front()) compute_loads(table, candidate.option, size, loads);
+    Footprint at = footprint(table, candidate, size == sizes.front() ? candidate.loads : loads);
+    at.cache_load_factor = size;
+    return at;
+  };
+  std::vector<Footprint>& footprints = candidate.footprints;
+  footprints.reserve(sizes.size());
+  for (double size : sizes) {
+    footprints.push_back(footprint_at(size));
+    if (!footprints.back().fits) break;
+  }
+  if (footprints.size() == 1 || footprints.back().fits) return;
+
+  // The limit lies between the last two sizes; close in on it from both sides.
+  Footprint over = footprints.back();
+  footprints.pop_back();
+  Footprint within = footprints.back();
+  while (over.cache_load_factor > within.cache_load_factor * 1.002) {
+    const Footprint middle =
+        footprint_at(std::sqrt(within.cache_load_factor * over.cache_load_factor));
+    (middle.fits ? within : over) = middle;
+  }
+  if (within.cache_load_factor > footprints.back().cache_load_factor) footprints.push_back(within);
+  footprints.push_back(over);
+}
+
+void SearchSpace::measure_sides(int table, Candidate& candidate) const {
+  const ShardingOption& option = candidate.option;
+  std::vector<Load> loads;
+  unit_loads(table, candidate, candidate.largest_cache(), loads);
+  const bool everywhere = option.span == rank_count();
+  const double stacked = everywhere ? option.units() : 1;
+  const SideTimes lightest = everywhere ? least_sides(loads) : SideTimes{};
+  candidate.floor_ms = least_sides(candidate.every_rank);
+  for (std::size_t side = 0; side < lightest.size(); ++side) {
+    candidate.floor_ms[side] += stacked * lightest[side];
+    for (std::size_t i = 0; i < loads.size(); i += classes_.size()) {
+      const double shard = least_sides(std::span(loads).subspan(i, classes_.size()))[side];
+      candidate.excess_ms[side] =
+          std::max(candidate.excess_ms[side], stacked * (shard - lightest[side]));
+    }
+  }
+}
+
+SideTimes SearchSpace::fixed_floor_ms() const {
+  std::vector<Load> loads;
+  loads.reserve(classes_.size());
+  for (const DeviceClass& device : classes_) loads.push_back(ranks_[device.first_rank].fixed);
+  return least_sides(loads);
 }
 
 void SearchSpace::compute_loads(int table, const ShardingOption& option, double cache_load_factor,
@@ -198,13 +261,16 @@ Footprint SearchSpace::footprint(int table, const Candidate& candidate,
     // The ranks are not known yet, so each figure is that of the class on which it is least.
     for (std::size_t run = 0; run < option.runs.size(); ++run) {
       constexpr double kNone = std::numeric_limits<double>::infinity();
-      Footprint least{.exposed_ms = kNone, .overlapped_ms = kNone, .peak_ms = kNone};
+      Footprint least{.overlapped_ms = kNone, .peak_ms = kNone};
+      SideTimes sides{kNone, kNone};
       for (std::size_t i = 0; i < classes_.size(); ++i) {
         const Load& shard = loads[run * classes_.size() + i];
         const RankLimits& limits = ranks_[classes_[i].first_rank];
         const Load load = alone_on(limits, shard);
         const double weight = classes_[i].weight;
-        least.exposed_ms = std::min(least.exposed_ms, exposed_ms(shard.ms) * weight);
+        for (std::size_t side = 0; side < sides.size(); ++side) {
+          sides[side] = std::min(sides[side], sides_of(shard)[side] * weight);
+        }
         least.overlapped_ms = std::min(least.overlapped_ms, shard.ms[kOverlappedPhase] * weight);
         least.peak_ms = std::min(least.peak_ms, rating(load.ms));
         least.fits = least.fits || (load.hbm - limits.fixed.hbm <= tables_[table].most_hbm &&
@@ -212,7 +278,8 @@ Footprint SearchSpace::footprint(int table, const Candidate& candidate,
       }
       const double copies = static_cast<double>(option.runs[run].count) * option.units();
       add(total, loads[run * classes_.size()], copies, 0);
-      total.exposed_ms += least.exposed_ms * copies;
+      total.exposed_ms += (sides[0] + sides[1]) * copies;
+      total.exchange_ms += sides[1] * copies;
       total.overlapped_ms += least.overlapped_ms * copies;
       total.peak_ms = std::max(total.peak_ms, least.peak_ms);
       total.fits = total.fits && least.fits;

@@ -4,12 +4,37 @@
 #include <cmath>
 
 #include "selection.hpp"
-#include "tune.hpp"
 
 namespace rowstow::internal {
 
-Shortlist::Shortlist(const Search& search, double cost_to_beat)
-    : entries_(search.space.table_count()) {
+namespace {
+
+/// As a share of what the relaxed optimum allows.
+double excess_of(const Search& search, const Candidate& candidate) {
+  const SideTimes& allowed = search.relaxation.excess_ms;
+  return std::max(candidate.excess_ms[0] / allowed[0], candidate.excess_ms[1] / allowed[1]);
+}
+
+/// Raises the cap for a table that could otherwise meet it only at a much higher price.
+double cap_for(const Search& search, int table, double cap) {
+  const Prices& prices = search.relaxation.prices;
+  const double all_ms = search.relaxation.lower_bound_ms * search.space.rank_count();
+  double raised = cap;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Candidate& candidate : search.space.candidates(table)) {
+    const double excess = std::max(cap, excess_of(search, candidate));
+    const double price = prices.of(candidate.footprints.front()) + 0.1 * all_ms * excess;
+    if (!candidate.fits() || price >= least) continue;
+    least = price;
+    raised = excess;
+  }
+  return raised;
+}
+
+}  // namespace
+
+Shortlist::Shortlist(const Search& search, double cost_to_beat, double cap)
+    : entries_(search.space.table_count()), cheapest_(entries_.size()) {
   const SearchSpace& space = search.space;
   const Prices& prices = search.relaxation.prices;
   const double bound = search.relaxation.lower_bound_ms;
@@ -19,7 +44,9 @@ Shortlist::Shortlist(const Search& search, double cost_to_beat)
     std::vector<Entry>& entries = entries_[table];
     std::vector<double> price_of;
     const std::vector<Candidate>& candidates = space.candidates(table);
+    const double most_excess = cap > 0 ? cap_for(search, table, cap) : 0;
     for (int index = 0; index < std::ssize(candidates); ++index) {
+      if (cap > 0 && excess_of(search, candidates[index]) > most_excess) continue;
       const Footprint* cheapest = nullptr;
       for (const Footprint& footprint : candidates[index].footprints) {
         if (!is_usable(search, candidates[index], footprint)) break;
@@ -36,9 +63,11 @@ Shortlist::Shortlist(const Search& search, double cost_to_beat)
     for (std::size_t i = 0; i < entries.size(); ++i) {
       const double excess = (price_of[i] - least) / (least + 1e-9 * bound);
       const double shards = candidates[entries[i].candidate].option.shard_count();
-      sum += 1 / (std::pow(TUNE("EPS", 0.1) + excess, TUNE("EP", 1.5)) *
-                  std::pow(shards, TUNE("SP", 0.5)));
+      // Options near the cheapest are drawn most, and those of few shards a little more.
+      sum += 1 / (std::pow(0.08 + excess, 1.5) * std::pow(shards, 0.25));
       entries[i].cumulative_weight = sum;
+      if (price_of[i] == least)
+        cheapest_[table] = {entries[i].candidate, entries[i].cache_load_factor};
     }
     importance.push_back(std::sqrt(least));
     total_importance += importance.back();

@@ -20,7 +20,12 @@ class Shortlist {
   };
 
   /// Leaves out what cannot be part of a plan that costs less than `cost_to_beat`.
-  Shortlist(const Search& search, double cost_to_beat);
+  /// A `cap` above 0 also leaves out, where a table has others, the options whose shards stand out
+  /// by more than this share of what the relaxed optimum allows.
+  Shortlist(const Search& search, double cost_to_beat, double cap = 0);
+
+  /// Each table's cheapest entry at the relaxation's prices; not placed.
+  const Assignment& cheapest() const { return cheapest_; }
 
   /// Costly tables are drawn more often.
   int draw_table(Random& random) const { return table_draws_[random.below(table_draws_.size())]; }
@@ -30,6 +35,7 @@ class Shortlist {
  private:
   std::vector<std::vector<Entry>> entries_;
   std::vector<int> table_draws_;
+  Assignment cheapest_;
 };
 
 }  // namespace rowstow::internal

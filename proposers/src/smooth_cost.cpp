@@ -3,7 +3,6 @@
 #include <cmath>
 #include <limits>
 #include <utility>
-#include "tune.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -12,6 +11,8 @@ namespace {
 constexpr double kWall = 1e30;
 /// The exposed phases keep some weight, so that they do not drift up to the overlapped one.
 constexpr double kMostOverlap = 0.98;
+/// Where the relaxation leaves memory free of charge, all of it weighs this share of all time.
+constexpr double kFullMemoryCost = 0.25;
 
 }  // namespace
 
@@ -26,8 +27,8 @@ SmoothCost::SmoothCost(const SearchSpace& space, const Assignment& assignment, c
       rank_stamps_(space.rank_count()),
       pool_stamps_(space.pools().size()) {
   const auto weigh = [&](double price, double capacity) {
-    return std::max(TUNE("KP", 1) * price,
-                    TUNE("KM", 0.3) * scale_ms * space.rank_count() / std::max(1.0, capacity));
+    return std::max(price,
+                    kFullMemoryCost * scale_ms * space.rank_count() / std::max(1.0, capacity));
   };
   hbm_ms_per_byte_ = weigh(prices.per_hbm_byte, space.capacity().hbm);
   ddr_ms_per_byte_ = weigh(prices.per_ddr_byte, space.capacity().ddr);

@@ -27,8 +27,8 @@ std::vector<std::string_view> device_keys(std::vector<std::string_view> others) 
 
 /// The keys that a preset may set, after `others`.
 std::vector<std::string_view> hardware_keys(std::vector<std::string_view> others) {
-  others.insert(others.end(),
-                {"local_world_size", "compute_device", "ddr_per_host", "price_per_device_hour"});
+  others.insert(others.end(), {"local_world_size", "compute_device", "ddr_per_host",
+                               "price_per_device_hour", "timing"});
   return device_keys(std::move(others));
 }
 
@@ -57,6 +57,16 @@ void read_bandwidths(const Node& node, Bandwidths& bandwidth) {
   }
 }
 
+void read_timing(const Node& node, Timing& timing) {
+  std::vector<std::string_view> keys{"overlaps", "calibrated_on", "fit_error"};
+  for (const TimingField& field : kTimingFields) keys.emplace_back(field.key);
+  node.allow_only(keys);
+  for (const auto& [key, coefficient] : kTimingFields) node.read(key, timing.*coefficient);
+  node.read("overlaps", timing.overlaps);
+  node.read("calibrated_on", timing.calibrated_on);
+  node.read("fit_error", timing.fit_error);
+}
+
 /// Lays a preset's or a spec's figures over `topology`.
 void read_figures(const Node& node, Topology& topology) {
   node.read("local_world_size", topology.local_world_size);
@@ -76,6 +86,7 @@ void read_figures(const Node& node, Topology& topology) {
     topology.ddr_per_host.reset();
   }
   read_bandwidths(node, topology.bandwidth);
+  if (const auto timing = node.find("timing")) read_timing(*timing, topology.timing);
 }
 
 void read_preset(const Node& hardware, const std::filesystem::path& folder, Topology& topology) {

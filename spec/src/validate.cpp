@@ -88,6 +88,11 @@ void validate_topology(const Topology& topology) {
   fields.within("price_per_device_hour", topology.price_per_device_hour, 0, 1e9);
   validate_bandwidths(topology, fields);
   validate_devices(topology, fields);
+  const Fields timing = fields.inside("timing");
+  for (const auto& [key, coefficient] : kTimingFields) {
+    timing.within(key, topology.timing.*coefficient, 0, 1e9);
+  }
+  timing.within("fit_error", topology.timing.fit_error, 0, 1e9);
 }
 
 void validate_training(const Spec& spec) {

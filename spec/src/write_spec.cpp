@@ -45,12 +45,19 @@ void put_bandwidths(Json& object, const Bandwidths& bandwidth, const Bandwidths&
   }
 }
 
+Json timing_value(const Timing& timing) {
+  Json value{{"calibrated_on", timing.calibrated_on},
+             {"fit_error", timing.fit_error},
+             {"overlaps", timing.overlaps}};
+  for (const auto& [key, coefficient] : kTimingFields) value[key] = timing.*coefficient;
+  return value;
+}
+
 Json topology_value(const Topology& topology) {
   Json value{{"world_size", topology.world_size}, {"local_world_size", topology.local_world_size}};
   // A preset's file may be out of reach of the saved spec, and its figures are all written here.
-  if (std::ranges::count(preset_names(), topology.hardware) > 0) {
-    value["hardware"] = topology.hardware;
-  }
+  const bool built_in = std::ranges::count(preset_names(), topology.hardware) > 0;
+  if (built_in) value["hardware"] = topology.hardware;
   value["compute_device"] = name_of(topology.compute_device);
   value["hbm"] = bytes_value(topology.hbm);
   value["reserved_hbm"] = reserve_value(topology.reserved_hbm);
@@ -58,6 +65,9 @@ Json topology_value(const Topology& topology) {
   if (topology.ddr_per_rank) value["ddr_per_rank"] = bytes_value(*topology.ddr_per_rank);
   put_bandwidths(value, topology.bandwidth, {});
   put(value, "price_per_device_hour", topology.price_per_device_hour);
+  if (topology.timing != (built_in ? make_topology(topology.hardware, 1).timing : Timing{})) {
+    value["timing"] = timing_value(topology.timing);
+  }
   for (const DeviceOverride& device : topology.devices) {
     Json entry{{"ranks", device.ranks}};
     if (device.hbm) entry["hbm"] = bytes_value(*device.hbm);

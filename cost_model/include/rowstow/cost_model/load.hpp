@@ -10,6 +10,7 @@ namespace rowstow {
 
 /// A step has up to three phases that follow each other, and one that runs beside them.
 inline constexpr std::size_t kPhases = 4;
+inline constexpr std::size_t kExchangePhase = 1;
 inline constexpr std::size_t kOverlappedPhase = kPhases - 1;
 using PhaseTimes = std::array<double, kPhases>;
 

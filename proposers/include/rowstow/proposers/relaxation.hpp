@@ -25,6 +25,8 @@ struct Relaxation {
   double lower_bound_ms = 0;
   /// Those that prove the bound.
   Prices prices;
+  /// The largest `Candidate::excess_ms` in the relaxed optimum; 0 if the model has only one side.
+  SideTimes excess_ms{};
 };
 
 Relaxation relax(const SearchSpace& space);

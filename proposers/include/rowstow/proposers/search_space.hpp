@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <vector>
 
@@ -8,6 +9,9 @@
 #include "rowstow/spec/spec.hpp"
 
 namespace rowstow {
+
+/// The two sides of a step's exposed time: computing, and then the exchange phase.
+using SideTimes = std::array<double, 2>;
 
 /// An option at one cache size, summed over all ranks.
 struct Footprint {
@@ -21,17 +25,23 @@ struct Footprint {
   double peak_ms = 0;
   /// Whether its largest shard fits an empty rank.
   bool fits = false;
+  /// The part of `exposed_ms` in the exchange phase.
+  double exchange_ms = 0;
 };
 
 /// An option with its costs.
 struct Candidate {
   ShardingOption option;
-  /// By increasing cache size, up to the first that does not fit. Never empty.
+  /// By increasing cache size, up to one that just fails to fit. Never empty.
   std::vector<Footprint> footprints;
   /// `SearchSpace::unit_loads` at the smallest cache.
   std::vector<Load> loads;
   /// By class of device, what each rank bears, holder or not; empty if nothing.
   std::vector<Load> every_rank;
+  /// At any cache size, the least that it puts on every rank, and the least that its slowest shard
+  /// adds to that.
+  SideTimes floor_ms{};
+  SideTimes excess_ms{};
 
   bool fits() const { return footprints.front().fits; }
   double smallest_cache() const { return footprints.front().cache_load_factor; }
@@ -81,6 +91,8 @@ class SearchSpace {
   /// The memory of all ranks, and what they bear whatever the plan.
   const Footprint& capacity() const { return capacity_; }
   const Footprint& fixed() const { return fixed_; }
+  /// The least that any rank bears whatever the plan.
+  SideTimes fixed_floor_ms() const;
 
   /// By increasing shard count.
   const std::vector<Candidate>& candidates(int table) const { return tables_[table].candidates; }
@@ -147,6 +159,8 @@ class SearchSpace {
   void weigh_classes(const std::vector<std::vector<ShardingOption>>& options);
   void group_tables();
   void add_candidates(int table, std::vector<ShardingOption> options);
+  void add_footprints(int table, Candidate& candidate, const std::vector<double>& sizes) const;
+  void measure_sides(int table, Candidate& candidate) const;
   void compute_loads(int table, const ShardingOption& option, double cache_load_factor,
                      std::vector<Load>& loads) const;
   Footprint footprint(int table, const Candidate& candidate, const std::vector<Load>& loads) const;

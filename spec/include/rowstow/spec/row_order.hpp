@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "rowstow/spec/enums.hpp"
 
@@ -14,8 +15,15 @@ inline constexpr int kScrambleVersion = 1;
 class RowMap {
  public:
   constexpr RowMap() = default;
-  constexpr RowMap(RowOrder order, std::int64_t rows) : rows_(static_cast<std::uint64_t>(rows)) {
+  /// The table's qualified name salts the order, so that tables of one size do not all have their
+  /// hottest rows on one rank.
+  constexpr RowMap(RowOrder order, std::int64_t rows, std::string_view table = {})
+      : rows_(static_cast<std::uint64_t>(rows)) {
     if (order == RowOrder::kIdentity) return;
+    for (const char letter : table) {
+      addend_ = (addend_ ^ static_cast<unsigned char>(letter)) * kFactor;
+      addend_ ^= addend_ >> 32;
+    }
     int bits = 1;
     while ((std::uint64_t{1} << bits) < rows_) ++bits;
     mask_ = (std::uint64_t{1} << bits) - 1;
@@ -28,7 +36,7 @@ class RowMap {
     if (mask_ == 0) return id;
     auto x = static_cast<std::uint64_t>(id);
     do {
-      for (int round = 0; round < kRounds; ++round) x = fold((x * kFactor + kAddend) & mask_);
+      for (int round = 0; round < kRounds; ++round) x = fold((x * kFactor + addend_) & mask_);
     } while (x >= rows_);
     return static_cast<std::int64_t>(x);
   }
@@ -37,7 +45,7 @@ class RowMap {
     if (mask_ == 0) return position;
     auto x = static_cast<std::uint64_t>(position);
     do {
-      for (int round = 0; round < kRounds; ++round) x = ((fold(x) - kAddend) * kInverse) & mask_;
+      for (int round = 0; round < kRounds; ++round) x = ((fold(x) - addend_) * kInverse) & mask_;
     } while (x >= rows_);
     return static_cast<std::int64_t>(x);
   }
@@ -46,7 +54,6 @@ class RowMap {
   static constexpr int kRounds = 3;
   static constexpr std::uint64_t kFactor = 0x9E3779B97F4A7C15;
   static constexpr std::uint64_t kInverse = 0xF1DE83E19937733D;
-  static constexpr std::uint64_t kAddend = 0xD1B54A32D192ED03;
   static_assert(kFactor * kInverse == 1);
 
   /// Its own inverse, because the shift is at least half the bits.
@@ -55,6 +62,7 @@ class RowMap {
   std::uint64_t rows_ = 0;
   /// 0 for the identity.
   std::uint64_t mask_ = 0;
+  std::uint64_t addend_ = 0xD1B54A32D192ED03;
   int shift_ = 0;
 };
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "rowstow/spec/enums.hpp"
+#include "rowstow/spec/timing.hpp"
 #include "rowstow/spec/units.hpp"
 
 namespace rowstow {
@@ -56,6 +57,7 @@ struct Topology {
   Bandwidths bandwidth;
   std::vector<DeviceOverride> devices;
   std::optional<double> price_per_device_hour;
+  Timing timing;
 
   int host_count() const { return world_size / local_world_size; }
   int host_of(int rank) const { return rank / local_world_size; }

@@ -1,0 +1,340 @@
+// What rowstow's own runtime takes. docs/cost-models.md has the formulas.
+
+#include <cmath>
+
+#include "models.hpp"
+#include "shard_traffic.hpp"
+
+namespace rowstow::internal {
+namespace {
+
+using enum ComputeKernel;
+using enum TimeTerm;
+
+constexpr double kIdBytes = 8;
+constexpr double kOffsetBytes = 4;
+constexpr double kFloatBytes = 4;
+constexpr double kMsPerMicrosecond = 1e-3;
+/// Memory is read in pieces of this size.
+constexpr double kSectorBytes = 32;
+/// Sets fill unevenly, so pinned rows may take only this share of a cache.
+constexpr double kPinnedShare = 0.75;
+
+double in_sectors(double bytes) { return std::ceil(bytes / kSectorBytes) * kSectorBytes; }
+
+struct TableFacts {
+  TableTraffic traffic;
+  double width;
+  double element_bytes;
+  double output_bytes;
+  /// On the wire.
+  double forward_bytes;
+  double backward_bytes;
+  OptimizerType optimizer;
+  bool sequence;
+  bool weighted;
+  /// The load factor that just holds the batches in flight.
+  double pinned_factor;
+  std::vector<double> load_factors;
+
+  bool trained() const { return optimizer != OptimizerType::kNone; }
+};
+
+/// Milliseconds for one byte.
+struct Paces {
+  double memory;
+  double host;
+  double in_host;
+  double across_hosts;
+  /// To every other rank.
+  double all_peers;
+};
+
+/// A shard's work in one step.
+struct Work {
+  double ids;
+  double distinct;
+  /// Ranks whose batches it serves.
+  double sources;
+  /// Rows of its output.
+  double outputs;
+  double columns;
+  double row_bytes;
+  double line_bytes;
+  /// The share of its lookups that go to host memory.
+  double from_host;
+};
+
+class NativeModel final : public CostModel {
+ public:
+  explicit NativeModel(const Spec& spec)
+      : layout_(spec),
+        timing_(spec.topology.timing),
+        world_(spec.topology.world_size),
+        local_(spec.topology.local_world_size),
+        dense_ms_(spec.training.dense_ms),
+        routes_ahead_(timing_.overlaps && pipeline_of(spec) != Pipeline::kNone),
+        overlaps_(timing_.overlaps && pipeline_of(spec) == Pipeline::kPrefetch) {
+    for (const Bandwidths& rate : rates_per_ms(spec.topology)) {
+      paces_.push_back(paces_of(rate, spec.topology.compute_device));
+    }
+    tables_.reserve(spec.tables.size());
+    for (std::size_t i = 0; i < spec.tables.size(); ++i) {
+      tables_.push_back(facts_of(spec, spec.tables[i], layout_.table(i)));
+      any_trained_ = any_trained_ || tables_.back().trained();
+      any_weighted_ = any_weighted_ || tables_.back().weighted;
+    }
+  }
+
+  Cost shard_cost(const ShardQuery& shard) const override {
+    Cost cost;
+    if (shard.size.rows == 0) return cost;
+    cost.memory =
+        layout_.table(shard.table).shard_bytes(shard.split, shard.size, shard.cache_load_factor);
+    const Work work = work_of(shard);
+    add_forward(shard, work, cost);
+    if (shard.split.compute_kernel == kFusedUvmCaching) add_cache(shard, work, cost);
+    if (tables_[shard.table].trained()) add_update(shard, work, cost);
+    if (world_ > 1 && shard.split.sharding_type == ShardingType::kDataParallel) {
+      add_all_reduce(shard, work, cost);
+    } else if (world_ > 1) {
+      add_exchange(shard, work, cost);
+    }
+    return cost;
+  }
+
+  Cost every_rank_cost(std::size_t index, const Split& split, int rank) const override {
+    const TableFacts& table = tables_[index];
+    const TableLayout& layout = layout_.table(index);
+    const double pace = paces_[rank].memory;
+    const auto bags = static_cast<double>(layout.bags());
+    const double ids = table.traffic.ids_per_rank();
+    Cost cost{.memory = layout.every_rank_bytes(split)};
+    cost[kInput] = pace * split.column_parts *
+                   (timing_.routed_id_bytes * ids + timing_.bag_bytes * bags * split.row_parts);
+    if (layout.is_direct(split)) return cost;
+
+    // What arrives is added up and put in the caller's order; gradients go the other way.
+    const double sums = table.sequence ? 1 : split.row_parts / group_size(index, split);
+    const double elements = (table.sequence ? ids : bags) * table.width;
+    const auto merge_ms = [&](double wire_bytes) {
+      return pace * timing_.merge * elements * (sums * wire_bytes + table.output_bytes);
+    };
+    cost[kForwardComms] = merge_ms(table.forward_bytes);
+    if (table.trained()) cost[kBackwardComms] = merge_ms(table.backward_bytes);
+    return cost;
+  }
+
+  Cost fixed_cost(int /*rank*/) const override {
+    Cost cost{.memory = layout_.fixed_bytes()};
+    cost[kInput] = timing_.step_us * kMsPerMicrosecond;
+    if (world_ == 1) return cost;
+    const double collective = (timing_.collective_us + timing_.message_us * (world_ - 1) +
+                               (world_ > local_ ? timing_.network_us : 0)) *
+                              kMsPerMicrosecond;
+    cost[kInput] += 2 * collective;  // the counts, and then the ids
+    cost[kForwardComms] = collective;
+    // The gradients, and the two rounds of the all-reduce that all tables share.
+    if (any_trained_) cost[kBackwardComms] = 3 * collective;
+    return cost;
+  }
+
+  std::array<std::size_t, kTimeTerms> phases() const override {
+    // In the order of TimeTerm. Both directions of the exchange wait for the same rank. Where ids
+    // travel beside the step, no collective stands between an update and the next lookup.
+    return {0,
+            overlaps_ ? kOverlappedPhase : 0,
+            0,
+            kExchangePhase,
+            kExchangePhase,
+            routes_ahead_ ? 0U : 2U};
+  }
+  Rating rating() const override { return {.cover_ms = overlaps_ ? dense_ms_ : 0}; }
+
+  CacheSizes cache_sizes(std::size_t index) const override {
+    // Both ends of a chord are rounded up to whole sets, and each of five arrays is padded.
+    const TableFacts& table = tables_[index];
+    const Bytes line = layout_.table(index).line_bytes(static_cast<std::int64_t>(table.width));
+    return {.load_factors = table.load_factors,
+            .hbm_slack = kCacheWays * (line + 17) + 5 * padded_bytes(256)};
+  }
+
+  std::vector<std::int64_t> hot_rows(std::size_t table, RowOrder order) const override {
+    return tables_[table].traffic.hot_rows(order);
+  }
+
+ private:
+  Paces paces_of(const Bandwidths& rate, ComputeDevice device) const {
+    const bool on_cpu = device == ComputeDevice::kCpu;
+    Paces pace{.memory = 1 / (on_cpu ? rate.ddr : rate.hbm),
+               .host = 1 / (on_cpu ? rate.ddr : rate.host_link),
+               .in_host = world_ > 1 ? timing_.wire / rate.intra_host : 0,
+               .across_hosts = world_ > local_ ? timing_.wire / rate.inter_host : 0};
+    pace.all_peers = (local_ - 1) * pace.in_host + (world_ - local_) * pace.across_hosts;
+    return pace;
+  }
+
+  static TableFacts facts_of(const Spec& spec, const Table& table, const TableLayout& layout) {
+    TableTraffic traffic(spec, table, layout);
+    const double pinned = traffic.curve().distinct_rows(1 + pipeline_shape(spec).depth) /
+                          static_cast<double>(table.num_embeddings);
+    auto factors = cache_load_factors(table, traffic.curve(), pinned / kPinnedShare, {pinned});
+    const DataType output = output_type_of(spec, table);
+    const Comms comms = spec.training.comms.value_or(Comms{output, output});
+    return {.traffic = std::move(traffic),
+            .width = static_cast<double>(table.embedding_dim),
+            .element_bytes = static_cast<double>(size_of(table.data_type)),
+            .output_bytes = static_cast<double>(size_of(output)),
+            .forward_bytes = static_cast<double>(size_of(comms.forward)),
+            .backward_bytes = static_cast<double>(size_of(comms.backward)),
+            .optimizer = optimizer_of(spec, table).type,
+            .sequence = table.pooling == Pooling::kNone,
+            .weighted = table.weighted,
+            .pinned_factor = pinned,
+            .load_factors = std::move(factors)};
+  }
+
+  /// How many row shards add their sums on one host.
+  double group_size(std::size_t table, const Split& split) const {
+    return layout_.table(table).reduces_in_host(split) ? std::min<double>(split.row_parts, local_)
+                                                       : 1;
+  }
+
+  Work work_of(const ShardQuery& shard) const {
+    const TableFacts& table = tables_[shard.table];
+    const TableLayout& layout = layout_.table(shard.table);
+    const auto [ids, distinct] = table.traffic.of(shard);
+    const double sources = shard.split.sharding_type == ShardingType::kDataParallel ? 1 : world_;
+    const auto columns = static_cast<double>(shard.size.columns);
+    double from_host = shard.split.compute_kernel == kFusedUvm ? 1 : 0;
+    if (shard.split.compute_kernel == kFusedUvmCaching && table.pinned_factor > 0) {
+      // Rows that find no line free are served from where they are.
+      from_host = std::max(0.0, 1 - shard.cache_load_factor / table.pinned_factor);
+    }
+    return {.ids = ids,
+            .distinct = distinct,
+            .sources = sources,
+            .outputs = table.sequence ? ids : sources * static_cast<double>(layout.bags()),
+            .columns = columns,
+            .row_bytes = in_sectors(columns * table.element_bytes),
+            .line_bytes = in_sectors(static_cast<double>(layout.line_bytes(shard.size.columns))),
+            .from_host = from_host};
+  }
+
+  void add_forward(const ShardQuery& shard, const Work& work, Cost& cost) const {
+    const TableFacts& table = tables_[shard.table];
+    const Paces& pace = paces_[shard.rank];
+    const double bags = work.sources * static_cast<double>(layout_.table(shard.table).bags());
+    cost[kInput] =
+        timing_.shard_us * kMsPerMicrosecond +
+        pace.memory * (timing_.sorted_id_bytes * work.ids +
+                       timing_.sorted_row_bytes * work.distinct + timing_.bag_bytes * bags);
+
+    const double first = work.distinct * work.row_bytes;
+    const double repeated = (work.ids - work.distinct) * work.row_bytes;
+    cost[kLookup] =
+        pace.memory *
+            (timing_.lookup_id_bytes * work.ids + timing_.first_read * first +
+             timing_.repeat_read * repeated +
+             timing_.output * work.outputs * in_sectors(work.columns * table.output_bytes)) +
+        pace.host * work.from_host * (timing_.host_read * first + timing_.host_repeat * repeated);
+  }
+
+  void add_cache(const ShardQuery& shard, const Work& work, Cost& cost) const {
+    const TableFacts& table = tables_[shard.table];
+    const Paces& pace = paces_[shard.rank];
+    const double misses = work.distinct * table.traffic.curve().miss_share(shard.cache_load_factor);
+    const double passages = timing_.host_read + (table.trained() ? timing_.host_write : 0);
+    cost[kLookup] += pace.memory * timing_.cached_id_bytes * work.ids;
+    cost[kPrefetch] =
+        pace.memory * (timing_.probe_bytes * work.distinct + timing_.miss_bytes * misses) +
+        pace.host * passages * misses * work.line_bytes;
+  }
+
+  /// Device-memory bytes for updating these rows from gradients that are already added up.
+  double update_bytes(const TableFacts& table, const Work& work, double rows) const {
+    const double rounded = table.element_bytes < kFloatBytes ? work.columns : 0;
+    return rows * (timing_.updated_row_bytes + timing_.update * 2 * work.line_bytes +
+                   timing_.rounding_bytes * rounded);
+  }
+
+  void add_update(const ShardQuery& shard, const Work& work, Cost& cost) const {
+    const TableFacts& table = tables_[shard.table];
+    const Paces& pace = paces_[shard.rank];
+    const double first = std::min(work.outputs, work.ids);
+    const double gradient_pass =
+        timing_.gradient_id_bytes * work.ids +
+        in_sectors(work.columns * table.output_bytes) *
+            (timing_.gradient * first + timing_.repeat_gradient * (work.ids - first));
+    double bytes = gradient_pass + update_bytes(table, work, work.distinct);
+    if (shares_squares(shard)) bytes += gradient_pass;
+    if (table.weighted) bytes += gradient_pass + timing_.repeat_read * work.ids * work.row_bytes;
+    cost[kUpdate] = pace.memory * bytes + pace.host * work.from_host * work.distinct *
+                                              work.line_bytes *
+                                              (timing_.host_read + timing_.host_write);
+  }
+
+  bool shares_squares(const ShardQuery& shard) const {
+    return tables_[shard.table].optimizer == OptimizerType::kRowwiseAdagrad &&
+           shard.split.column_parts > 1;
+  }
+
+  /// Charged to the shard's rank: no rank receives more than the busiest one sends.
+  void add_exchange(const ShardQuery& shard, const Work& work, Cost& cost) const {
+    const TableFacts& table = tables_[shard.table];
+    const Paces& pace = paces_[shard.rank];
+    const double ids_per_source = work.ids / world_;
+    const auto bags = static_cast<double>(layout_.table(shard.table).bags());
+    cost[kInput] +=
+        pace.all_peers *
+        (ids_per_source * (kIdBytes + (any_weighted_ ? kFloatBytes : 0)) + bags * kOffsetBytes);
+
+    const double group = group_size(shard.table, shard.split);
+    double ms_per_byte = pace.all_peers / group;
+    if (group > 1) {
+      ms_per_byte +=
+          world_ * ((1 - 1 / group) * pace.in_host + (1 + 1 / group) * timing_.merge * pace.memory);
+    }
+    const double elements_per_source = work.outputs / world_ * work.columns;
+    cost[kForwardComms] = ms_per_byte * elements_per_source * table.forward_bytes;
+    if (!table.trained()) return;
+    cost[kBackwardComms] = ms_per_byte * elements_per_source * table.backward_bytes;
+    if (table.weighted) cost[kBackwardComms] += pace.all_peers * ids_per_source * kFloatBytes;
+    if (shares_squares(shard)) {
+      const bool one_host = shard.split.sharding_type == ShardingType::kTableColumnWise;
+      const double link = one_host ? pace.in_host : pace.all_peers / (world_ - 1);
+      cost[kBackwardComms] += link * (shard.split.column_parts - 1) * work.ids * kFloatBytes;
+    }
+  }
+
+  /// Replicas add up dense gradients, and then each updates every row that any of them saw.
+  void add_all_reduce(const ShardQuery& shard, const Work& work, Cost& cost) const {
+    const TableFacts& table = tables_[shard.table];
+    if (!table.trained()) return;
+    const Paces& pace = paces_[shard.rank];
+    const double dense = static_cast<double>(shard.size.rows) * (work.columns + 1) * kFloatBytes;
+    cost[kBackwardComms] = dense * (2 * pace.all_peers / world_ + 3 * timing_.merge * pace.memory);
+    cost[kUpdate] +=
+        pace.memory * update_bytes(table, work, table.traffic.curve().unique_lookups());
+  }
+
+  Layout layout_;
+  Timing timing_;
+  double world_;
+  double local_;
+  double dense_ms_;
+  bool routes_ahead_;
+  bool overlaps_;
+  bool any_trained_ = false;
+  bool any_weighted_ = false;
+  std::vector<Paces> paces_;
+  std::vector<TableFacts> tables_;
+};
+
+}  // namespace
+
+std::unique_ptr<CostModel> make_native_model(const Spec& spec) {
+  return std::make_unique<NativeModel>(spec);
+}
+
+}  // namespace rowstow::internal

@@ -1,0 +1,69 @@
+#include "shard_traffic.hpp"
+
+#include <algorithm>
+
+#include "rowstow/spec/row_order.hpp"
+
+namespace rowstow::internal {
+namespace {
+
+constexpr std::int64_t kMostHotRows = 3;
+/// A row is hot if it adds this much to the ids of a shard of the finest row split.
+constexpr double kHotExcess = 0.1;
+
+}  // namespace
+
+TableTraffic::TableTraffic(const Spec& spec, const Table& table, const TableLayout& layout)
+    : layout_(&layout),
+      curve_(miss_curve(spec, table)),
+      rows_(table.num_embeddings),
+      ids_per_rank_(rowstow::ids_per_rank(spec, table)),
+      ids_(ids_per_rank_ * spec.topology.world_size) {
+  const RowMap map(RowOrder::kScrambled, rows_, qualified_name(table));
+  const double even = 1 / static_cast<double>(rows_);
+  for (std::int64_t id = 0; id < std::min(kMostHotRows, rows_ - 1); ++id) {
+    const double share = layout.busiest_share({}, id + 1) - layout.busiest_share({}, id);
+    if (share - even < kHotExcess / spec.topology.world_size) break;
+    hot_.push_back({map.position_of(id), share - even});
+    cold_share_ -= share - even;
+  }
+}
+
+ShardTraffic TableTraffic::of_leading(std::int64_t rows) const {
+  const double ids = ids_ * layout_->busiest_share({}, rows);
+  const double distinct = curve_.unique_lookups();
+  const auto count = static_cast<double>(rows);
+  // Nearly all repeats are of the first few rows.
+  const double least = distinct * count / static_cast<double>(rows_);
+  return {ids, std::min(std::max(ids - std::max(ids_ - distinct, 0.0), least), count)};
+}
+
+ShardTraffic TableTraffic::of(const ShardQuery& shard) const {
+  const double distinct = curve_.unique_lookups();
+  if (shard.split.sharding_type == ShardingType::kDataParallel) {
+    return {ids_per_rank_, std::min(ids_per_rank_, distinct)};
+  }
+  const std::int64_t end = shard.first_row + shard.size.rows;
+  const double even = static_cast<double>(shard.size.rows) / static_cast<double>(rows_);
+  ShardTraffic traffic{ids_ * cold_share_ * even, distinct * even};
+  if (shard.split.row_order == RowOrder::kIdentity) {
+    const ShardTraffic before = of_leading(shard.first_row);
+    const ShardTraffic through = of_leading(end);
+    traffic = {through.ids - before.ids, through.distinct_rows - before.distinct_rows};
+  } else {
+    for (const HotRow& row : hot_) {
+      if (row.position >= shard.first_row && row.position < end) traffic.ids += ids_ * row.share;
+    }
+  }
+  traffic.distinct_rows = std::min(traffic.distinct_rows, traffic.ids);
+  return traffic;
+}
+
+std::vector<std::int64_t> TableTraffic::hot_rows(RowOrder order) const {
+  std::vector<std::int64_t> positions;
+  if (order == RowOrder::kIdentity) return positions;
+  for (const HotRow& row : hot_) positions.push_back(row.position);
+  return positions;
+}
+
+}  // namespace rowstow::internal

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "rowstow/cost_model/cost_model.hpp"
+
+namespace rowstow::internal {
+
+/// What reaches a shard in one step.
+struct ShardTraffic {
+  double ids = 0;
+  double distinct_rows = 0;
+};
+
+/// How a table's ids fall on its shards. Lower ids are taken to be the more frequent.
+class TableTraffic {
+ public:
+  TableTraffic(const Spec& spec, const Table& table, const TableLayout& layout);
+
+  ShardTraffic of(const ShardQuery& shard) const;
+  /// The positions of the rows that are costed one by one.
+  std::vector<std::int64_t> hot_rows(RowOrder order) const;
+
+  const MissCurve& curve() const { return curve_; }
+  double ids_per_rank() const { return ids_per_rank_; }
+
+ private:
+  struct HotRow {
+    std::int64_t position;
+    double share;
+  };
+
+  /// Of the first `rows` ids.
+  ShardTraffic of_leading(std::int64_t rows) const;
+
+  const TableLayout* layout_;
+  MissCurve curve_;
+  std::int64_t rows_;
+  double ids_per_rank_;
+  double ids_;
+  /// Under the scrambled order.
+  std::vector<HotRow> hot_;
+  double cold_share_ = 1;
+};
+
+}  // namespace rowstow::internal
