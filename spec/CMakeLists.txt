@@ -20,9 +20,12 @@ rowstow_library(spec
     src/read_spec.cpp
     src/read_tables.cpp
     src/read_topology.cpp
+    src/records.cpp
     src/settings.cpp
     src/sharding_rules.cpp
     src/spec.cpp
+    src/spreadsheet_numbers.cpp
+    src/table_sheet.cpp
     src/text.cpp
     src/units.cpp
     src/validate.cpp

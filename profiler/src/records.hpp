@@ -1,34 +1,16 @@
 #pragma once
 
-#include <cstddef>
 #include <optional>
 #include <string_view>
-#include <vector>
 
-// The syntax of delimited text: records of cells, and cells of ids.
+#include "rowstow/spec/internal/records.hpp"
+
+// The records of a text trace, and the ids in their cells.
 namespace rowstow::profiler {
 
-/// As a separator: each line is one cell.
-inline constexpr char kNoSeparator = '\n';
-
-/// One line, or several if a quoted cell holds line breaks.
-struct Record {
-  /// Without their quotes and surrounding blanks.
-  std::vector<std::string_view> cells;
-  /// Without its line break.
-  std::string_view text;
-  /// With its line break.
-  std::size_t bytes = 0;
-  std::size_t lines = 0;
-  bool unclosed_quote = false;
-
-  /// A blank line, or a comment: "# " and any text.
-  bool is_blank() const { return cells.empty(); }
-};
-
-/// Splits the first record off `text`. A line ends at LF, CRLF or CR; a run of spaces counts as one
-/// separator.
-void split_record(std::string_view text, char separator, Record& record);
+using internal::kNoSeparator;
+using internal::Record;
+using internal::split_record;
 
 /// Takes the ids of a cell one by one: "7", "7 8", "7|8", "7,8" or "[7, 8]".
 class IdTokens {

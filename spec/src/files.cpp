@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -19,6 +20,8 @@ namespace rowstow::internal {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr Bytes kMaxPipedBytes = 128 * kMiB;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -81,9 +84,13 @@ std::string read_file(const fs::path& path, Bytes limit) {
       path == "-" ? stdin : std::fopen(path.c_str(), "rb"), close);
   if (!file) throw unreadable();
   struct stat status {};
-  if (::fstat(fileno(file.get()), &status) == 0 && status.st_size > limit) throw too_large();
+  const bool sized = ::fstat(fileno(file.get()), &status) == 0 && S_ISREG(status.st_mode);
+  if (sized && status.st_size > limit) throw too_large();
+  // A pipe shows its size only by being read, so it may not fill memory before it is refused.
+  if (!sized) limit = std::min(limit, kMaxPipedBytes);
 
   std::string content;
+  content.reserve(static_cast<std::size_t>(sized ? status.st_size : 0));
   std::array<char, 1 << 16> block{};
   while (const std::size_t count = std::fread(block.data(), 1, block.size(), file.get())) {
     if (static_cast<Bytes>(content.size() + count) > limit) throw too_large();

@@ -7,6 +7,7 @@
 
 #include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/text.hpp"
+#include "validation.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -14,9 +15,37 @@ namespace {
 constexpr std::size_t kMaxNesting = 32;
 constexpr std::size_t kMaxKeys = 1000;
 
-/// Replaces each comma that ends a list by a space, which keeps lines and columns as they were.
-void blank_trailing_commas(std::string& text) {
+/// Refuses deep nesting and long lists from the punctuation alone, before they take memory.
+class ShapeLimits {
+ public:
+  void see(char letter, char previous, std::string_view before) {
+    const auto refuse = [&](const std::string& rule) {
+      throw InputError(fmt::format("line {}: {}", std::ranges::count(before, '\n') + 1, rule));
+    };
+    if (letter == ']' || letter == '}') {
+      if (!separators_.empty()) separators_.pop_back();
+      return;
+    }
+    if (previous == ',' && !separators_.empty() && ++separators_.back() == kMaxTables) {
+      refuse(fmt::format("more than the limit of {} tables, or items in one list", kMaxTables));
+    }
+    if (letter != '[' && letter != '{') return;
+    if (separators_.size() == kMaxNesting) {
+      refuse(fmt::format("nested deeper than the limit of {}", kMaxNesting));
+    }
+    separators_.push_back(0);
+  }
+
+ private:
+  /// For each open list or object.
+  std::vector<std::size_t> separators_;
+};
+
+/// Checks the limits, and replaces each comma that ends a list by a space, which keeps lines and
+/// columns as they were.
+void scan_punctuation(std::string& text) {
   constexpr auto kNone = std::string::npos;
+  ShapeLimits limits;
   std::size_t comma = kNone;
   char previous = '[';
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -29,6 +58,7 @@ void blank_trailing_commas(std::string& text) {
       i = block ? end + 1 : end;
       continue;
     }
+    limits.see(letter, previous, {text.data(), i});
     if (letter == '"') {
       for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\' ? 1 : 0;
     }
@@ -94,9 +124,6 @@ class StrictBuilder final : public Json::json_sax_t {
   }
   bool add(Json value) { return place(std::move(value)) != nullptr; }
   bool open(Json container) {
-    if (open_.size() == kMaxNesting) {
-      throw InputError(fmt::format("nested deeper than the limit of {}", kMaxNesting));
-    }
     // An ordered object copies its members when it grows.
     if (container.is_object()) container.get_ref<Json::object_t&>().reserve(open_.empty() ? 16 : 4);
     open_.push_back(place(std::move(container)));
@@ -144,7 +171,7 @@ void append_inline(const Json& value, std::string& text) {
 Json parse_json(std::string_view bytes) {
   std::string text = decode_text(bytes);
   if (trimmed(text).empty()) throw InputError("empty, where a JSON document was expected");
-  blank_trailing_commas(text);
+  scan_punctuation(text);
   Json root;
   StrictBuilder builder(text, root);
   Json::sax_parse(text, &builder, Json::input_format_t::json, /*strict=*/true,

@@ -132,7 +132,9 @@ BytesPerSecond Node::rate() const { return parsed(parse_rate); }
 
 std::size_t Node::choice(std::span<const std::string_view> names) const {
   const std::string written = text();
-  const auto found = std::ranges::find(names, lower_case(trimmed(written)));
+  // TorchRec prints its enumerations as "ShardingType.ROW_WISE".
+  const std::string name = lower_case(trimmed(written));
+  const auto found = std::ranges::find(names, name.substr(name.find('.') + 1));
   if (found == names.end()) fail("unknown name", suggestion(written, names));
   return static_cast<std::size_t>(found - names.begin());
 }

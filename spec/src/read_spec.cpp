@@ -8,6 +8,7 @@
 #include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/text.hpp"
+#include "table_sheet.hpp"
 
 namespace rowstow {
 namespace internal {
@@ -96,6 +97,23 @@ void note_defaults(const Spec& spec, const Node& root, ReadContext& context) {
   note_table_defaults(root, context);
 }
 
+/// Replaces a `tables` that names a file by its rows, and points errors in them at their lines.
+Spec read_with_sheet(Json& document, const std::vector<std::string>& settings,
+                     ReadContext& context) {
+  const auto tables = Node(document).find("tables");
+  if (!tables || !(tables->is_text() || tables->is_object())) {
+    return read_spec_with(document, settings, context);
+  }
+  Node(document).allow_version(kFormatVersion);
+  TableSheet sheet = load_table_sheet(*tables, context.folder);
+  document["tables"] = std::move(sheet.tables);
+  try {
+    return read_spec_with(document, settings, context);
+  } catch (const FieldError& error) {
+    throw sheet.located(error);
+  }
+}
+
 }  // namespace
 
 Optimizer read_optimizer(const Node& node, Optimizer base) {
@@ -140,12 +158,12 @@ Spec read_spec(const Json& document, ReadContext& context,
 Spec parse_spec(std::string_view text, const SpecOptions& options,
                 const std::filesystem::path& source) {
   const std::string name = internal::source_name(source);
-  const auto document = internal::naming_source(name, [&] { return internal::parse_json(text); });
+  auto document = internal::naming_source(name, [&] { return internal::parse_json(text); });
   internal::ReadContext context{.folder = source.parent_path()};
   const std::string edits =
       options.settings.empty() ? "" : " with " + internal::listed(options.settings);
   Spec spec = internal::naming_source(
-      name + edits, [&] { return read_spec_with(document, options.settings, context); });
+      name + edits, [&] { return read_with_sheet(document, options.settings, context); });
   if (options.defaults_used != nullptr) *options.defaults_used = std::move(context.defaults_used);
   return spec;
 }
