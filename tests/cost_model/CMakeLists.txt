@@ -1,1 +1,1 @@
-rowstow_test(cost_model SOURCES miss_curve_test.cpp torchrec_test.cpp LIBRARIES rowstow::planner)
+rowstow_test(cost_model SOURCES miss_curve_test.cpp native_test.cpp torchrec_test.cpp LIBRARIES rowstow::planner)

@@ -103,3 +103,24 @@ TEST_CASE("ranks, an exact cache size and unequal devices are honoured") {
   CHECK(result.evaluation.ranks[0].cost.memory.hbm.total() <= kMiB);
   CHECK_THAT(result.evaluation.notes.at(0), mentions("uniformly accessed") && mentions("t1"));
 }
+
+TEST_CASE("the native model takes any width") {
+  for (const Shard& shard : planned("width_130_native").plan.tables.at(0).shards) {
+    CHECK(130 % shard.size.columns == 0);
+  }
+}
+
+TEST_CASE("unequal devices get an uneven split") {
+  const PlanResult result = planned("unequal_devices");
+  const std::vector<Shard>& shards = result.plan.tables.at(0).shards;
+  REQUIRE(shards.size() == 2);
+  CHECK(shards[0].size.rows > shards[1].size.rows);
+  CHECK(result.evaluation.ranks[0].cost.memory.hbm.total() <= 80 * kGiB);
+  CHECK(result.evaluation.ranks[1].cost.memory.hbm.total() <= 40 * kGiB);
+}
+
+TEST_CASE("a narrow table's cache takes HBM by its lines, not by the table's rows") {
+  const PlanResult result = planned("narrow_cached");
+  CHECK(result.plan.tables.at(0).compute_kernel == ComputeKernel::kFusedUvmCaching);
+  CHECK(result.evaluation.ranks[0].cost.memory.hbm.total() <= kGiB);
+}

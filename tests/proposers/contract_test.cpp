@@ -38,6 +38,7 @@ struct Model {
 
 const std::vector<Model> kModels{
     {"torchrec", CostModelKind::kTorchRec, make_cost_model},
+    {"native", CostModelKind::kNative, make_cost_model},
     {"sum of maxima", CostModelKind::kTorchRec, [](const Spec& spec) -> std::unique_ptr<CostModel> {
        return std::make_unique<SumOfMaxima>(spec);
      }}};

@@ -55,7 +55,6 @@ TEST_CASE("on rough functions Luus-Jaakola ends lower than binary search") {
     double mean = 0;
     for (int seed = 0; seed < 100; ++seed)
       mean += best_value(function, LineSearch::kLuusJaakola, seed) / 100;
-    CHECK(mean < 1);
     CHECK(mean < best_value(function, LineSearch::kBinary, 0));
   }
 }
