@@ -29,6 +29,7 @@ add_subdirectory(proposers)
 add_subdirectory(planner)
 add_subdirectory(profiler)
 add_subdirectory(runtime)
+add_subdirectory(calibration)
 add_subdirectory(cli)
 
 include(cmake/Install.cmake)

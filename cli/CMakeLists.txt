@@ -1,5 +1,6 @@
 rowstow_executable(rowstow
   SOURCES
+    src/calibrate_command.cpp
     src/check_command.cpp
     src/commands.cpp
     src/console.cpp
@@ -15,6 +16,7 @@ rowstow_executable(rowstow
     src/text_table.cpp
     src/trace_arguments.cpp
   LIBRARIES
+    rowstow::calibration
     rowstow::driver
     rowstow::profiler
     rowstow::planner

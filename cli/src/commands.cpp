@@ -7,6 +7,7 @@ std::unique_ptr<Command> plan_command();
 std::unique_ptr<Command> check_command();
 std::unique_ptr<Command> profile_command();
 std::unique_ptr<Command> run_command();
+std::unique_ptr<Command> calibrate_command();
 
 std::vector<std::unique_ptr<Command>> all_commands() {
   std::vector<std::unique_ptr<Command>> commands;
@@ -14,6 +15,7 @@ std::vector<std::unique_ptr<Command>> all_commands() {
   commands.push_back(check_command());
   commands.push_back(profile_command());
   commands.push_back(run_command());
+  commands.push_back(calibrate_command());
   return commands;
 }
 

@@ -171,6 +171,17 @@ Json spec_document(const Spec& spec) {
   return document;
 }
 
+Json preset_document(const Topology& topology, const std::string& description,
+                     const std::vector<std::string>& sources) {
+  Json figures = topology_value(topology);
+  for (const char* key : {"world_size", "hardware", "devices"}) figures.erase(key);
+  figures["timing"] = timing_value(topology.timing);
+  return {{"version", kFormatVersion},
+          {"description", description},
+          {"source", sources},
+          {"topology", figures}};
+}
+
 }  // namespace internal
 
 std::string to_json(const Spec& spec) {

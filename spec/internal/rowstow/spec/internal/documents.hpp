@@ -15,5 +15,7 @@ inline constexpr Bytes kMaxPlanBytes = kGiB;
 
 nlohmann::ordered_json spec_document(const Spec& spec);
 nlohmann::ordered_json plan_document(const Plan& plan);
+nlohmann::ordered_json preset_document(const Topology& topology, const std::string& description,
+                                       const std::vector<std::string>& sources);
 
 }  // namespace rowstow::internal

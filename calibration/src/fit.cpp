@@ -1,0 +1,141 @@
+// Each rank's times are linear in the coefficients, but which rank is the slowest depends on them.
+// So the fit alternates between finding those ranks and a weighted least-squares solve.
+
+#include "rowstow/calibration/fit.hpp"
+
+#include <Eigen/Core>
+#include <algorithm>
+#include <cmath>
+
+#include "rowstow/planner/check.hpp"
+#include "rowstow/spec/error.hpp"
+#include "rowstow/spec/internal/device_fields.hpp"
+
+namespace rowstow::calibration {
+namespace {
+
+using internal::kTimingFields;
+
+constexpr int kFields = kTimingFields.size();
+using Vector = Eigen::Matrix<double, kFields, 1>;
+using Matrix = Eigen::Matrix<double, kFields, kFields>;
+
+constexpr int kRounds = 12;
+constexpr int kSweeps = 4000;
+/// A relative error above this weighs in by its size, not by its square.
+constexpr double kOutlier = 0.05;
+/// Doubling a coefficient is penalised like this relative error in one measurement.
+constexpr double kPull = 0.01;
+
+/// An observation's milliseconds for one unit of each coefficient.
+class Slopes {
+ public:
+  Slopes(const Observation& observation, bool overlaps) {
+    Spec spec = observation.spec;
+    Timing& timing = spec.topology.timing = {.overlaps = overlaps};
+    for (const auto& field : kTimingFields) timing.*field.coefficient = 0;
+    ranks_.resize(spec.topology.world_size);
+    for (int i = 0; i < kFields; ++i) {
+      timing.*kTimingFields[i].coefficient = 1;
+      const auto model = make_cost_model(spec);
+      const Evaluation rated = check(spec, observation.plan, *model);
+      if (rated.ranks.empty()) throw InputError("cannot fit to this plan: " + rated.faults.front());
+      for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
+        for (std::size_t term = 0; term < kTimeTerms; ++term) {
+          ranks_[rank][term][i] = rated.ranks[rank].cost.ms[term];
+        }
+      }
+      phases_ = model->phases();
+      timing.*kTimingFields[i].coefficient = 0;
+    }
+  }
+
+  /// The measurement's slopes near the coefficients `at`.
+  Vector of(const Measurement& measurement, const Vector& at) const {
+    if (!measurement.terms.empty()) return slowest(measurement.terms, at);
+    std::array<std::vector<TimeTerm>, kPhases> terms;
+    for (TimeTerm term : all_values<TimeTerm>()) {
+      terms[phases_[static_cast<std::size_t>(term)]].push_back(term);
+    }
+    Vector exposed = Vector::Zero();
+    for (std::size_t phase = 0; phase < kOverlappedPhase; ++phase) {
+      exposed += slowest(terms[phase], at);
+    }
+    const Vector overlapped = slowest(terms[kOverlappedPhase], at);
+    return overlapped.dot(at) > exposed.dot(at) ? overlapped : exposed;
+  }
+
+ private:
+  Vector slowest(const std::vector<TimeTerm>& terms, const Vector& at) const {
+    Vector most = Vector::Zero();
+    for (const auto& rank : ranks_) {
+      Vector sum = Vector::Zero();
+      for (TimeTerm term : terms) sum += rank[static_cast<std::size_t>(term)];
+      if (sum.dot(at) >= most.dot(at)) most = sum;
+    }
+    return most;
+  }
+
+  std::vector<std::array<Vector, kTimeTerms>> ranks_;
+  std::array<std::size_t, kTimeTerms> phases_{};
+};
+
+/// A stage that is a sliver of its step may be far off without harm, so errors are taken relative
+/// to the geometric mean of the two.
+double scale_of(const Observation& observation, const Measurement& measurement) {
+  for (const Measurement& whole : observation.measurements) {
+    if (whole.terms.empty()) return std::sqrt(whole.ms * std::max(measurement.ms, whole.ms / 20));
+  }
+  return measurement.ms;
+}
+
+/// Minimises x'Ax/2 - b'x over the movable x >= 0, one coordinate at a time.
+void descend(const Matrix& a, const Vector& b, const std::vector<int>& movable, Vector& x) {
+  for (int sweep = 0; sweep < kSweeps; ++sweep) {
+    for (int i : movable) x[i] = std::max(0.0, x[i] + (b[i] - a.col(i).dot(x)) / a(i, i));
+  }
+}
+
+}  // namespace
+
+Fit fit_timing(const std::vector<Observation>& observations, const Timing& start,
+               const std::vector<Coefficient>& free) {
+  Vector prior;
+  std::vector<int> movable;
+  for (int i = 0; i < kFields; ++i) {
+    const Coefficient coefficient = kTimingFields[i].coefficient;
+    prior[i] = start.*coefficient;
+    if (free.empty() || std::ranges::count(free, coefficient) > 0) movable.push_back(i);
+  }
+  const Vector pull = (kPull / prior.cwiseMax(0.1).array()).square();
+  std::vector<Slopes> slopes;
+  slopes.reserve(observations.size());
+  for (const Observation& observation : observations) {
+    slopes.emplace_back(observation, start.overlaps);
+  }
+
+  Vector x = prior;
+  Fit fit{start};
+  for (int round = 0; round <= kRounds; ++round) {
+    Matrix a = pull.asDiagonal();
+    Vector b = pull.cwiseProduct(prior);
+    fit.errors.clear();
+    for (std::size_t i = 0; i < observations.size(); ++i) {
+      for (const Measurement& measurement : observations[i].measurements) {
+        const double scale = scale_of(observations[i], measurement);
+        const Vector row = slopes[i].of(measurement, x) / scale;
+        const double target = measurement.ms / scale;
+        const double weight =
+            round == 0 ? 1 : std::min(1.0, kOutlier / std::abs(row.dot(x) - target));
+        a.noalias() += weight * row * row.transpose();
+        b += weight * target * row;
+        fit.errors.push_back(row.dot(x) / target - 1);
+      }
+    }
+    if (round < kRounds) descend(a, b, movable, x);
+  }
+  for (int i : movable) fit.timing.*kTimingFields[i].coefficient = x[i];
+  return fit;
+}
+
+}  // namespace rowstow::calibration
