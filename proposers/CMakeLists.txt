@@ -7,6 +7,7 @@ rowstow_library(proposers
     src/editor.cpp
     src/exact_search.cpp
     src/greedy.cpp
+    src/least_movement.cpp
     src/line_search.cpp
     src/parallel.cpp
     src/partitioner.cpp
@@ -14,6 +15,7 @@ rowstow_library(proposers
     src/proposer.cpp
     src/rank_loads.cpp
     src/relaxation.cpp
+    src/revision.cpp
     src/scaleup.cpp
     src/search_space.cpp
     src/selection.cpp

@@ -53,6 +53,8 @@ Assignment starting_point(const Search& search) {
 
 }  // namespace
 
+Assignment scaleup_start(const Search& search) { return starting_point(search); }
+
 Proposal propose_scaleup(const Search& search) {
   const SearchSpace& space = search.space;
   const SearchOptions& options = search.options;

@@ -12,6 +12,7 @@
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/json.hpp"
+#include "rowstow/spec/internal/settings.hpp"
 #include "rowstow/spec/internal/text.hpp"
 #include "validation.hpp"
 
@@ -187,6 +188,15 @@ void pin_miss_curves(const Spec& before, Spec& after) {
 }
 
 }  // namespace
+
+std::string setting_path(const std::string& setting) {
+  const std::size_t pattern_end = setting.starts_with("tables[") ? setting.find("].") : 0;
+  return setting.substr(0, setting.find('=', pattern_end));
+}
+
+std::string setting_value(const std::string& setting) {
+  return setting.substr(std::min(setting.size(), setting_path(setting).size() + 1));
+}
 
 Spec read_spec_with(const Json& document, const std::vector<std::string>& settings,
                     ReadContext& context) {

@@ -1,0 +1,84 @@
+#include "scenario.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace rowstow {
+namespace internal {
+
+void plan_scenario(Scenario& scenario, std::optional<double> max_cost_ms,
+                   const PlanOptions& options) {
+  const PlanResult& result = scenario.result = plan(scenario.spec, options);
+  scenario.failure = result.diagnosis.reason;
+  scenario.failure_proved = result.status == Status::kInfeasible;
+  if (!result.plan.estimate || !max_cost_ms || result.evaluation.cost_ms <= *max_cost_ms) return;
+  const Estimate& estimate = *result.plan.estimate;
+  scenario.failure_proved = estimate.lower_bound_ms > *max_cost_ms;
+  // Enough digits to tell the cost from the limit.
+  const auto ms = [&](double value) {
+    int digits = 4;
+    while (digits < 12 && fmt::format("{:.{}g}", value, digits) ==
+                              fmt::format("{:.{}g}", *max_cost_ms, digits)) {
+      ++digits;
+    }
+    return fmt::format("{:.{}g} ms", value, digits);
+  };
+  scenario.failure =
+      fmt::format("the best plan found costs {}, over the limit of {} ms", ms(estimate.cost_ms),
+                  *max_cost_ms);
+  if (scenario.failure_proved) {
+    scenario.failure += ", and none costs less than " + ms(estimate.lower_bound_ms);
+  }
+}
+
+void report_progress(const PlanOptions& options, std::string_view stage, double done) {
+  if (options.search.progress && !options.search.progress(stage, done)) throw Cancelled();
+}
+
+}  // namespace internal
+
+double Scenario::samples_per_s() const {
+  if (!feasible()) return 0;
+  return 1e3 * static_cast<double>(global_batch(spec)) /
+         (result.evaluation.cost_ms + spec.training.dense_ms);
+}
+
+std::optional<double> Scenario::usd_per_hour() const {
+  const auto price = spec.topology.price_per_device_hour;
+  return price ? std::optional(*price * spec.topology.world_size) : std::nullopt;
+}
+
+std::optional<double> Scenario::usd_per_billion_samples() const {
+  const auto hourly = usd_per_hour();
+  if (!hourly || !feasible()) return std::nullopt;
+  return *hourly / 3600 / samples_per_s() * 1e9;
+}
+
+bool Study::any_passes() const { return std::ranges::any_of(scenarios, &Scenario::passes); }
+
+double Study::expense(const Scenario& scenario) const {
+  return priced ? scenario.usd_per_hour().value_or(0) : scenario.spec.topology.world_size;
+}
+
+void save_scenarios(const Study& study, const std::filesystem::path& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) {
+    throw EnvironmentError(fmt::format("cannot make {}: {}", folder.string(), error.message()),
+                           "name a folder that can be written");
+  }
+  for (std::size_t i = 0; i < study.scenarios.size(); ++i) {
+    const Scenario& scenario = study.scenarios[i];
+    if (scenario.spec.tables.empty()) continue;
+    save_spec(scenario.spec, folder / fmt::format("scenario-{}.spec.json", i + 1));
+    const std::filesystem::path plan_file = folder / fmt::format("scenario-{}.plan.json", i + 1);
+    if (scenario.feasible()) {
+      save_plan(scenario.result.plan, plan_file);
+    } else {
+      std::filesystem::remove(plan_file, error);  // an earlier study's would pass for this spec's
+    }
+  }
+}
+
+}  // namespace rowstow

@@ -1,0 +1,189 @@
+#include "variants.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "rowstow/spec/internal/documents.hpp"
+#include "rowstow/spec/internal/field_error.hpp"
+#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/spec/internal/json.hpp"
+#include "rowstow/spec/internal/json_node.hpp"
+#include "rowstow/spec/internal/settings.hpp"
+#include "rowstow/spec/internal/text.hpp"
+
+namespace rowstow {
+namespace internal {
+namespace {
+
+constexpr std::size_t kMostScenarios = 10000;
+
+/// Splits at the commas that lie outside JSON lists, objects and strings.
+std::vector<std::string> split_values(std::string_view text) {
+  std::vector<std::string> values(1);
+  int depth = 0;
+  bool quoted = false;
+  bool escaped = false;
+  for (char letter : text) {
+    if (letter == ',' && depth == 0 && !quoted) {
+      values.emplace_back();
+      continue;
+    }
+    values.back() += letter;
+    if (letter == '"' && !escaped) quoted = !quoted;
+    escaped = letter == '\\' && !escaped;
+    if (!quoted) depth += (letter == '[' || letter == '{') - (letter == ']' || letter == '}');
+  }
+  return values;
+}
+
+Variant read_variant(const Json& value, const Node& node) {
+  node.allow_only({"name", "settings"});
+  Variant variant;
+  node.read("name", variant.name);
+  const Node settings = node.require("settings", R"(add "settings": {"topology.world_size": 16})");
+  if (!settings.is_object()) {
+    variant.settings = settings.as<std::vector<std::string>>();
+    return variant;
+  }
+  for (const auto& item : value["settings"].items()) {
+    const Json& given = item.value();
+    variant.settings.push_back(item.key() + "=" +
+                               (given.is_string() ? given.get<std::string>() : given.dump()));
+  }
+  return variant;
+}
+
+bool gives_own_value(const std::vector<std::string>& settings, std::string_view path_end) {
+  return std::ranges::any_of(settings, [&](const std::string& setting) {
+    return setting_path(setting).ends_with(path_end) && !setting_value(setting).starts_with('x');
+  });
+}
+
+}  // namespace
+
+std::vector<std::string> settings_of_variation(const std::string& variation) {
+  const auto malformed = [&](const char* fault) {
+    return InputError(fmt::format("the variation \"{}\" {}", variation, fault),
+                      "write PATH=V1,V2, as in topology.world_size=8,16 or "
+                      "'tables[*].num_embeddings=x1,x2'");
+  };
+  const std::string path = setting_path(variation);
+  if (path.empty() || path == variation) throw malformed("is not a path and its values");
+  std::vector<std::string> settings;
+  for (const std::string& value : split_values(setting_value(variation))) {
+    if (trimmed(value).empty()) throw malformed("has an empty value");
+    std::string setting = fmt::format("{}={}", path, trimmed(value));
+    if (std::ranges::count(settings, setting) > 0) throw malformed("repeats a value");
+    settings.push_back(std::move(setting));
+  }
+  return settings;
+}
+
+std::vector<Variant> combinations(const std::vector<Variant>& variants,
+                                  const std::vector<std::string>& variations) {
+  std::vector<Variant> all = variants.empty() ? std::vector<Variant>(1) : variants;
+  const auto require_few = [](std::size_t count) {
+    if (count <= kMostScenarios) return;
+    throw InputError(fmt::format("that makes more than {} scenarios", kMostScenarios),
+                     "vary fewer values at once");
+  };
+  require_few(all.size());
+  for (const std::string& variation : variations) {
+    const std::vector<std::string> settings = settings_of_variation(variation);
+    require_few(all.size() * settings.size());
+    std::vector<Variant> longer;
+    for (const Variant& variant : all) {
+      for (const std::string& setting : settings) {
+        longer.emplace_back(variant).settings.push_back(setting);
+      }
+    }
+    all = std::move(longer);
+  }
+  return all;
+}
+
+SpecMaker::SpecMaker(const SpecSource& source, const std::map<std::string, double>& prices)
+    : source_(source) {
+  batch_per_rank_ =
+      batch_per_rank(parse_spec(source.text, {source.settings, &defaults_used_}, source.path));
+  for (const auto& [preset, price] : prices) {
+    if (!(price > 0 && price < 1e9)) {
+      throw InputError(fmt::format("the price of {} is {}: must be above 0", preset, price),
+                       "give US dollars per device and hour");
+    }
+    prices_[read({"topology.hardware=" + preset}).topology.hardware] = price;
+  }
+}
+
+Spec SpecMaker::read(const std::vector<std::string>& settings) const {
+  SpecOptions options{source_.settings};
+  options.settings.insert(options.settings.end(), settings.begin(), settings.end());
+  return parse_spec(source_.text, options, source_.path);
+}
+
+Spec SpecMaker::make(const std::vector<std::string>& settings) const {
+  Spec spec = read(settings);
+  const auto price = prices_.find(spec.topology.hardware);
+  if (price != prices_.end() && !gives_own_value(settings, "price_per_device_hour")) {
+    spec.topology.price_per_device_hour = price->second;
+  }
+  if (batch_per_rank(spec) == batch_per_rank_) return spec;
+  const double scale =
+      static_cast<double>(batch_per_rank(spec)) / static_cast<double>(batch_per_rank_);
+  if (!gives_own_value(settings, "training.dense_ms")) spec.training.dense_ms *= scale;
+  if (!gives_own_value(settings, ".features")) {
+    for (Table& table : spec.tables) {
+      for (Feature& feature : table.features) {
+        if (!feature.batch_size) continue;
+        const double scaled = static_cast<double>(*feature.batch_size) * scale;
+        feature.batch_size = std::llround(std::clamp(scaled, 1.0, 1e18));
+      }
+    }
+  }
+  validate(spec);
+  return spec;
+}
+
+}  // namespace internal
+
+SpecSource read_source(const std::filesystem::path& path, std::vector<std::string> settings) {
+  return {internal::read_file(path, internal::kMaxSpecBytes), path, std::move(settings)};
+}
+
+SpecSource source_of(const Spec& spec) {
+  validate(spec);
+  internal::Json document = internal::spec_document(spec);
+  const Topology& topology = spec.topology;
+  if (topology.host_count() == 1 && document["topology"].contains("hardware") &&
+      make_topology(topology.hardware, topology.world_size).local_world_size ==
+          topology.world_size) {
+    document["topology"].erase("local_world_size");
+  }
+  return {internal::dump_by_line(document)};
+}
+
+std::vector<Variant> parse_variants(std::string_view text, const std::string& source) {
+  return internal::naming_source(source, [&] {
+    const internal::Json document = internal::parse_json(text);
+    const internal::Node root(document);
+    if (root.is_object()) root.allow_only({"description", "scenarios"});
+    const auto nodes = (root.is_object() ? root.require("scenarios") : root).elements();
+    if (nodes.empty()) throw InputError("there are no scenarios", "list at least one");
+    const internal::Json& values = root.is_object() ? document["scenarios"] : document;
+    std::vector<Variant> variants;
+    variants.reserve(nodes.size());
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      variants.push_back(internal::read_variant(values[i], nodes[i]));
+    }
+    return variants;
+  });
+}
+
+std::vector<Variant> load_variants(const std::filesystem::path& path) {
+  return parse_variants(internal::read_file(path, internal::kMaxSpecBytes),
+                        internal::source_name(path));
+}
+
+}  // namespace rowstow

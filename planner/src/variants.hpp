@@ -1,0 +1,38 @@
+#pragma once
+
+// From a question to specs.
+
+#include <string>
+#include <vector>
+
+#include "rowstow/planner/whatif.hpp"
+
+namespace rowstow::internal {
+
+/// One `PATH=V1,V2,...` as its settings.
+std::vector<std::string> settings_of_variation(const std::string& variation);
+/// Each variant with each combination of the variations' values; the last varies fastest.
+std::vector<Variant> combinations(const std::vector<Variant>& variants,
+                                  const std::vector<std::string>& variations);
+
+/// Makes the specs of one question. It refers to the source.
+class SpecMaker {
+ public:
+  SpecMaker(const SpecSource& source, const std::map<std::string, double>& prices);
+
+  /// Throws InputError.
+  Spec make(const std::vector<std::string>& settings) const;
+  /// By each preset's own spelling.
+  const std::map<std::string, double>& prices() const { return prices_; }
+  const std::vector<std::string>& defaults_used() const { return defaults_used_; }
+
+ private:
+  Spec read(const std::vector<std::string>& settings) const;
+
+  const SpecSource& source_;
+  std::map<std::string, double> prices_;
+  std::vector<std::string> defaults_used_;
+  std::int64_t batch_per_rank_ = 0;
+};
+
+}  // namespace rowstow::internal

@@ -1,0 +1,283 @@
+#include "rowstow/planner/whatif.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <set>
+#include <thread>
+#include <tuple>
+
+#include "rowstow/proposers/internal/parallel.hpp"
+#include "rowstow/spec/internal/settings.hpp"
+#include "rowstow/spec/internal/text.hpp"
+#include "scenario.hpp"
+
+namespace rowstow {
+namespace {
+
+using internal::setting_path;
+using internal::SpecMaker;
+
+void validate_question(const Question& question, const SearchOptions& search) {
+  const auto require = [](bool holds, const char* name, double value, const char* range) {
+    if (!holds) throw InputError(fmt::format("{} = {}: must be {}", name, value, range));
+  };
+  const double limit = question.max_cost_ms.value_or(1);
+  require(limit > 0 && std::isfinite(limit), "max cost", limit, "above 0 ms");
+  require(question.max_devices >= 1 && question.max_devices <= 65536, "max devices",
+          question.max_devices, "from 1 to 65536");
+  require(search.threads >= 0 && search.threads <= 1024, "threads", search.threads,
+          "from 1 to 1024, or 0 for all cores");
+  const double effort = question.effort.value_or(0);
+  require(effort >= 0 && effort <= 1e4, "effort", effort, "from 0 to 10000");
+}
+
+/// For `cheapest`, presets are candidates for one answer, not separate questions.
+std::vector<std::string> variations_of(const Question& question, const SpecMaker& maker) {
+  std::vector<std::string> variations;
+  for (const std::string& variation : question.vary) {
+    if (question.find != Goal::kCheapest || setting_path(variation) != "topology.hardware") {
+      variations.push_back(variation);
+      continue;
+    }
+    std::set<std::string> presets;
+    for (const std::string& setting : internal::settings_of_variation(variation)) {
+      presets.insert(maker.make({setting}).topology.hardware);
+    }
+    if (!std::ranges::equal(presets, maker.prices(), {}, {}, [](auto& p) { return p.first; })) {
+      throw InputError("cheapest compares the presets that have a price, and the varied ones differ",
+                       "give --price PRESET=USD for each preset to compare");
+    }
+  }
+  return variations;
+}
+
+std::vector<Scenario> make_scenarios(const std::vector<Variant>& variants, const SpecMaker& maker,
+                                     int threads) {
+  std::vector<Scenario> scenarios(variants.size());
+  // The first bad one is reported, whichever thread is faster.
+  std::vector<std::exception_ptr> errors(variants.size());
+  internal::parallel_for(static_cast<int>(variants.size()), threads, [&](int i) {
+    try {
+      scenarios[i] = {variants[i].name, variants[i].settings, maker.make(variants[i].settings)};
+    } catch (const InputError&) {
+      errors[i] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+  return scenarios;
+}
+
+std::set<std::string> paths_in(const std::vector<Scenario>& scenarios) {
+  std::set<std::string> paths;
+  for (const Scenario& scenario : scenarios) {
+    for (const std::string& setting : scenario.settings) paths.insert(setting_path(setting));
+  }
+  return paths;
+}
+
+/// Whether `matters(scenario, its spec without the path's settings)` holds for any scenario.
+template <class Matters>
+bool path_matters(const std::string& path, const std::vector<Scenario>& scenarios,
+                  const SpecMaker& maker, Matters matters) {
+  // From the last, since the first value is often the spec's own.
+  return std::any_of(scenarios.rbegin(), scenarios.rend(), [&](const Scenario& scenario) {
+    std::vector<std::string> others = scenario.settings;
+    if (std::erase_if(others, [&](const std::string& s) { return setting_path(s) == path; }) == 0) {
+      return false;
+    }
+    try {
+      return scenario.spec.tables.empty() || matters(scenario, maker.make(others));
+    } catch (const InputError&) {
+      return true;  // the spec is not even valid without it
+    }
+  });
+}
+
+void refuse_overridden(const std::vector<std::string>& variations,
+                       const std::vector<Scenario>& scenarios, const SpecMaker& maker) {
+  std::set<std::string> seen;
+  for (const std::string& variation : variations) {
+    const std::string path = setting_path(variation);
+    if (!seen.insert(path).second) {
+      throw InputError(path + " is varied twice", "list all its values at once: PATH=V1,V2");
+    }
+    const auto differs = [](const Scenario& scenario, const Spec& without) {
+      return scenario.spec != without;
+    };
+    if (internal::settings_of_variation(variation).size() > 1 &&
+        !path_matters(path, scenarios, maker, differs)) {
+      throw InputError(fmt::format("varying {} changes nothing: every value gives the same spec", path),
+                       "another field or variation overrides it, or the values are equal");
+    }
+  }
+}
+
+/// Whether the scenario's plan is rated differently under the other spec.
+bool changes_a_figure(const Scenario& scenario, const Spec& other, const PlanOptions& options) {
+  const Spec& spec = scenario.spec;
+  if (!scenario.feasible() || spec == other) return spec != other;
+  const auto model = options.cost_model ? options.cost_model(other) : make_cost_model(other);
+  const Evaluation& own = scenario.result.evaluation;
+  const Evaluation rated = check(other, scenario.result.plan, *model);
+  const auto rank_figures = [](const RankEstimate& rank) {
+    return std::tie(rank.cost.ms, rank.cost.memory, rank.usable_hbm);
+  };
+  return own.cost_ms != rated.cost_ms || global_batch(spec) != global_batch(other) ||
+         spec.training.dense_ms != other.training.dense_ms ||
+         spec.topology.price_per_device_hour != other.topology.price_per_device_hour ||
+         !std::ranges::equal(spec.tables, other.tables, {}, &Table::constraints,
+                             &Table::constraints) ||
+         !std::ranges::equal(own.ranks, rated.ranks, {}, rank_figures, rank_figures) ||
+         !std::ranges::equal(own.pools, rated.pools, {}, &PoolEstimate::capacity,
+                             &PoolEstimate::capacity);
+}
+
+void add_warnings(Study& study, const std::set<std::string>& varied, const SpecMaker& maker,
+                  const PlanOptions& options) {
+  const auto& scenarios = study.scenarios;
+  for (const std::string& path : varied) {
+    if (!path_matters(path, scenarios, maker, [&](const Scenario& scenario, const Spec& without) {
+          return changes_a_figure(scenario, without, options);
+        })) {
+      study.warnings.push_back(fmt::format(
+          "{} changed nothing: the spec has that value already, or no plan here depends on it",
+          path));
+    } else if (path.starts_with("training.optimizer") &&
+               std::ranges::any_of(scenarios.back().spec.tables,
+                                   [](const Table& t) { return t.optimizer.has_value(); })) {
+      study.warnings.push_back(path + " does not reach the tables that name their own optimizer");
+    }
+  }
+  for (const auto& price : maker.prices()) {
+    const auto uses = [&](const Scenario& s) { return s.spec.topology.hardware == price.first; };
+    if (study.question.find == Goal::kCheapest || std::ranges::any_of(scenarios, uses)) continue;
+    study.warnings.push_back(
+        fmt::format("the price of {} is unused: no scenario has that hardware", price.first));
+  }
+}
+
+/// Each scenario has one thread, unless there are too few to fill the cores.
+void plan_all(Study& study, const PlanOptions& options) {
+  const int count = static_cast<int>(study.scenarios.size());
+  const std::thread::id owner = std::this_thread::get_id();
+  std::atomic<int> done = 0;
+  std::atomic<bool> cancelled = false;
+  PlanOptions each = options;
+  each.search.threads = std::max(1, internal::thread_count(options.search.threads) / count);
+  each.search.progress = [&](std::string_view, double) {
+    if (options.search.progress && std::this_thread::get_id() == owner && !cancelled) {
+      cancelled = !options.search.progress(fmt::format("{} of {} scenarios", done.load(), count),
+                                           static_cast<double>(done) / count);
+    }
+    return !cancelled;
+  };
+  PlanOptions thorough = each;
+  thorough.search.effort = std::max(1.0, each.search.effort);
+  internal::parallel_for(count, options.search.threads, [&](int i) {
+    Scenario& scenario = study.scenarios[i];
+    internal::report_progress(each, {}, 0);
+    internal::plan_scenario(scenario, study.question.max_cost_ms, each);
+    // A short search must not be why a scenario fails.
+    if (!scenario.passes() && !scenario.failure_proved && !study.question.effort) {
+      internal::plan_scenario(scenario, study.question.max_cost_ms, thorough);
+    }
+    ++done;
+  });
+}
+
+void find_all(Study& study, const std::vector<Scenario>& starts, const SpecMaker& maker,
+              const PlanOptions& options) {
+  PlanOptions each = options;
+  each.search.progress = [&](std::string_view, double) {
+    return !options.search.progress ||
+           options.search.progress(fmt::format("question {} of {}, candidate {}",
+                                               study.answers.size() + 1, starts.size(),
+                                               study.scenarios.size() + 1),
+                                   -1);
+  };
+  for (const Scenario& start : starts) internal::find_answer(maker, start, each, study);
+}
+
+void mark_pareto_front(Study& study) {
+  const auto size_of_table = [](const Table& table) {
+    return std::tuple(table.num_embeddings, table.embedding_dim, total_pooling_factor(table));
+  };
+  std::vector<const Spec*> models;
+  for (Scenario& scenario : study.scenarios) {
+    const auto same = std::ranges::find_if(models, [&](const Spec* spec) {
+      return std::ranges::equal(spec->tables, scenario.spec.tables, {}, size_of_table,
+                                size_of_table);
+    });
+    scenario.model = static_cast<int>(same - models.begin());
+    if (same == models.end()) models.push_back(&scenario.spec);
+  }
+  study.priced = std::ranges::any_of(study.scenarios, &Scenario::feasible) &&
+                 std::ranges::all_of(study.scenarios, [](const Scenario& scenario) {
+                   return !scenario.feasible() || scenario.usd_per_hour();
+                 });
+  for (Scenario& scenario : study.scenarios) {
+    const double expense = study.expense(scenario);
+    const double speed = scenario.samples_per_s();
+    scenario.pareto =
+        scenario.passes() && std::ranges::none_of(study.scenarios, [&](const Scenario& other) {
+          return other.passes() && other.model == scenario.model &&
+                 study.expense(other) <= expense && other.samples_per_s() >= speed &&
+                 (study.expense(other) < expense || other.samples_per_s() > speed);
+        });
+  }
+}
+
+/// When nothing fits, looks for what would help the scenario that lacks the smallest share.
+void suggest_fixes(Study& study, const PlanOptions& options) {
+  if (std::ranges::any_of(study.scenarios, &Scenario::feasible)) return;
+  Scenario& nearest = *std::ranges::min_element(study.scenarios, {}, [](const Scenario& scenario) {
+    const Diagnosis& diagnosis = scenario.result.diagnosis;
+    return scenario.spec.tables.empty() ? HUGE_VAL
+                                        : static_cast<double>(diagnosis.needed) /
+                                              static_cast<double>(diagnosis.available + 1);
+  });
+  if (nearest.spec.tables.empty()) return;
+  nearest.result.diagnosis.fixes = plan(nearest.spec, options).diagnosis.fixes;
+}
+
+}  // namespace
+
+Study whatif(const SpecSource& source, const Question& question, const PlanOptions& options) {
+  validate_question(question, options.search);
+  const SpecMaker maker(source, question.prices);
+  const std::vector<std::string> variations = variations_of(question, maker);
+  std::vector<Scenario> scenarios = make_scenarios(
+      internal::combinations(question.variants, variations), maker, options.search.threads);
+  refuse_overridden(variations, scenarios, maker);
+  internal::require_searchable(question, maker, scenarios);
+  const std::set<std::string> varied = paths_in(scenarios);
+
+  Study study{.question = question,
+              .effort = question.effort.value_or(question.find ? 1 : kSweepEffort),
+              .defaults_used = maker.defaults_used()};
+  PlanOptions each = options;
+  each.search.effort = study.effort;
+  each.suggest_fixes = false;
+  if (question.find) {
+    find_all(study, scenarios, maker, each);
+  } else {
+    study.scenarios = std::move(scenarios);
+    plan_all(study, each);
+    each.suggest_fixes = true;
+    if (options.suggest_fixes) suggest_fixes(study, each);
+  }
+  mark_pareto_front(study);
+  add_warnings(study, varied, maker, options);
+  return study;
+}
+
+Study whatif(const Spec& spec, const Question& question, const PlanOptions& options) {
+  return whatif(source_of(spec), question, options);
+}
+
+}  // namespace rowstow
