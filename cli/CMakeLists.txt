@@ -4,22 +4,25 @@ rowstow_executable(rowstow
     src/check_command.cpp
     src/commands.cpp
     src/console.cpp
+    src/diff_command.cpp
+    src/explain_command.cpp
     src/failure.cpp
     src/main.cpp
+    src/outputs.cpp
     src/profile_command.cpp
     src/profile_report.cpp
     src/plan_command.cpp
+    src/report_command.cpp
     src/run_command.cpp
     src/run_report.cpp
     src/search_arguments.cpp
-    src/summary.cpp
-    src/text_table.cpp
     src/trace_arguments.cpp
+    src/whatif_command.cpp
   LIBRARIES
     rowstow::calibration
     rowstow::driver
     rowstow::profiler
-    rowstow::planner
+    rowstow::report
     CLI11::CLI11
     nlohmann_json::nlohmann_json)
 set_source_files_properties(src/main.cpp PROPERTIES

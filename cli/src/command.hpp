@@ -43,6 +43,9 @@ class Command {
   virtual Usage usage() = 0;
   /// With `json`, prints exactly one document. A thrown rowstow::Error is reported by the caller.
   virtual Exit run(bool json) = 0;
+
+  /// The command line after the program's name, for outputs that say how to reproduce them.
+  std::vector<std::string> words;
 };
 
 /// Every command, in the order of the help.

@@ -32,13 +32,13 @@ void print_note(std::string_view label, std::string_view text) {
   std::fputs(fmt::format("{}: {}\n", label, internal::printable(text)).c_str(), stderr);
 }
 
-std::string styled(std::string_view text, Tone tone) {
+bool uses_color() {
   const char* no_color = std::getenv("NO_COLOR");
-  if ((no_color != nullptr && *no_color != '\0') || !is_terminal(STDOUT_FILENO)) {
-    return std::string(text);
-  }
-  const char* code = tone == Tone::kGood ? "1;32" : tone == Tone::kBad ? "1;31" : "1";
-  return fmt::format("\x1b[{}m{}\x1b[0m", code, text);
+  return (no_color == nullptr || *no_color == '\0') && is_terminal(STDOUT_FILENO);
+}
+
+std::string styled(std::string_view text, Tone tone) {
+  return internal::toned(text, tone, uses_color());
 }
 
 ProgressBar::ProgressBar()

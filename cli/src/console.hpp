@@ -5,7 +5,14 @@
 #include <string>
 #include <string_view>
 
+#include "rowstow/report/internal/format.hpp"
+#include "rowstow/report/internal/text_table.hpp"
+
 namespace rowstow::cli {
+
+using internal::format_ms;
+using internal::TextTable;
+using internal::Tone;
 
 /// Results go to stdout. A failed write throws EnvironmentError.
 void print(std::string_view text);
@@ -15,9 +22,9 @@ void print_json(const nlohmann::ordered_json& document);
 void print_note(std::string_view label, std::string_view text);
 inline void warn(std::string_view text) { print_note("warning", text); }
 
-enum class Tone { kStrong, kGood, kBad };
-
-/// The text in colour if stdout is a terminal and NO_COLOR is not set.
+/// Whether stdout is a terminal and NO_COLOR is not set.
+bool uses_color();
+/// The text in colour, if colour is used.
 std::string styled(std::string_view text, Tone tone);
 
 /// A bar on stderr, if that is a terminal, for work that lasts long enough to need one.

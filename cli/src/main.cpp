@@ -95,6 +95,7 @@ Exit dispatch(int argc, char** argv) {
   for (std::size_t i = 0; i < commands.size(); ++i) {
     if (!parsers[i]->parsed()) continue;
     refuse_extras(*parsers[i]);
+    commands[i]->words.assign(argv + 1, argv + argc);
     return commands[i]->run(json);
   }
   throw InputError("no command given", "`rowstow --help` lists them");

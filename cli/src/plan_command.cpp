@@ -1,10 +1,8 @@
-#include <filesystem>
-
-#include "rowstow/planner/internal/documents.hpp"
-#include "rowstow/spec/internal/json.hpp"
+#include "outputs.hpp"
+#include "rowstow/report/data.hpp"
+#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/spec/placement_check.hpp"
 #include "search_arguments.hpp"
-#include "spec_arguments.hpp"
-#include "summary.hpp"
 
 namespace rowstow::cli {
 namespace {
@@ -12,44 +10,73 @@ namespace {
 class PlanCommand final : public Command {
  public:
   Usage usage() override {
-    return {"plan", "Decide how each table is split, where it lives and how large its cache is",
-            "rowstow plan spec.json -o plan.json --set topology.world_size=16",
-            search_.after(
-                {spec_.file(),
-                 {"-o,--output", "Write the plan to this file; - for stdout", &output_, "PLAN"},
-                 spec_.set()})};
+    return {
+        "plan", "Decide how each table is split, where it lives and how large its cache is",
+        "rowstow plan spec.json -o plan.json --set topology.world_size=16",
+        search_.after(
+            {spec_.file(),
+             {"-o,--output", "Write the plan to this file; - for stdout", &output_, "PLAN"},
+             {"--html", "Write a page on the plan, or on why there is none", &html_, "FILE"},
+             spec_.set(),
+             {"--from", "Move as few bytes as possible from this plan", &old_plan_, "OLD_PLAN"},
+             {"--tolerance", "With --from: how far above a fresh plan's cost to go; 5 by default",
+              &tolerance_, "PERCENT"},
+             {"--old-spec", "With --from: the spec that the old plan must match", &old_spec_,
+              "OLD"}})};
   }
 
   Exit run(bool json) override {
-    std::error_code ignored;
-    if (std::filesystem::equivalent(spec_.path, output_, ignored)) {
-      throw InputError(output_ + ": the plan would replace the spec", "give -o another file");
+    if (old_plan_.empty() && (tolerance_ || !old_spec_.empty())) {
+      throw InputError("--tolerance and --old-spec are for re-planning", "add --from OLD_PLAN");
     }
+    // The JSON holds the plan already. The new plan may replace the old one, but a page may not.
+    if (json && output_ == "-") output_.clear();
+    const bool to_stdout = check_outputs({output_, html_}, {spec_.path, old_spec_}, json);
+    check_outputs({html_}, {old_plan_}, json);
     const Spec spec = spec_.load();
     ProgressBar bar;
-    const PlanResult result = plan(spec, search_.options(bar));
+    const PlanOptions options = search_.options(bar);
+    const ReplanResult planned =
+        old_plan_.empty() ? ReplanResult{plan(spec, options)}
+                          : replan(spec, load_old_plan(),
+                                   tolerance_.value_or(100 * kDefaultTolerance) / 100, options);
+    const PlanResult& result = planned.result;
+    const std::string page =
+        html_.empty() ? "" : to_html(spec, result, page_options(*this, spec_, options));
     bar.clear();
 
-    // Standard output holds one document, so a plan that goes there stands for the summary.
-    const bool to_stdout = output_ == "-";
-    if (result.found() && !output_.empty() && !(to_stdout && json)) save_plan(result.plan, output_);
+    if (result.found() && !output_.empty()) save_plan(result.plan, output_);
+    if (!html_.empty()) internal::write_file(html_, page);
     if (json) {
-      print_json(internal::result_document(result));
-    } else if (!result.found() && to_stdout) {
-      print_note("no plan", result.diagnosis.reason);
-    } else if (!result.found()) {
-      print(failure_summary(result));
+      print(old_plan_.empty() ? to_json(result) : to_json(planned));
     } else if (!to_stdout) {
-      print(plan_summary(spec, result.plan, result.evaluation, "Fits", result.plan.estimate,
-                         spec_.defaults_used));
+      const TextOptions text = text_options(spec_);
+      print(old_plan_.empty() ? to_text(spec, result, text) : to_text(spec, planned, text));
+    } else if (!result.found()) {
+      print_note("no plan", result.diagnosis.reason);
     }
     return result.found() ? Exit::kSuccess : Exit::kNegative;
   }
 
  private:
+  Plan load_old_plan() const {
+    Plan old_plan = load_plan(old_plan_);
+    if (old_spec_.empty()) return old_plan;
+    const std::vector<std::string> faults = placement_faults(load_spec(old_spec_), old_plan);
+    if (!faults.empty()) {
+      throw InputError(old_plan_ + " is not a plan for " + old_spec_ + ": " + faults.front(),
+                       "give the spec that it was made for, or leave --old-spec out");
+    }
+    return old_plan;
+  }
+
   SpecArguments spec_;
   SearchArguments search_;
   std::string output_;
+  std::string html_;
+  std::string old_plan_;
+  std::string old_spec_;
+  std::optional<double> tolerance_;
 };
 
 }  // namespace

@@ -9,7 +9,6 @@
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/text.hpp"
 #include "rowstow/spec/io.hpp"
-#include "text_table.hpp"
 
 namespace rowstow::cli {
 namespace {

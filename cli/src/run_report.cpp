@@ -10,7 +10,6 @@
 #include "rowstow/planner/check.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/text.hpp"
-#include "text_table.hpp"
 
 namespace rowstow::cli {
 namespace {

@@ -17,13 +17,14 @@ Enum named(const std::string& name) {
 
 }  // namespace
 
-std::vector<Argument> SearchArguments::after(std::vector<Argument> arguments) {
+std::vector<Argument> SearchArguments::after(std::vector<Argument> arguments,
+                                             const std::string& default_effort) {
   arguments.insert(
       arguments.end(),
       {{"--proposer", "How options are chosen; auto by default", &proposer_, "NAME", false,
         proposer_names()},
-       {"--effort", "Multiplies the work of auto's local search; 1 by default", &search_.effort,
-        "X"},
+       {"--effort", "Multiplies the work of auto's local search; by default " + default_effort,
+        &effort_, "X"},
        {"--threads", "Threads to use; all cores by default. It changes no result", &search_.threads,
         "N"},
        {"--seed", "Seeds the search; 0 by default", &seed_, "N"},
@@ -40,6 +41,7 @@ std::vector<Argument> SearchArguments::after(std::vector<Argument> arguments) {
 
 PlanOptions SearchArguments::options(ProgressBar& bar) const {
   PlanOptions options{.proposer = make_proposer(proposer_), .search = search_};
+  options.search.effort = effort_.value_or(search_.effort);
   options.search.seed = static_cast<std::uint64_t>(seed_);
   options.search.partitioner = named<Partitioner>(partitioner_);
   options.search.budget_search = named<LineSearch>(budget_search_);

@@ -13,12 +13,16 @@ namespace rowstow::cli {
 class SearchArguments {
  public:
   /// Appends them to `arguments`.
-  std::vector<Argument> after(std::vector<Argument> arguments);
+  std::vector<Argument> after(std::vector<Argument> arguments,
+                              const std::string& default_effort = "1");
+  /// Absent unless the user gave one.
+  std::optional<double> effort() const { return effort_; }
   /// The search shows its progress on `bar`, which must outlive it.
   PlanOptions options(ProgressBar& bar) const;
 
  private:
   SearchOptions search_;
+  std::optional<double> effort_;
   std::int64_t seed_ = 0;
   std::string proposer_ = "auto";
   std::string partitioner_{name_of(search_.partitioner)};

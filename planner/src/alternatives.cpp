@@ -184,8 +184,8 @@ class Weigher {
                    .shards = option.shards(trial.choice.ranks)};
     if (option.cached()) plan.cache_load_factor = trial.choice.cache_load_factor;
     Alternative alternative{plan, trial.score.overflow == 0, trial.score.cost_ms, total_cost(plan)};
-    alternative.reason = alternative.fits ? why_it_lost(alternative)
-                                          : "does not fit: " + trial.shortage;
+    alternative.reason =
+        alternative.fits ? why_it_lost(alternative) : "does not fit: " + trial.shortage;
     return alternative;
   }
 

@@ -13,13 +13,14 @@ namespace {
 
 /// The length that two half-open ranges share. In doubles, since an old plan is not checked.
 double overlap(double start, double length, double other_start, double other_length) {
-  return std::max(0.0, std::min(start + length, other_start + other_length) -
-                           std::max(start, other_start));
+  return std::max(
+      0.0, std::min(start + length, other_start + other_length) - std::max(start, other_start));
 }
 
 std::int64_t end_of(std::int64_t offset, std::int64_t size) {
   constexpr std::int64_t kLongest = std::int64_t{1} << 61;
-  return std::clamp<std::int64_t>(offset, 0, kLongest) + std::clamp<std::int64_t>(size, 0, kLongest);
+  return std::clamp<std::int64_t>(offset, 0, kLongest) +
+         std::clamp<std::int64_t>(size, 0, kLongest);
 }
 
 }  // namespace
@@ -75,7 +76,9 @@ Movement Holdings::movement_to(const std::vector<Shard>& shards, ComputeKernel k
     }
     stayed = std::clamp(stayed, 0.0, existed);
     const double area = static_cast<double>(shard.size.rows) * shard.size.columns;
-    const auto bytes = [&](double cells) { return std::llround(cells * bytes_of(shard.size) / area); };
+    const auto bytes = [&](double cells) {
+      return std::llround(cells * bytes_of(shard.size) / area);
+    };
     movement.moved += bytes(existed - stayed);
     movement.created += bytes(area - existed);
     if (is_offloaded(kernel) != was_on_host_) movement.retiered += bytes(stayed);
@@ -117,7 +120,8 @@ PlanDiff diff(const Spec& old_spec, const Plan& old_plan, const Spec& spec, cons
       ++result.unchanged_tables;
       continue;
     }
-    TableChange change{qualified_name(spec.tables[i]), {}, *after[i], holdings.movement_to(*after[i])};
+    TableChange change{
+        qualified_name(spec.tables[i]), {}, *after[i], holdings.movement_to(*after[i])};
     if (before[i] != nullptr) change.before = *before[i];
     result.movement += change.movement;
     result.tables.push_back(std::move(change));

@@ -26,6 +26,7 @@ Json evaluation_document(const Evaluation& evaluation) {
   document["cost_ms"] = evaluation.cost_ms;
   document["slowest_rank"] = evaluation.slowest_rank;
   document["prefetch_delay_ms"] = evaluation.prefetch_delay_ms;
+  document["basis"] = evaluation.basis;
   document["notes"] = evaluation.notes;
   for (const RankEstimate& rank : evaluation.ranks) {
     document["ranks"].push_back({{"rank", &rank - evaluation.ranks.data()},
@@ -51,6 +52,7 @@ Json evaluation_document(const Evaluation& evaluation) {
 Json result_document(const PlanResult& result) {
   Json document{{"status", name_of(result.status)}};
   if (result.found()) {
+    document["basis"] = result.evaluation.basis;
     document["notes"] = result.evaluation.notes;
     document.update(plan_document(result.plan));
     return document;

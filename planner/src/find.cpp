@@ -1,5 +1,6 @@
 // Inverse questions. Device counts are tried in turn, because cost is not monotonic in them.
-// Memory, batch and growth are bisected, because more of the load or less of the memory never helps.
+// Memory, batch and growth are bisected, because more of the load or less of the memory never
+// helps.
 
 #include <fmt/format.h>
 
@@ -36,7 +37,9 @@ std::string devices_in_words(const Topology& topology) {
 
 /// The settings that choose each priced preset; no setting if only the spec has a price.
 std::vector<Settings> priced_hardware(const SpecMaker& maker, const Scenario& start) {
-  const auto is_hardware = [](const std::string& s) { return setting_path(s) == "topology.hardware"; };
+  const auto is_hardware = [](const std::string& s) {
+    return setting_path(s) == "topology.hardware";
+  };
   if (std::ranges::any_of(start.settings, is_hardware)) return {{}};
   std::vector<Settings> choices;
   const Topology& own = start.spec.topology;
@@ -207,7 +210,8 @@ class Finder {
       (passes ? works : fails) = value;
       (passes ? answer_.best : answer_.nearest_failure) = index;
     };
-    std::int64_t value = std::clamp(present, std::min(easiest, hardest), std::max(easiest, hardest));
+    std::int64_t value =
+        std::clamp(present, std::min(easiest, hardest), std::max(easiest, hardest));
     probe(value);
     const std::int64_t end = works ? hardest : easiest;
     while (!(works && fails) && value != end) {
@@ -229,8 +233,8 @@ class Finder {
     const auto gib = bisect(kMostHostGib, present / kGiB, 0, [&](std::int64_t value) {
       return fmt::format("topology.ddr_per_{}={}GiB", owner, value);
     });
-    answer_.summary = gib ? fmt::format("{} GiB of host memory per {}", *gib, owner)
-                          : "no amount of host memory";
+    answer_.summary =
+        gib ? fmt::format("{} GiB of host memory per {}", *gib, owner) : "no amount of host memory";
   }
 
   void largest_batch() {
@@ -246,12 +250,15 @@ class Finder {
   }
 
   void max_growth() {
-    const auto factor = [](std::int64_t steps) { return static_cast<double>(steps) / kGrowthSteps; };
+    const auto factor = [](std::int64_t steps) {
+      return static_cast<double>(steps) / kGrowthSteps;
+    };
     const auto steps = bisect(1, kGrowthSteps, kMostGrowth, [&](std::int64_t value) {
       return fmt::format("{}=x{}", question_.grow, factor(value));
     });
-    answer_.summary = steps ? fmt::format("{} times {}{}", factor(*steps), question_.grow, or_more())
-                            : "no size, down to a hundredth";
+    answer_.summary = steps
+                          ? fmt::format("{} times {}{}", factor(*steps), question_.grow, or_more())
+                          : "no size, down to a hundredth";
   }
 
   const SpecMaker& maker_;

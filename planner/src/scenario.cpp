@@ -18,15 +18,14 @@ void plan_scenario(Scenario& scenario, std::optional<double> max_cost_ms,
   // Enough digits to tell the cost from the limit.
   const auto ms = [&](double value) {
     int digits = 4;
-    while (digits < 12 && fmt::format("{:.{}g}", value, digits) ==
-                              fmt::format("{:.{}g}", *max_cost_ms, digits)) {
+    while (digits < 12 &&
+           fmt::format("{:.{}g}", value, digits) == fmt::format("{:.{}g}", *max_cost_ms, digits)) {
       ++digits;
     }
     return fmt::format("{:.{}g} ms", value, digits);
   };
-  scenario.failure =
-      fmt::format("the best plan found costs {}, over the limit of {} ms", ms(estimate.cost_ms),
-                  *max_cost_ms);
+  scenario.failure = fmt::format("the best plan found costs {}, over the limit of {} ms",
+                                 ms(estimate.cost_ms), *max_cost_ms);
   if (scenario.failure_proved) {
     scenario.failure += ", and none costs less than " + ms(estimate.lower_bound_ms);
   }

@@ -47,8 +47,9 @@ std::vector<std::string> variations_of(const Question& question, const SpecMaker
       presets.insert(maker.make({setting}).topology.hardware);
     }
     if (!std::ranges::equal(presets, maker.prices(), {}, {}, [](auto& p) { return p.first; })) {
-      throw InputError("cheapest compares the presets that have a price, and the varied ones differ",
-                       "give --price PRESET=USD for each preset to compare");
+      throw InputError(
+          "cheapest compares the presets that have a price, and the varied ones differ",
+          "give --price PRESET=USD for each preset to compare");
     }
   }
   return variations;
@@ -111,8 +112,9 @@ void refuse_overridden(const std::vector<std::string>& variations,
     };
     if (internal::settings_of_variation(variation).size() > 1 &&
         !path_matters(path, scenarios, maker, differs)) {
-      throw InputError(fmt::format("varying {} changes nothing: every value gives the same spec", path),
-                       "another field or variation overrides it, or the values are equal");
+      throw InputError(
+          fmt::format("varying {} changes nothing: every value gives the same spec", path),
+          "another field or variation overrides it, or the values are equal");
     }
   }
 }
@@ -195,10 +197,10 @@ void find_all(Study& study, const std::vector<Scenario>& starts, const SpecMaker
   PlanOptions each = options;
   each.search.progress = [&](std::string_view, double) {
     return !options.search.progress ||
-           options.search.progress(fmt::format("question {} of {}, candidate {}",
-                                               study.answers.size() + 1, starts.size(),
-                                               study.scenarios.size() + 1),
-                                   -1);
+           options.search.progress(
+               fmt::format("question {} of {}, candidate {}", study.answers.size() + 1,
+                           starts.size(), study.scenarios.size() + 1),
+               -1);
   };
   for (const Scenario& start : starts) internal::find_answer(maker, start, each, study);
 }

@@ -110,7 +110,8 @@ class Mover {
     const int table = edit.table;
     const Candidate& from = space_.candidate(table, choices_[table]);
     const Candidate& to = space_.candidate(table, edit.choice);
-    for (int rank : choices_[table].ranks) loads_.remove_unit(from.option, unit_loads_[table], rank);
+    for (int rank : choices_[table].ranks)
+      loads_.remove_unit(from.option, unit_loads_[table], rank);
     for (int rank : edit.choice.ranks) loads_.add_unit(to.option, edit.loads, rank);
     if (&from != &to) {
       loads_.remove_everywhere(from.every_rank);
@@ -297,7 +298,8 @@ Assignment least_movement(const Search& search, const MovementProblem& problem) 
   });
   Outcome best{problem.fresh};
   for (const Outcome& outcome : outcomes) {
-    if (!outcome.assignment.empty() && best.loses_to(outcome.moved, outcome.cost_ms)) best = outcome;
+    if (!outcome.assignment.empty() && best.loses_to(outcome.moved, outcome.cost_ms))
+      best = outcome;
   }
   return best.assignment;
 }

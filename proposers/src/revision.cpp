@@ -37,8 +37,8 @@ std::optional<Choice> matching_choice(const SearchSpace& space, int table,
     const Split& own = option.split;
     const bool replicas = own.sharding_type == ShardingType::kDataParallel;
     if (replicas != (split.sharding_type == ShardingType::kDataParallel)) continue;
-    if (!replicas && (own.column_parts != split.column_parts ||
-                      option.shard_count() != std::ssize(shards))) {
+    if (!replicas &&
+        (own.column_parts != split.column_parts || option.shard_count() != std::ssize(shards))) {
       continue;
     }
     Choice choice{index, std::clamp(planned.cache_load_factor.value_or(0),

@@ -1,11 +1,11 @@
-#include "text_table.hpp"
+#include "rowstow/report/internal/text_table.hpp"
 
 #include <algorithm>
 #include <cwchar>
 
 #include "rowstow/spec/internal/text.hpp"
 
-namespace rowstow::cli {
+namespace rowstow::internal {
 namespace {
 
 /// Terminal cells: two for a wide letter, none for a combining mark.
@@ -35,7 +35,7 @@ TextTable::TextTable(std::vector<std::string> headings) {
 
 void TextTable::add_row(std::vector<std::string> cells) {
   cells.resize(right_aligned_.size());
-  for (std::string& cell : cells) cell = internal::printable(cell);
+  for (std::string& cell : cells) cell = printable(cell);
   rows_.push_back(std::move(cells));
 }
 
@@ -58,4 +58,4 @@ std::string TextTable::render() const {
   return text;
 }
 
-}  // namespace rowstow::cli
+}  // namespace rowstow::internal

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-namespace rowstow::cli {
+namespace rowstow::internal {
 
 /// Aligned columns for a terminal. Control characters in cells are escaped.
 class TextTable {
@@ -20,4 +20,4 @@ class TextTable {
   std::vector<std::vector<std::string>> rows_;
 };
 
-}  // namespace rowstow::cli
+}  // namespace rowstow::internal

@@ -1,68 +1,16 @@
-#include "summary.hpp"
-
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
-#include <numeric>
+#include "rowstow/report/internal/text_table.hpp"
+#include "sentences.hpp"
+#include "text_parts.hpp"
 
-#include "console.hpp"
-#include "rowstow/spec/internal/text.hpp"
-#include "text_table.hpp"
-
-namespace rowstow::cli {
+namespace rowstow {
+namespace internal {
 namespace {
-
-using internal::counted;
-using internal::listed;
-using internal::printable;
 
 constexpr std::size_t kMostRanks = 16;
 constexpr std::size_t kMostTables = 10;
-
-std::string spaced(std::string_view name) {
-  std::string text(name);
-  std::ranges::replace(text, '_', ' ');
-  return text;
-}
-
-std::string percent(double part, double whole) {
-  return fmt::format("{:.0f}%", whole > 0 ? 100 * part / whole : 0);
-}
-
-std::string usage(Bytes used, Bytes capacity) {
-  return fmt::format("{} of {}", format_bytes(used), format_bytes(capacity));
-}
-
-/// The indices of the `most` items with the largest keys, largest first.
-template <class Items, class Key>
-std::vector<std::size_t> largest(const Items& items, std::size_t most, Key key) {
-  std::vector<std::size_t> order(items.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{},
-                           [&](std::size_t i) { return std::invoke(key, items[i]); });
-  order.resize(std::min(most, order.size()));
-  return order;
-}
-
-std::string slowest_rank_lines(const Evaluation& evaluation) {
-  const Cost& cost = evaluation.ranks[evaluation.slowest_rank].cost;
-  std::vector<std::string> terms;
-  for (std::size_t term : largest(cost.ms, 4, std::identity{})) {
-    if (cost.ms[term] < 0.01 * cost.total_ms()) break;
-    terms.push_back(spaced(names_of(TimeTerm{})[term]) + " " +
-                    percent(cost.ms[term], cost.total_ms()));
-  }
-  std::vector<std::string> tables;
-  for (std::size_t index : largest(evaluation.tables, 3, &TableEstimate::ms_on_slowest_rank)) {
-    const TableEstimate& table = evaluation.tables[index];
-    if (table.ms_on_slowest_rank == 0) break;
-    tables.push_back(printable(qualified_name(table.module, table.name)) + " " +
-                     percent(table.ms_on_slowest_rank, cost.total_ms()));
-  }
-  return fmt::format("Slowest rank: {}, by work: {}; by table: {}\n", evaluation.slowest_rank,
-                     listed(terms), listed(tables));
-}
+constexpr std::size_t kMostFaults = 20;
 
 std::string prefetch_line(const Evaluation& evaluation) {
   if (std::ranges::none_of(evaluation.tables,
@@ -79,7 +27,7 @@ std::string prefetch_line(const Evaluation& evaluation) {
   return fmt::format("Prefetch delay: {}; HBM left free: {}\n", delay, format_bytes(free));
 }
 
-std::string rank_section(const Evaluation& evaluation) {
+std::string rank_section(const Evaluation& evaluation, bool color) {
   const auto& ranks = evaluation.ranks;
   const auto free_hbm = [](const RankEstimate& r) {
     return r.usable_hbm - r.cost.memory.hbm.total();
@@ -103,7 +51,7 @@ std::string rank_section(const Evaluation& evaluation) {
                    pooled ? format_bytes(host) : usage(host, evaluation.pools[index].capacity),
                    fmt::to_string(rank.shards)});
   }
-  std::string text = "\n" + styled("Memory per rank", Tone::kStrong);
+  std::string text = "\n" + toned("Memory per rank", Tone::kStrong, color);
   if (shown.size() < ranks.size())
     text += fmt::format(" (the slowest and the fullest of {})", ranks.size());
   text += "\n" + table.render();
@@ -123,7 +71,7 @@ std::string rank_section(const Evaluation& evaluation) {
   return text;
 }
 
-std::string table_section(const Plan& plan, const Evaluation& evaluation) {
+std::string table_section(const Plan& plan, const Evaluation& evaluation, bool color) {
   double all_ms = 0;
   for (const TableEstimate& table : evaluation.tables) all_ms += table.cost.total_ms();
   TextTable text({"table", "sharding", ">shards", "kernel", ">cache", ">misses", ">HBM",
@@ -149,73 +97,119 @@ std::string table_section(const Plan& plan, const Evaluation& evaluation) {
   std::size_t shards = 0;
   for (const TablePlan& table : plan.tables) shards += table.shards.size();
   return fmt::format("\n{} (of {} in {}: {})\n{}",
-                     styled("Tables with the most work", Tone::kStrong),
+                     toned("Tables with the most work", Tone::kStrong, color),
                      counted(plan.tables.size(), "table"), counted(shards, "shard"),
                      listed(kernels), text.render());
 }
 
-}  // namespace
-
-std::string format_ms(double ms) {
-  const int decimals =
-      ms > 0 ? std::clamp(3 - static_cast<int>(std::floor(std::log10(ms))), 0, 9) : 0;
-  return fmt::format("{:.{}f} ms", ms, decimals);
+/// The verdict, then memory per rank, then the tables that matter most.
+std::string plan_summary(const Plan& plan, const Evaluation& evaluation, const std::string& opening,
+                         const TextOptions& options) {
+  return opening + lines_of({slowest_rank_sentence(evaluation)}) + prefetch_line(evaluation) +
+         rank_section(evaluation, options.color) + table_section(plan, evaluation, options.color) +
+         assumption_lines(evaluation, options);
 }
 
-std::string plan_summary(const Spec& spec, const Plan& plan, const Evaluation& evaluation,
-                         const std::string& verdict, const std::optional<Estimate>& estimate,
-                         const std::vector<std::string>& defaults_used) {
-  std::string text =
-      fmt::format("{} {} per step on {}, predicted by the {} model\n",
-                  styled(verdict + ":", evaluation.valid() ? Tone::kGood : Tone::kBad),
-                  format_ms(evaluation.cost_ms), counted(evaluation.ranks.size(), "rank"),
-                  name_of(spec.cost_model));
-  if (estimate) {
+std::string fitting_lines(const Spec& spec, const PlanResult& result, bool color) {
+  std::string text = verdict_line(spec, result.evaluation, "Fits", color);
+  if (const auto& estimate = result.plan.estimate) {
     text += fmt::format("{}: no plan costs less than {} (gap {:.2f}%)\n",
                         estimate->optimal() ? "Optimal" : "Lower bound",
                         format_ms(estimate->lower_bound_ms), 100 * estimate->gap());
   }
-  text += slowest_rank_lines(evaluation) + prefetch_line(evaluation) + rank_section(evaluation) +
-          table_section(plan, evaluation);
-  if (!evaluation.notes.empty() || !defaults_used.empty()) text += "\n";
-  for (const std::string& note : evaluation.notes) text += printable(note) + "\n";
-  if (!defaults_used.empty())
-    text += "Defaults used: " + listed(defaults_used, defaults_used.size()) + ".\n";
   return text;
 }
 
-std::string failure_summary(const PlanResult& result) {
+std::string failure_summary(const PlanResult& result, bool color) {
   const Diagnosis& diagnosis = result.diagnosis;
-  const char* verdict = result.status == Status::kInfeasible
-                            ? "Does not fit (proved infeasible):"
-                            : "No plan found (not proved impossible):";
   std::string text =
-      fmt::format("{} {}.\n", styled(verdict, Tone::kBad), printable(diagnosis.reason));
+      fmt::format("{} {}.\n", toned(failure_verdict(result) + ":", Tone::kBad, color),
+                  printable(diagnosis.reason));
   if (!diagnosis.tables.empty())
     text += "Tables, largest first: " + printable(listed(diagnosis.tables)) + "\n";
   if (!diagnosis.constraints.empty())
     text += "Their constraints: " + listed(diagnosis.constraints, 7) + "\n";
-  if (diagnosis.fixes.empty()) return text;
-  text += "\n" + styled("Fixes", Tone::kStrong) + ", each verified by planning with it:\n";
-  for (const Fix& fix : diagnosis.fixes) {
-    text += fmt::format("  {}. {}: about {} per step\n", &fix - diagnosis.fixes.data() + 1,
+  return text + fix_list(diagnosis.fixes, color);
+}
+
+}  // namespace
+
+std::string lines_of(const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) text += printable(line) + "\n";
+  return text;
+}
+
+std::string fault_list(const std::vector<std::string>& faults, bool color) {
+  std::string text =
+      toned("Invalid:", Tone::kBad, color) + " " + counted(faults.size(), "fault") + "\n";
+  for (std::size_t i = 0; i < std::min(faults.size(), kMostFaults); ++i) {
+    text += "  " + printable(faults[i]) + "\n";
+  }
+  if (faults.size() > kMostFaults)
+    text += fmt::format("  and {} more; --json lists all\n", faults.size() - kMostFaults);
+  return text;
+}
+
+std::string fix_list(const std::vector<Fix>& fixes, bool color) {
+  if (fixes.empty()) return {};
+  std::string text =
+      "\n" + toned("Fixes", Tone::kStrong, color) + ", each verified by planning with it:\n";
+  for (const Fix& fix : fixes) {
+    text += fmt::format("  {}. {}: about {} per step\n", &fix - fixes.data() + 1,
                         printable(fix.description), format_ms(fix.cost_ms));
-    std::string flags;
-    for (const std::string& setting : fix.settings) flags += " --set " + shell_quoted(setting);
-    if (!flags.empty()) text += "    " + printable(flags) + "\n";
+    if (!fix.settings.empty()) text += "    " + printable(set_flags(fix.settings)) + "\n";
   }
   return text;
 }
 
-std::string shell_quoted(const std::string& word) {
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("_-=.,/+:%").find(static_cast<char>(c)) != std::string_view::npos;
-  };
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
-  std::string quoted = "'";
-  for (char letter : word) quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  return quoted + "'";
+std::string verdict_line(const Spec& spec, const Evaluation& evaluation, const std::string& verdict,
+                         bool color) {
+  const std::string faults = evaluation.valid() ? "" : fault_list(evaluation.faults, color) + "\n";
+  return faults + fmt::format("{} {} per step on {}, predicted by the {} model\n",
+                              evaluation.valid() ? toned(verdict + ":", Tone::kGood, color)
+                                                 : toned("If it fitted:", Tone::kBad, color),
+                              format_ms(evaluation.cost_ms),
+                              counted(evaluation.ranks.size(), "rank"), name_of(spec.cost_model));
 }
 
-}  // namespace rowstow::cli
+std::string assumption_lines(const Evaluation& evaluation, const TextOptions& options) {
+  std::string text = lines_of(basis_lines({&evaluation})) + lines_of(evaluation.notes);
+  if (!options.defaults_used.empty()) {
+    text += fmt::format("Defaults used: {}.\n", fmt::join(options.defaults_used, ", "));
+  }
+  return text.empty() ? text : "\n" + text;
+}
+
+}  // namespace internal
+
+using namespace internal;
+
+std::string to_text(const Spec& spec, const PlanResult& result, const TextOptions& options) {
+  if (!result.found()) return failure_summary(result, options.color);
+  return plan_summary(result.plan, result.evaluation, fitting_lines(spec, result, options.color),
+                      options);
+}
+
+std::string to_text(const Spec& spec, const ReplanResult& replanned, const TextOptions& options) {
+  const PlanResult& result = replanned.result;
+  if (!result.found()) return failure_summary(result, options.color);
+  const std::string moves = fmt::format(
+      "{} {}{}, for {:+.1f}% on a fresh plan's cost (tolerance {:g}%); that one would move {}\n",
+      toned("Moves:", Tone::kStrong, options.color), replanned.movement.estimated ? "about " : "",
+      format_bytes(replanned.movement.moved),
+      100 * (result.evaluation.cost_ms / replanned.fresh_cost_ms - 1), 100 * replanned.tolerance,
+      format_bytes(replanned.fresh_movement.moved));
+  return plan_summary(result.plan, result.evaluation,
+                      fitting_lines(spec, result, options.color) + moves, options);
+}
+
+std::string to_text(const Spec& spec, const Plan& plan, const Evaluation& evaluation,
+                    const TextOptions& options) {
+  if (evaluation.ranks.empty()) return fault_list(evaluation.faults, options.color);
+  // The plan's own bound may be for another spec, so it is not repeated.
+  return plan_summary(plan, evaluation, verdict_line(spec, evaluation, "Valid", options.color),
+                      options);
+}
+
+}  // namespace rowstow

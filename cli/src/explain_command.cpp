@@ -1,0 +1,40 @@
+#include "outputs.hpp"
+#include "rowstow/report/data.hpp"
+#include "search_arguments.hpp"
+
+namespace rowstow::cli {
+namespace {
+
+class ExplainCommand final : public Command {
+ public:
+  Usage usage() override {
+    return {"explain",
+            "Say what bounds a plan's cost, or why a table's other options lost",
+            "rowstow explain spec.json plan.json user_id",
+            {spec_.file(),
+             plan_file(plan_path_),
+             {"TABLE", "A table's name, or MODULE.NAME", &table_},
+             spec_.set()}};
+  }
+
+  Exit run(bool json) override {
+    const Spec spec = spec_.load();
+    ProgressBar bar;
+    const Explanation explanation =
+        explain(spec, load_plan(plan_path_), table_, SearchArguments().options(bar));
+    bar.clear();
+    print(json ? to_json(explanation) : to_text(spec, explanation, text_options(spec_)));
+    return explanation.evaluation.valid() ? Exit::kSuccess : Exit::kNegative;
+  }
+
+ private:
+  SpecArguments spec_;
+  std::string plan_path_;
+  std::string table_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> explain_command() { return std::make_unique<ExplainCommand>(); }
+
+}  // namespace rowstow::cli

@@ -1,0 +1,214 @@
+#include "sentences.hpp"
+
+#include <fmt/format.h>
+
+#include <set>
+
+namespace rowstow::internal {
+
+MemoryTotals memory_totals(const Evaluation& evaluation) {
+  MemoryTotals totals;
+  for (const RankEstimate& rank : evaluation.ranks) {
+    const Bytes used = rank.cost.memory.hbm.total();
+    totals.hbm += used;
+    totals.usable_hbm += rank.usable_hbm;
+    if (rank.usable_hbm <= 0) continue;
+    totals.fullest_hbm = std::max(totals.fullest_hbm, static_cast<double>(used) / rank.usable_hbm);
+  }
+  for (const PoolEstimate& pool : evaluation.pools) {
+    totals.host += pool.used.total();
+    totals.host_capacity += pool.capacity;
+  }
+  return totals;
+}
+
+std::string option_in_words(const TablePlan& table) {
+  std::string text(name_of(table.sharding_type));
+  if (table.shards.size() > 1) text += fmt::format(" x{}", table.shards.size());
+  if (table.row_order != RowOrder::kIdentity) text += fmt::format(" {}", name_of(table.row_order));
+  text += fmt::format(", {}", name_of(table.compute_kernel));
+  if (table.cache_load_factor) text += fmt::format(" {:.3g}%", 100 * *table.cache_load_factor);
+  return text;
+}
+
+std::string ranks_in_words(const TablePlan& table) {
+  std::set<std::int64_t> ranks;
+  for (const Shard& shard : table.shards) ranks.insert(shard.rank);
+  std::vector<std::string> runs;
+  for (auto rank = ranks.begin(); rank != ranks.end();) {
+    const std::int64_t first = *rank;
+    std::int64_t last = first;
+    while (++rank != ranks.end() && *rank == last + 1) ++last;
+    runs.push_back(first == last ? fmt::to_string(first) : fmt::format("{}-{}", first, last));
+  }
+  constexpr std::size_t kMostRuns = 4;
+  if (runs.size() <= kMostRuns) return fmt::format("{}", fmt::join(runs, ", "));
+  return fmt::format("{} from {} to {}", counted(ranks.size(), "rank"), *ranks.begin(),
+                     *ranks.rbegin());
+}
+
+std::string cluster_in_words(const Topology& topology) {
+  return fmt::format("{} on {}",
+                     topology.hardware.empty()
+                         ? counted(topology.world_size, "device")
+                         : fmt::format("{} x {}", topology.world_size, topology.hardware),
+                     counted(topology.host_count(), "host"));
+}
+
+std::string variant_in_words(const std::string& name, const std::vector<std::string>& settings) {
+  if (!name.empty()) return name;
+  return settings.empty() ? "the spec as it is" : fmt::format("{}", fmt::join(settings, ", "));
+}
+
+std::string failure_verdict(const PlanResult& result) {
+  return result.status == Status::kInfeasible ? "Does not fit (proved infeasible)"
+                                              : "No plan found (not proved impossible)";
+}
+
+std::string set_flags(const std::vector<std::string>& settings) {
+  std::string flags;
+  for (const std::string& setting : settings) flags += " --set " + shell_quoted(setting);
+  return flags;
+}
+
+std::vector<std::string> basis_lines(const std::vector<const Evaluation*>& evaluations) {
+  std::vector<std::string> lines;
+  for (const Evaluation* evaluation : evaluations) {
+    const std::string& basis = evaluation->basis;
+    const std::string line = "Basis: " + basis + (basis.ends_with('.') ? "" : ".");
+    if (!basis.empty() && std::ranges::count(lines, line) == 0) lines.push_back(line);
+  }
+  return lines;
+}
+
+std::string bottleneck_sentence(const Explanation& explanation) {
+  const Evaluation& evaluation = explanation.evaluation;
+  const Cost& cost = evaluation.ranks[evaluation.slowest_rank].cost;
+  return fmt::format("Rank {} is the slowest. Its largest cost is {}: {}.", evaluation.slowest_rank,
+                     explanation.bottleneck.reason, format_ms(cost[explanation.bottleneck.term]));
+}
+
+std::string slowest_rank_sentence(const Evaluation& evaluation) {
+  const Cost& cost = evaluation.ranks[evaluation.slowest_rank].cost;
+  std::vector<std::string> terms;
+  for (std::size_t term : largest(cost.ms, 4, std::identity{})) {
+    if (cost.ms[term] < 0.01 * cost.total_ms()) break;
+    terms.push_back(spaced(names_of(TimeTerm{})[term]) + " " +
+                    percent(cost.ms[term], cost.total_ms()));
+  }
+  std::vector<std::string> tables;
+  for (std::size_t index : largest(evaluation.tables, 3, &TableEstimate::ms_on_slowest_rank)) {
+    const TableEstimate& table = evaluation.tables[index];
+    if (table.ms_on_slowest_rank == 0) break;
+    tables.push_back(qualified_name(table.module, table.name) + " " +
+                     percent(table.ms_on_slowest_rank, cost.total_ms()));
+  }
+  return fmt::format("Slowest rank: {}, by work: {}; by table: {}", evaluation.slowest_rank,
+                     listed(terms), listed(tables));
+}
+
+std::string cost_parts_sentence(const CostParts& parts) {
+  const auto adds = [&](double ms) {
+    return ms < 1e-4 * parts.cost_ms() ? "nothing" : fmt::format("{:.3g} ms", ms);
+  };
+  return fmt::format(
+      "Spread evenly, the work would take {}; uneven packing adds {}, and prefetch "
+      "delay adds {}.",
+      format_ms(parts.even_ms), adds(parts.imbalance_ms), adds(parts.prefetch_delay_ms));
+}
+
+std::string another_gib_sentence(const CacheTradeoff& tradeoff) {
+  const double share = tradeoff.saving_per_gib_ms / tradeoff.chosen.cost_ms();
+  if (share < 5e-4) return "One more GiB of HBM on every device would save less than 0.05%.";
+  return fmt::format("One more GiB of HBM on every device would save about {:.2g} ms ({:.1f}%).",
+                     tradeoff.saving_per_gib_ms, 100 * share);
+}
+
+std::string goal_in_words(const Question& question) {
+  std::string goal(question.find ? name_of(*question.find) : "scenarios");
+  std::ranges::replace(goal, '-', ' ');
+  goal[0] = static_cast<char>(std::toupper(goal[0]));
+  return question.max_cost_ms ? fmt::format("{} within {} ms", goal, *question.max_cost_ms) : goal;
+}
+
+std::string sweep_verdict(const Study& study) {
+  const auto fit = std::ranges::count_if(study.scenarios, &Scenario::feasible);
+  std::string verdict =
+      fmt::format("{} of {} {}", fit == 0 ? "None" : fmt::to_string(fit),
+                  counted(study.scenarios.size(), "scenario"), fit <= 1 ? "fits" : "fit");
+  if (const auto limit = study.question.max_cost_ms; limit && fit > 0) {
+    verdict += fmt::format(", {} within {} ms",
+                           std::ranges::count_if(study.scenarios, &Scenario::passes), *limit);
+  }
+  return verdict;
+}
+
+std::string scenario_figures(const Scenario& scenario) {
+  return fmt::format("{} per step, {} samples/s", format_ms(scenario.result.evaluation.cost_ms),
+                     format_count(scenario.samples_per_s()));
+}
+
+std::string nearest_failure_sentence(const Study& study, const Answer& answer, std::size_t index) {
+  const Scenario& failed = study.scenarios[index];
+  const std::vector<std::string> added(failed.settings.begin() + std::ssize(answer.given.settings),
+                                       failed.settings.end());
+  return fmt::format("#{}, {}: {}{}.", index + 1, variant_in_words({}, added), failed.failure,
+                     failed.failure_proved ? "" : " (not proved impossible)");
+}
+
+std::vector<Highlight> highlights(const Study& study) {
+  std::vector<Highlight> found;
+  const auto add = [&](const char* label, auto badness) {
+    const auto best = std::ranges::min_element(study.scenarios, {}, [&](const Scenario& s) {
+      return std::tuple(!s.passes(), badness(s), -s.samples_per_s());
+    });
+    const auto index = static_cast<std::size_t>(best - study.scenarios.begin());
+    if (best->passes() && std::ranges::count(found, index, &Highlight::scenario) == 0) {
+      found.push_back({label, index});
+    }
+  };
+  add("Fastest", [](const Scenario&) { return 0; });
+  add(study.priced ? "Cheapest per hour" : "Fewest devices",
+      [&](const Scenario& s) { return study.expense(s); });
+  if (study.priced) {
+    add("Cheapest per sample",
+        [](const Scenario& s) { return s.usd_per_billion_samples().value_or(0); });
+  }
+  return found;
+}
+
+std::vector<std::string> study_assumptions(const Study& study) {
+  std::set<std::string_view> models;
+  std::set<std::string> notes;
+  std::vector<const Evaluation*> evaluations;
+  bool dense = false;
+  for (const Scenario& scenario : study.scenarios) {
+    if (!scenario.spec.tables.empty()) models.insert(name_of(scenario.spec.cost_model));
+    evaluations.push_back(&scenario.result.evaluation);
+    notes.insert(evaluations.back()->notes.begin(), evaluations.back()->notes.end());
+    dense = dense || scenario.spec.training.dense_ms > 0;
+  }
+  std::vector<std::string> lines{
+      fmt::format(
+          "Figures are predicted by the {} model, from checked plans searched at effort {}.",
+          fmt::join(models, " and "), study.effort),
+      dense ? "Samples/s include dense_ms, scaled with the batch per rank."
+            : "Samples/s count embedding work alone; set training.dense_ms to include the dense "
+              "model."};
+  const auto append = [&](const auto& more, const char* noun) {
+    constexpr std::size_t kMost = 6;
+    const std::size_t shown = std::min(more.size(), kMost);
+    lines.insert(lines.end(), more.begin(), std::next(more.begin(), static_cast<long>(shown)));
+    if (shown < more.size()) {
+      lines.push_back(fmt::format("The JSON has {} more {}.", more.size() - shown, noun));
+    }
+  };
+  append(basis_lines(evaluations), "bases");
+  append(notes, "notes");
+  if (!study.defaults_used.empty()) {
+    lines.push_back(fmt::format("Defaults used: {}.", fmt::join(study.defaults_used, ", ")));
+  }
+  return lines;
+}
+
+}  // namespace rowstow::internal
