@@ -1,1 +1,2 @@
-rowstow_test(planner SOURCES cases_test.cpp diagnosis_test.cpp LIBRARIES rowstow::planner)
+rowstow_test(planner SOURCES cases_test.cpp diagnosis_test.cpp revision_test.cpp whatif_test.cpp
+             LIBRARIES rowstow::planner)

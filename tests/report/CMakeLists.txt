@@ -1,0 +1,2 @@
+rowstow_test(report SOURCES commands_test.cpp LIBRARIES rowstow::report ${ROWSTOW_JSON})
+add_dependencies(test_report rowstow)
