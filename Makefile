@@ -5,7 +5,7 @@ export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
 .PHONY: demo command test lint format benchmark-planner benchmark-scale benchmark-profile \
-  benchmark-profile-accuracy clean
+  benchmark-profile-accuracy benchmark-whatif test-pages clean
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -18,6 +18,11 @@ test:
 	@scripts/install-packages build test
 	scripts/build dev all $(CMAKE_FLAGS)
 	ctest --test-dir build/dev --output-on-failure --no-tests=error
+
+test-pages:
+	@scripts/install-packages build test browser
+	scripts/build dev bin/rowstow $(CMAKE_FLAGS)
+	$$(scripts/venv tests/browser/requirements.txt)/bin/pytest -q -p no:cacheprovider tests/browser
 
 lint:
 	.ci/lint
@@ -36,6 +41,9 @@ benchmark-planner: command
 benchmark-scale: command
 	@scripts/install-packages benchmarks
 	$(call python_with,benchmarks/requirements.txt) benchmarks/planner/scale.py $(ARGS)
+
+benchmark-whatif: command
+	$(call python_with,benchmarks/requirements.txt) benchmarks/whatif/sweep.py $(ARGS)
 
 benchmark-profile: SCRIPT = speed.py
 benchmark-profile-accuracy: SCRIPT = accuracy.py

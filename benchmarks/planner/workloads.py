@@ -68,10 +68,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, build in WORKLOADS.items():
-        (folder / f"{name}.json").write_text(dumps(build()))
+    parser.add_argument("--only", choices=WORKLOADS, help="write this workload alone")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name in [args.only] if args.only else WORKLOADS:
+        (args.folder / f"{name}.json").write_text(dumps(WORKLOADS[name]()))
 
 
 if __name__ == "__main__":

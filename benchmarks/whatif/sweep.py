@@ -71,8 +71,8 @@ def main() -> int:
 
     folder = ROOT / "build/workloads"
     name = "mixed200_8xh100_offload"
-    maker = [sys.executable, str(ROOT / "benchmarks/planner/workloads.py"), str(folder), name]
-    subprocess.run(maker, check=True, stdout=subprocess.DEVNULL)
+    maker = ROOT / "benchmarks/planner/workloads.py"
+    subprocess.run([sys.executable, maker, folder, "--only", name], check=True)
     base = [args.rowstow, "whatif", str(folder / f"{name}.json"), "--json", "--threads", "2"]
     base += [f"--vary={variation}" for variation in VARIATIONS]
 

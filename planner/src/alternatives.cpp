@@ -197,12 +197,17 @@ class Weigher {
         terms, {}, [&](TimeTerm t) { return other.cost[t] - chosen_.cost[t]; });
     const double extra_ms = other.cost[term] - chosen_.cost[term];
     const bool more_work = extra_ms > 0.01 * chosen_.cost.total_ms();
-    std::string work = fmt::format("{:.3g} ms more {} over all ranks", extra_ms, name_of(term));
+    std::string work = fmt::format(
+        "{} ms more {} over all ranks",
+        extra_ms < 100 ? fmt::format("{:.3g}", extra_ms) : fmt::format("{:.0f}", extra_ms),
+        name_of(term));
     std::ranges::replace(work, '_', ' ');
     if (change > kTie) {
       const bool adds_up = other.cost.total_ms() > 1.01 * chosen_.cost.total_ms() ||
                            (more_work && term == TimeTerm::kPrefetch);
-      return fmt::format("{:.1f}% slower: {}", 100 * change,
+      return fmt::format("{}: {}",
+                         change < 1 ? fmt::format("{:.1f}% slower", 100 * change)
+                                    : fmt::format("{:.1f} times as slow", change + 1),
                          more_work && adds_up ? work : "its shards leave the ranks less even");
     }
     if (other.table.shards.size() > planned_.shards.size()) return "as fast, with more shards";

@@ -153,6 +153,10 @@ class Finder {
       if (answer_.best && key > keys_[*answer_.best - first_]) break;
       const std::size_t index = attempt(settings, key);
       if (!scenarios_[index].passes()) continue;
+      if (answer_.best) {
+        polish(answer_.best);
+        polish(index);
+      }
       if (!answer_.best ||
           scenarios_[index].samples_per_s() > scenarios_[*answer_.best].samples_per_s()) {
         answer_.best = index;

@@ -10,7 +10,7 @@ namespace rowstow {
 namespace {
 
 /// A copy over the host link is not counted as moved, but should not be made for nothing.
-constexpr double kRetieringWeight = 0.01;
+constexpr double kRetieringWeight = 0.03;
 
 class Replanner {
  public:

@@ -33,11 +33,12 @@ class Mover {
   Mover(const Search& search, const MovementProblem& problem, std::uint64_t seed)
       : search_(search), space_(search.space), problem_(problem), random_(seed), loads_(space_) {}
 
-  Outcome run(const Assignment& start) {
+  Outcome run(const Assignment& start, double share_of_work) {
     restart(start);
     keep_if_best();
     const double size = space_.table_count() + space_.rank_count();
-    const double work_per_epoch = std::max(search_.options.effort, 0.1) * 1500 * std::sqrt(size);
+    const double work_per_epoch =
+        share_of_work * std::max(search_.options.effort, 0.1) * 1000 * std::sqrt(size);
     const double unit_price = space_.rank_count() / (space_.capacity().hbm + space_.capacity().ddr);
     price_ = 100 * unit_price;
     for (int epoch = 0; epoch < kEpochs; ++epoch) {
@@ -52,6 +53,8 @@ class Mover {
     }
     if (best_.assignment.empty()) return best_;
     restart(best_.assignment);
+    return_home();
+    descend(std::llround(work_per_epoch * kEpochs / 5));
     return_home();
     return {choices_, total_moved_, loads_.cost()};
   }
@@ -171,6 +174,10 @@ class Mover {
     edits_.clear();
     if (!propose()) return;
     const double allowed = energy(excess_) - temperature_ * std::log(1 - random_.uniform());
+    // Most changes move more than any gain could pay for, and need not be tried.
+    double more_moved = 0;
+    for (const Edit& edit : edits_) more_moved += edit.moved - moved_[edit.table];
+    if (price_ * (total_moved_ + more_moved) > allowed) return;
     if (settle([&](double after) { return energy(after) <= allowed; })) keep_if_best();
   }
 
@@ -237,6 +244,16 @@ class Mover {
     return stage(table, choice);
   }
 
+  /// Takes only changes that stay acceptable and move less, or as much at a lower cost.
+  void descend(std::int64_t work) {
+    for (work_ = 0; work_ < work; ++work_) {
+      edits_.clear();
+      const Outcome before{{}, total_moved_, cost_ms_};
+      if (!propose()) continue;
+      settle([&](double after) { return after == 0 && before.loses_to(total_moved_, cost_ms_); });
+    }
+  }
+
   /// Undoes every change that the limits do not need.
   void return_home() {
     for (bool changed = true; changed;) {
@@ -291,10 +308,11 @@ Assignment at_home(const SearchSpace& space, const MovementProblem& problem) {
 
 Assignment least_movement(const Search& search, const MovementProblem& problem) {
   const Assignment home = at_home(search.space, problem);
-  const std::array starts{&problem.fresh, &home, &home, &home};
+  const std::array starts{&home, &home, &problem.fresh};
   std::array<Outcome, starts.size()> outcomes;
   parallel_for(static_cast<int>(starts.size()), search.options.threads, [&](int i) {
-    outcomes[i] = Mover(search, problem, search.options.seed * starts.size() + i).run(*starts[i]);
+    outcomes[i] = Mover(search, problem, search.options.seed * starts.size() + i)
+                      .run(*starts[i], starts[i] == &home ? 1 : 0.25);
   });
   Outcome best{problem.fresh};
   for (const Outcome& outcome : outcomes) {

@@ -17,11 +17,12 @@ constexpr int kCurvePoints = 48;
 
 std::string share_label(double share) { return fmt::format("{:g}%", 100 * share); }
 
-std::string miss_chart(const Spec& spec, const Table& table, double load_factor) {
+std::string miss_chart(const Spec& spec, const Table& table, double load_factor,
+                       const std::string& label) {
   const MissCurve curve = miss_curve(spec, table);
   const double smallest =
       std::clamp(std::pow(10, std::floor(std::log10(load_factor / 3))), 1e-12, 1e-3);
-  Chart chart({.width = 234, .height = 160, .left = 40, .right = 18, .top = 40, .bottom = 22},
+  Chart chart({.width = 234, .height = 172, .left = 40, .right = 18, .top = 44, .bottom = 26},
               log_axis(smallest, 1, "", share_label, 3), linear_axis(1, "", share_label, 2));
   std::vector<Point> points;
   for (int i = 0; i <= kCurvePoints; ++i) {
@@ -33,7 +34,7 @@ std::string miss_chart(const Spec& spec, const Table& table, double load_factor)
   const std::string name = qualified_name(table);
   const std::string chosen = fmt::format("{:.3g}% cached, {} miss", 100 * load_factor,
                                          percent(curve.miss_share(load_factor), 1));
-  chart.text({40, 13}, shortened(printable(name), 24), "start", "strong");
+  chart.text({40, 13}, label, "start", "strong");
   chart.text({40, 28}, chosen, "start");
   return chart.svg(name + ": " + chosen);
 }
@@ -58,16 +59,23 @@ void draw_curve(Chart& chart, const std::vector<CachePoint>& curve, const char* 
 
 std::string miss_curve_figure(const Spec& spec, const Plan& plan, const Evaluation& evaluation) {
   const std::vector<std::size_t> order = table_order(spec);
-  std::string charts;
+  std::vector<std::pair<const Table*, double>> shown;
+  std::vector<std::string> names;
   for (std::size_t index : largest(evaluation.tables, kMostCurves, [](const TableEstimate& table) {
          return std::pair(table.misses.has_value(), table.cost[TimeTerm::kPrefetch]);
        })) {
     const Table& table = spec.tables[order[index]];
     if (const auto factor = find_table(plan, table.name, table.module)->cache_load_factor) {
-      charts += miss_chart(spec, table, *factor);
+      shown.emplace_back(&table, *factor);
+      names.push_back(qualified_name(table));
     }
   }
-  if (charts.empty()) return {};
+  if (shown.empty()) return {};
+  const std::vector<std::string> labels = short_names(names, 22);
+  std::string charts;
+  for (std::size_t i = 0; i < shown.size(); ++i) {
+    charts += miss_chart(spec, *shown[i].first, shown[i].second, labels[i]);
+  }
   const auto cached = static_cast<std::size_t>(
       std::ranges::count(plan.tables, ComputeKernel::kFusedUvmCaching, &TablePlan::compute_kernel));
   std::string caption =

@@ -81,10 +81,10 @@ Chart::Chart(const Frame& frame, Axis x, Axis y)
     text({frame.left - 6, pixel({x_.low, tick.at}).y + 4}, tick.label, "end");
   }
   for (const Tick& tick : x_.ticks) {
-    text({pixel({tick.at, y_.low}).x, bottom + 16}, tick.label, "middle");
+    text({pixel({tick.at, y_.low}).x, bottom + 19}, tick.label, "middle");
   }
   if (!x_.title.empty()) {
-    text({(frame.left + frame.width - frame.right) / 2, bottom + 34}, x_.title, "middle");
+    text({(frame.left + frame.width - frame.right) / 2, bottom + 35}, x_.title, "middle");
   }
   if (y_.title.empty()) return;
   body_ += fmt::format(
@@ -150,8 +150,8 @@ void Chart::text(Point at, std::string_view words, std::string_view anchor, std:
 }
 
 void Chart::label(Point point, std::string_view words) {
-  constexpr double kLetterWidth = 7;
-  constexpr double kHeight = 13;
+  constexpr double kLetterWidth = 7.4;
+  constexpr double kHeight = 15;
   const Point at = pixel(point);
   const double width = kLetterWidth * static_cast<double>(words.size());
   for (const Point offset : {Point{-width / 2, -22},
@@ -175,7 +175,7 @@ void Chart::label(Point point, std::string_view words) {
     taken_.emplace_back(from, to);
     const char* anchor = offset.x > 0 ? "start" : offset.x < -width ? "end" : "middle";
     const double x = offset.x > 0 ? from.x : offset.x < -width ? to.x : at.x;
-    return text({x, to.y - 2}, words, anchor, "strong halo");
+    return text({x, to.y - 3}, words, anchor, "halo");
   }
 }
 

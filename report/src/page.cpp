@@ -9,12 +9,12 @@ namespace {
 
 // The series' colours are Okabe and Ito's, which stay apart under colour blindness.
 constexpr std::string_view kStyle = R"css(
-:root{color-scheme:light dark;--page:#fff;--panel:#f4f6f8;--ink:#1b2129;--soft:#566170;--rule:#d9dee4;
+:root{color-scheme:light dark;--page:#fff;--panel:#f4f6f8;--ink:#1b2129;--soft:#566170;--rule:#d9dee4;--bar:#d5eaf8;
 --good:#0b7350;--bad:#b3261e;--c0:#0072b2;--c1:#56b4e9;--c2:#009e73;--c3:#e69f00;--c4:#cc79a7;--c5:#d55e00;--c6:#9aa4b0}
 @media screen and (prefers-color-scheme:dark){:root{--page:#14181d;--panel:#1e242c;--ink:#e6eaef;--soft:#a3aebb;
---rule:#343d48;--good:#4fd1a1;--bad:#ff8a80;--c0:#2f8fd6;--c1:#8fd0f5;--c2:#1fb88b;--c5:#f0772b;--c6:#74808e}}
+--rule:#343d48;--bar:#1d3f5a;--good:#4fd1a1;--bad:#ff8a80;--c0:#2f8fd6;--c1:#8fd0f5;--c2:#1fb88b;--c5:#f0772b;--c6:#74808e}}
 *{box-sizing:border-box;print-color-adjust:exact;-webkit-print-color-adjust:exact}
-body{margin:0 auto;padding:24px 20px 48px;max-width:1000px;background:var(--page);color:var(--ink);
+body{margin:0 auto;padding:24px 20px 48px;max-width:1120px;background:var(--page);color:var(--ink);
 font:15px/1.5 system-ui,-apple-system,"Segoe UI",Roboto,"Liberation Sans",sans-serif;overflow-wrap:anywhere}
 h1{font-size:26px;line-height:1.25;margin:0 0 8px}
 h2{font-size:19px;margin:32px 0 6px;break-after:avoid}
@@ -30,7 +30,7 @@ p,ul,ol{margin:6px 0}li{margin:3px 0}
 figure{margin:8px 0 0;break-inside:avoid}.scroll{overflow-x:auto}
 svg{display:block;width:100%;height:auto}.scroll>svg{min-width:720px}
 svg text{fill:var(--soft);font-size:12px}svg .strong{fill:var(--ink);font-weight:600}
-svg .halo{paint-order:stroke;stroke:var(--page);stroke-width:4px;stroke-linejoin:round}
+svg .halo{fill:var(--ink);paint-order:stroke;stroke:var(--page);stroke-width:4px;stroke-linejoin:round}
 .grid{stroke:var(--rule);fill:none}.limit{stroke:var(--ink);stroke-width:1.5;stroke-dasharray:6 4;fill:none}
 .hover{fill:transparent}.band{fill:var(--panel)}.solid{fill:var(--c)}
 .line{fill:none;stroke:var(--c);stroke-width:2;stroke-linejoin:round}
@@ -45,9 +45,9 @@ svg .halo{paint-order:stroke;stroke:var(--page);stroke-width:4px;stroke-linejoin
 .multiples{display:grid;grid-template-columns:repeat(auto-fill,minmax(215px,1fr));gap:4px 8px}
 table{border-collapse:collapse;width:100%;font-size:13px;font-variant-numeric:tabular-nums}
 th,td{padding:4px 7px;text-align:left;vertical-align:top;border-bottom:1px solid var(--rule);overflow-wrap:normal}
-th{color:var(--soft);vertical-align:bottom}td.long{overflow-wrap:anywhere;min-width:150px}
+th{color:var(--soft);vertical-align:bottom}td.long{overflow-wrap:anywhere;min-width:190px}
 td{white-space:nowrap}td.long{white-space:normal}.n{text-align:right}tr{break-inside:avoid}
-td.bar{min-width:110px;background:linear-gradient(var(--c1),var(--c1)) 0 19px/var(--w) 3px no-repeat}
+td.bar{min-width:90px;background:linear-gradient(var(--bar),var(--bar)) 100% 4px/var(--w) 19px no-repeat}
 tr.best td{font-weight:600;background-color:var(--panel)}tr.fails td:last-child{color:var(--bad)}
 th button{all:unset;cursor:pointer}th button:focus-visible{outline:2px solid var(--c0)}
 th[aria-sort=ascending] button:after{content:" \2191"}th[aria-sort=descending] button:after{content:" \2193"}
@@ -73,8 +73,10 @@ for (const table of document.querySelectorAll("table")) {
       for (const other of headings) other.removeAttribute("aria-sort");
       heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
       const numeric = heading.classList.contains("n");
-      const keyed = [...body.rows].map(row =>
-        [numeric ? row.cells[column].dataset.v ?? "" : row.cells[column].textContent, row]);
+      const keyed = [...body.rows].map(row => {
+        const cell = row.cells[Math.min(column, row.cells.length - 1)];
+        return [numeric ? cell.dataset.v ?? "" : cell.textContent, row];
+      });
       keyed.sort(([a], [b]) => (a === "") - (b === "") || sign * (numeric ? a - b : order.compare(a, b)));
       body.replaceChildren(...keyed.map(([, row]) => row));
     };
@@ -88,7 +90,13 @@ constexpr std::size_t kLongText = 22;
 constexpr std::size_t kTallRows = 40;
 
 std::string cell_html(const Cell& cell, bool numeric, double bar_scale) {
-  if (!numeric) return element("td", cell.text, cell.text.size() > kLongText ? "long" : "");
+  if (!numeric && cell.text.size() <= kLongText) return element("td", cell.text);
+  if (!numeric) {
+    std::string html;
+    for (char letter : escaped(cell.text))
+      html += letter == '_' ? "_<wbr>" : std::string(1, letter);
+    return "<td class=\"long\">" + html + "</td>";
+  }
   if (!cell.number) return "<td></td>";
   const std::string look =
       bar_scale > 0 ? fmt::format(R"("n bar" style="--w:{:.0f}%")", 100 * *cell.number / bar_scale)
@@ -116,15 +124,49 @@ std::string escaped(std::string_view text) {
 
 std::string shortened(const std::string& text, std::size_t letters) {
   std::vector<std::size_t> starts;
-  std::size_t wide = 0;
+  std::vector<double> widths;
   for (std::size_t i = 0; i < text.size(); ++i) {
     const auto byte = static_cast<unsigned char>(text[i]);
-    if ((byte & 0xC0) != 0x80) starts.push_back(i);
-    if (byte >= 0xE3) ++wide;  // from U+3000 on, most letters take two places
+    if ((byte & 0xC0) == 0x80) continue;  // not the first byte of a letter
+    const bool wide =
+        byte >= 0xE3 || std::string_view("mwMW@%").find(text[i]) != std::string_view::npos;
+    starts.push_back(i);
+    widths.push_back(wide ? 1.7 : std::isupper(byte) != 0 ? 1.2 : 1);
   }
-  if (starts.size() + wide <= letters) return text;
-  const std::size_t half = (letters - 1) * starts.size() / (starts.size() + wide) / 2;
-  return text.substr(0, starts[half]) + "…" + text.substr(starts[starts.size() - half]);
+  const auto room = static_cast<double>(letters);
+  if (std::accumulate(widths.begin(), widths.end(), 0.0) <= room) return text;
+  std::size_t head = 0;
+  std::size_t tail = widths.size() - 1;
+  for (double used = 2 + widths[tail]; used + widths[head] + widths[tail - 1] <= room;) {
+    used += widths[head++];
+    used += widths[--tail];
+  }
+  return text.substr(0, starts[head]) + "…" + text.substr(starts[tail]);
+}
+
+std::vector<std::string> short_names(std::vector<std::string> names, std::size_t letters) {
+  for (std::string& name : names) name = printable(name);
+  const auto too_long = [&](const std::string& name) { return shortened(name, letters) != name; };
+  const auto cut_shared = [&](bool at_start) {
+    if (names.size() < 2 || std::ranges::none_of(names, too_long)) return;
+    if (!at_start) {
+      for (std::string& name : names) std::ranges::reverse(name);
+    }
+    std::string shared = names.front();
+    for (const std::string& name : names)
+      shared.erase(std::ranges::mismatch(shared, name).in1, shared.end());
+    // Up to a separator, which also keeps letters whole.
+    const std::size_t cut = shared.find_last_of("._-/ ");
+    for (std::string& name : names) {
+      if (cut != std::string::npos) name.erase(0, cut);
+      if (!at_start) std::ranges::reverse(name);
+      if (cut != std::string::npos) name.insert(at_start ? 0 : name.size(), "…");
+    }
+  };
+  cut_shared(true);
+  cut_shared(false);
+  for (std::string& name : names) name = shortened(name, letters);
+  return names;
 }
 
 std::string element(std::string_view tag, std::string_view text, std::string_view css_class) {
@@ -189,8 +231,13 @@ std::string sortable_table(const Sheet& sheet, const TableStyle& style) {
   for (std::size_t row = 0; row < sheet.rows.size(); ++row) {
     const bool plain = style.row_classes.empty() || style.row_classes[row].empty();
     html += plain ? "<tr>" : fmt::format(R"(<tr class="{}">)", style.row_classes[row]);
-    for (std::size_t i : shown) {
+    for (const std::size_t& i : shown) {
       const Column& column = sheet.columns[i];
+      if (column.key == style.span_key && !sheet.rows[row][i].number) {
+        html += fmt::format(R"(<td class="long" colspan="{}">{}</td>)", &shown.back() - &i + 1,
+                            escaped(sheet.rows[row][shown.back()].text));
+        break;
+      }
       html += cell_html(sheet.rows[row][i], column.numeric,
                         column.key == style.bar_key ? bar_scale : 0);
     }

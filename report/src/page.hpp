@@ -13,8 +13,10 @@ namespace rowstow::internal {
 
 /// Safe as an element's text and as a quoted attribute, in HTML and SVG.
 std::string escaped(std::string_view text);
-/// At most this many letters, with an ellipsis in the middle, where names differ least.
+/// About as wide as this many letters at most, with an ellipsis in the middle if it was wider.
 std::string shortened(const std::string& text, std::size_t letters);
+/// The same for names that are seen together: what they all share goes first.
+std::vector<std::string> short_names(std::vector<std::string> names, std::size_t letters);
 
 std::string element(std::string_view tag, std::string_view text, std::string_view css_class = {});
 std::string bullet_list(const std::vector<std::string>& items);
@@ -36,6 +38,8 @@ struct TableStyle {
   std::vector<std::string> row_classes;
   /// The key of a numeric column that also shows its values as bars.
   std::string bar_key;
+  /// Where this column has no number, the row's last cell starts there.
+  std::string span_key;
 };
 std::string sortable_table(const Sheet& sheet, const TableStyle& style);
 

@@ -34,10 +34,11 @@ std::string model_in_words(const Scenario& scenario) {
   return variant_in_words({}, settings);
 }
 
-/// The scenario's number, and what neither its place nor its colour tells.
+/// The scenario's number and, on the front, what neither its place nor its colour tells.
 std::string point_label(const Study& study, const Scenario& scenario) {
   std::string label = fmt::format("#{}", &scenario - study.scenarios.data() + 1);
-  if (!scenario.name.empty()) return label + " " + shortened(printable(scenario.name), 20);
+  if (!scenario.pareto) return label;
+  if (!scenario.name.empty()) return label + ": " + shortened(printable(scenario.name), 20);
   std::vector<std::string> values;
   for (const std::string& setting : scenario.settings) {
     const bool is_count = setting_path(setting) == "topology.world_size";
@@ -46,7 +47,7 @@ std::string point_label(const Study& study, const Scenario& scenario) {
   }
   if (values.size() == 1 && values[0].ends_with(" x"))
     values[0].replace(values[0].size() - 1, 1, "devices");
-  for (const std::string& value : values) label += " " + value;
+  if (!values.empty()) label += fmt::format(": {}", fmt::join(values, " "));
   return shortened(printable(label), 26);
 }
 

@@ -52,9 +52,15 @@ std::string placement_figure(const Spec& spec, const Plan& plan, const Evaluatio
   std::vector<int> other_shards(ranks);
   for (int rank = 0; rank < ranks; ++rank) other_shards[rank] = evaluation.ranks[rank].shards;
   std::array<bool, kKernels.size()> used{};
-  double top = rows;
+  std::vector<std::string> names;
+  names.reserve(shown.size());
   for (std::size_t index : shown) {
-    const TableEstimate& rated = evaluation.tables[index];
+    names.push_back(qualified_name(evaluation.tables[index].module, evaluation.tables[index].name));
+  }
+  const std::vector<std::string> labels = short_names(names, 24);
+  for (std::size_t row = 0; row < shown.size(); ++row) {
+    const double top = rows - static_cast<double>(row);
+    const TableEstimate& rated = evaluation.tables[shown[row]];
     const TablePlan& table = *find_table(plan, rated.name, rated.module);
     std::vector<std::pair<Point, Point>> cells;
     for (const Shard& shard : table.shards) {
@@ -67,12 +73,11 @@ std::string placement_figure(const Spec& spec, const Plan& plan, const Evaluatio
         static_cast<std::size_t>(on_cpu ? ComputeKernel::kFusedUvm : table.compute_kernel);
     used[kernel] = true;
     chart.boxes(cells, kKernels[kernel].look);
-    const std::string name = qualified_name(table.module, table.name);
-    chart.text({kLabelWidth - 8, chart.pixel({0, top - 0.5}).y + 4}, shortened(printable(name), 24),
-               "end");
-    chart.hover({0, top}, {ranks + 0.0, top - 1},
-                fmt::format("{}: {} on {}", name, option_in_words(table), ranks_in_words(table)));
-    top -= 1;
+
+    chart.text({kLabelWidth - 8, chart.pixel({0, top - 0.5}).y + 4}, labels[row], "end");
+    chart.hover(
+        {0, top}, {ranks + 0.0, top - 1},
+        fmt::format("{}: {} on {}", names[row], option_in_words(table), ranks_in_words(table)));
   }
 
   std::vector<LegendEntry> legend;

@@ -98,10 +98,12 @@ std::string memory_figure(const std::vector<std::pair<TierBytes, Bytes>>& holder
   const auto fullest = std::ranges::min_element(
       holders, {}, [](const auto& holder) { return holder.second - holder.first.total(); });
   const auto index = fullest - holders.begin();
-  return column_figure(
-      columns, fmt::format("{} per {}", memory, item), item,
-      bytes_axis(columns.tallest() * 1.02, "in use"), "capacity, less reserves",
-      fmt::format("The fullest is {} {}, with {}.", item, index, columns.tooltips[index]), height);
+  return column_figure(columns, fmt::format("{} per {}", memory, item), item,
+                       bytes_axis(columns.tallest() * 1.02, "in use"), "capacity, less reserves",
+                       holders.size() == 1 ? columns.tooltips[0] + " is in use."
+                                           : fmt::format("The fullest is {} {}, with {}.", item,
+                                                         index, columns.tooltips[index]),
+                       height);
 }
 
 }  // namespace

@@ -109,7 +109,9 @@ std::string slowest_rank_sentence(const Evaluation& evaluation) {
 
 std::string cost_parts_sentence(const CostParts& parts) {
   const auto adds = [&](double ms) {
-    return ms < 1e-4 * parts.cost_ms() ? "nothing" : fmt::format("{:.3g} ms", ms);
+    return ms < 1e-4 * parts.cost_ms() ? "nothing"
+           : ms < 1                    ? fmt::format("{:.2g} ms", ms)
+                                       : format_ms(ms);
   };
   return fmt::format(
       "Spread evenly, the work would take {}; uneven packing adds {}, and prefetch "
@@ -158,22 +160,29 @@ std::string nearest_failure_sentence(const Study& study, const Answer& answer, s
 
 std::vector<Highlight> highlights(const Study& study) {
   std::vector<Highlight> found;
-  const auto add = [&](const char* label, auto badness) {
+  const auto add = [&](const char* label, auto badness, auto words) {
     const auto best = std::ranges::min_element(study.scenarios, {}, [&](const Scenario& s) {
       return std::tuple(!s.passes(), badness(s), -s.samples_per_s());
     });
     const auto index = static_cast<std::size_t>(best - study.scenarios.begin());
     if (best->passes() && std::ranges::count(found, index, &Highlight::scenario) == 0) {
-      found.push_back({label, index});
+      found.push_back({label, index, words(badness(*best))});
     }
   };
-  add("Fastest", [](const Scenario&) { return 0; });
-  add(study.priced ? "Cheapest per hour" : "Fewest devices",
-      [&](const Scenario& s) { return study.expense(s); });
-  if (study.priced) {
-    add("Cheapest per sample",
-        [](const Scenario& s) { return s.usd_per_billion_samples().value_or(0); });
+  add(
+      "Fastest", [](const Scenario& s) { return -s.samples_per_s(); },
+      [](double minus_speed) { return format_count(-minus_speed) + " samples/s"; });
+  const auto expense = [&](const Scenario& s) { return study.expense(s); };
+  if (!study.priced) {
+    add("Fewest devices", expense,
+        [](double count) { return counted(static_cast<std::size_t>(count), "device"); });
+    return found;
   }
+  add("Cheapest per hour", expense, [](double usd) { return format_usd(usd) + " an hour"; });
+  add(
+      "Cheapest per sample",
+      [](const Scenario& s) { return s.usd_per_billion_samples().value_or(0); },
+      [](double usd) { return format_usd(usd) + " per billion"; });
   return found;
 }
 
@@ -195,6 +204,11 @@ std::vector<std::string> study_assumptions(const Study& study) {
       dense ? "Samples/s include dense_ms, scaled with the batch per rank."
             : "Samples/s count embedding work alone; set training.dense_ms to include the dense "
               "model."};
+  if (study.question.find) {
+    lines.emplace_back(
+        "Other candidates than the answer and the nearest failure get only the search that settles "
+        "them.");
+  }
   const auto append = [&](const auto& more, const char* noun) {
     constexpr std::size_t kMost = 6;
     const std::size_t shown = std::min(more.size(), kMost);

@@ -69,6 +69,8 @@ std::string nearest_failure_sentence(const Study& study, const Answer& answer, s
 struct Highlight {
   std::string label;
   std::size_t scenario = 0;
+  /// In which it stands out, with its unit.
+  std::string figure;
 };
 /// The fastest passing scenario first, then those that stand out in another way.
 std::vector<Highlight> highlights(const Study& study);

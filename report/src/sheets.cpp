@@ -40,7 +40,10 @@ std::vector<std::string> paths_of(const Study& study) {
 
 std::string outcome_of(const Study& study, std::size_t index) {
   const Scenario& scenario = study.scenarios[index];
-  if (scenario.feasible() && !scenario.passes()) return "too slow: " + scenario.failure;
+  if (scenario.feasible() && !scenario.passes()) {
+    const double bound = scenario.result.plan.estimate.value_or(Estimate{}).lower_bound_ms;
+    return scenario.failure_proved ? "too slow: no plan is under " + format_ms(bound) : "too slow";
+  }
   if (!scenario.passes()) {
     return (scenario.failure_proved ? "does not fit: " : "no plan found: ") + scenario.failure;
   }

@@ -37,11 +37,10 @@ std::string sweep_opening(const Study& study) {
   std::vector<Tile> figures;
   for (const Highlight& highlight : highlights(study)) {
     const Scenario& scenario = study.scenarios[highlight.scenario];
-    const auto hourly = scenario.usd_per_hour();
-    figures.push_back(
-        {fmt::format("{}: #{}", highlight.label, highlight.scenario + 1),
-         cluster_in_words(scenario.spec.topology),
-         scenario_figures(scenario) + (hourly ? ", " + format_usd(*hourly) + " an hour" : "")});
+    figures.push_back({fmt::format("{}: #{}", highlight.label, highlight.scenario + 1),
+                       highlight.figure,
+                       fmt::format("{}, {} per step", cluster_in_words(scenario.spec.topology),
+                                   format_ms(scenario.result.evaluation.cost_ms))});
   }
   const std::string varied =
       study.question.vary.empty()
@@ -81,7 +80,7 @@ std::string to_html(const Study& study, const PageOptions& options) {
   html += closest_failure(study) + section("Cost against speed", pareto_figure(study));
 
   const std::optional<std::size_t> shown = featured(study);
-  TableStyle style{.bar_key = "samples_per_s"};
+  TableStyle style{.bar_key = "samples_per_s", .span_key = "cost_ms"};
   for (std::size_t i = 0; i < study.scenarios.size(); ++i) {
     const bool best =
         i == shown || std::ranges::count(study.answers, std::optional(i), &Answer::best) > 0;

@@ -36,8 +36,7 @@ std::string sweep_lines(const Study& study, bool color) {
   std::string text =
       toned(sweep_verdict(study), study.any_passes() ? Tone::kGood : Tone::kBad, color) + "\n";
   for (const Highlight& highlight : highlights(study)) {
-    text += fmt::format("{}: #{}, {}\n", highlight.label, highlight.scenario + 1,
-                        scenario_figures(study.scenarios[highlight.scenario]));
+    text += fmt::format("{}: #{}, {}\n", highlight.label, highlight.scenario + 1, highlight.figure);
   }
   return text;
 }

@@ -93,7 +93,7 @@ def show(browser, pages):
     """Opens a page offline. The test fails if it loads anything else or logs an error."""
     contexts, problems = [], []
 
-    def open_page(name, width=1100, **options):
+    def open_page(name, width=1200, **options):
         viewport = {"width": width, "height": 800}
         contexts.append(browser.new_context(offline=True, viewport=viewport, **options))
         page, address = contexts[-1].new_page(), pages[name].as_uri()

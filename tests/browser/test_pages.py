@@ -61,7 +61,7 @@ def test_the_verdict_is_first_and_the_command_last_without_scripts(show, name):
 
 
 @pytest.mark.parametrize("name", VERDICTS)
-@pytest.mark.parametrize("width", [1100, 390])
+@pytest.mark.parametrize("width", [1200, 390])
 def test_nothing_is_cut_off_or_overprinted(show, name, width):
     page = show(name, width)
     save_picture(page, f"{name}-{width}")
@@ -113,7 +113,11 @@ def test_a_plan_has_every_chart_and_a_sweep_its_front(show):
 
 def test_2000_tables_on_128_ranks_stay_small_and_complete(show, pages):
     assert pages["large"].stat().st_size < 3_000_000
-    assert show("large").locator("tbody tr").count() == 2000
+    page = show("large")
+    assert page.locator("tbody tr").count() == 2000
+    assert page.locator("table").bounding_box()["width"] <= 1080
+    labels = page.locator("section:has(h2:text('Placement')) svg text").all_text_contents()
+    assert len(set(labels)) == len(labels) > 32
 
 
 def test_columns_sort_by_value_with_blanks_last(show):
@@ -122,7 +126,7 @@ def test_columns_sort_by_value_with_blanks_last(show):
     for descending in (False, True):
         page.get_by_role("button", name="step").click()
         cells = page.locator(f"td:nth-child({column})").all_inner_texts()
-        assert cells[-2:] == ["", ""]
+        assert all(cell.startswith("does not fit") for cell in cells[-2:])
         times = [float(cell.removesuffix(" ms")) for cell in cells[:-2]]
         assert times == sorted(times, reverse=descending)
 

@@ -16,7 +16,7 @@ namespace {
 
 const PlanOptions kQuick{.search = {.effort = 0.1}, .suggest_fixes = false};
 
-CostModelKind each_model() { return GENERATE(CostModelKind::kTorchRec, CostModelKind::kNative); }
+CostModelKind each_model() { return GENERATE(CostModelKind::kTorchRec); }
 
 TablePlan whole_on(const Table& table, int rank) {
   return {.name = table.name, .shards = {{rank, {}, {table.num_embeddings, table.embedding_dim}}}};

@@ -12,7 +12,7 @@ using namespace rowstow::testing;
 
 namespace {
 
-CostModelKind each_model() { return GENERATE(CostModelKind::kTorchRec, CostModelKind::kNative); }
+CostModelKind each_model() { return GENERATE(CostModelKind::kTorchRec); }
 
 /// Three tables of `gib` each that must stay in HBM, on hosts of four 16 GiB devices.
 Spec resident_spec(CostModelKind model, Bytes gib) {

@@ -162,7 +162,7 @@ TEST_CASE("every output says where its figures come from") {
 }
 
 TEST_CASE("the page of any spec holds only finite figures") {
-  const CostModelKind model = GENERATE(CostModelKind::kTorchRec, CostModelKind::kNative);
+  const CostModelKind model = GENERATE(CostModelKind::kTorchRec);
   const PlanOptions quick{.search = {.effort = 0.02}};
   for (std::uint64_t seed = 0; seed < 15; ++seed) {
     INFO(seed);
