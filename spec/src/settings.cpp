@@ -110,7 +110,8 @@ void assign(Json& object, const Keys& keys, Json value) {
     if (key == other) parent->erase(one);
   }
   if (key == "hardware") {
-    for (const char* figure : {"hbm", "devices", "price_per_device_hour", "compute_device"}) {
+    for (const char* figure :
+         {"hbm", "devices", "price_per_device_hour", "compute_device", "timing"}) {
       parent->erase(figure);
     }
     for (const BandwidthField& field : kBandwidthFields) parent->erase(field.key);

@@ -43,6 +43,11 @@ TEST_CASE("defaults are worked out after the settings") {
 TEST_CASE("another preset replaces the spec's device figures, but not other settings") {
   CHECK(edited({"topology.hardware=h200-141gb"}).topology.hbm == 141 * kGiB);
   CHECK(edited({"topology.hbm=5GiB", "topology.hardware=h200-141gb"}).topology.hbm == 5 * kGiB);
+
+  const Spec calibrated = edited({"topology.timing.step_us=12345"});
+  REQUIRE(calibrated.topology.timing.step_us == 12345);
+  CHECK(with_settings(calibrated, {"topology.hardware=h200-141gb"}).topology.timing ==
+        make_topology("h200-141gb", 4).timing);
 }
 
 TEST_CASE("a miss curve remembers the size at which it was taken") {
