@@ -19,7 +19,7 @@ void describe_tables(const Model& model, Wiring& wiring) {
     const bool merged_sequence = grid.sequence && !grid.direct;
     const bool leaves_trail = table.weighted || merged_sequence;
     const int index = static_cast<int>(wiring.tables.size());
-    wiring.tables.push_back({.map = RowMap(grid.split.row_order, table.num_embeddings),
+    wiring.tables.push_back({.map = RowMap(grid.split.row_order, table.num_embeddings, grid.name),
                              .rows = table.num_embeddings,
                              .first_block = static_cast<int>(wiring.block_starts.size()),
                              .blocks = grid.blocks(),

@@ -212,3 +212,19 @@ TEST_CASE("the layout lists features by table name, and puts pooled ones side by
         decltype(places){{"second", 0, 52}, {"first", 20, 52}, {"m", 256, 8}, {"z", 40, 52}});
   CHECK(layout.output_bytes == 256 + 16 * 8);
 }
+
+TEST_CASE("the scrambled order is a bijection, and differs between tables of one size") {
+  for (const std::int64_t rows : {1, 2, 3, 100, 1024, 1025}) {
+    const RowMap map(RowOrder::kScrambled, rows, "tower.user");
+    for (std::int64_t id = 0; id < rows; ++id) {
+      REQUIRE(map.position_of(id) < rows);
+      REQUIRE(map.id_at(map.position_of(id)) == id);
+    }
+  }
+  std::array<int, 8> hottest_rows{};
+  for (int table = 0; table < 800; ++table) {
+    const RowMap map(RowOrder::kScrambled, 40'000'000, "cat_" + std::to_string(table));
+    ++hottest_rows[map.position_of(0) / 5'000'000];
+  }
+  for (const int count : hottest_rows) CHECK(std::abs(count - 100) < 35);
+}

@@ -143,7 +143,8 @@ class CurveLaw final : public IdLaw {
 
 std::unique_ptr<IdLaw> make_id_law(const Spec& spec, const Table& table, bool sorted_ids) {
   const int64_t rows = table.num_embeddings;
-  const RowMap spread(sorted_ids ? RowOrder::kIdentity : RowOrder::kScrambled, rows);
+  const RowMap spread(sorted_ids ? RowOrder::kIdentity : RowOrder::kScrambled, rows,
+                      "ids of " + qualified_name(table));
   if (table.access && !table.access->zipf) {
     return std::make_unique<CurveLaw>(rows, miss_curve(spec, table), spread);
   }

@@ -50,7 +50,7 @@ class Overlap {
         table_(table),
         saved_(saved),
         shape_(table, saved),
-        saved_map_(table.row_order, table.size.rows),
+        saved_map_(table.row_order, table.size.rows, table.name),
         same_order_(table.row_order == grid.split.row_order &&
                     (table.row_order == RowOrder::kIdentity ||
                      table.size.rows == grid.table->num_embeddings)),
