@@ -174,8 +174,9 @@ void Pipeline::follow_last_call(Stream stream) {
 }
 
 void Pipeline::end_call(Stream stream, bool finishes) {
-  context_.device.record(last_call_, stream);
   if (finishes) context_.device.record(slot(finished_++).finished, stream);
+  // Last, so that a host that has waited for the call finds its batch finished.
+  context_.device.record(last_call_, stream);
 }
 
 void Pipeline::await(Event event, bool current_step) {

@@ -1,5 +1,7 @@
 #include "rowstow/runtime/runtime.hpp"
 
+#include <fmt/format.h>
+
 #include <atomic>
 
 #include "checkpoint/checkpointer.hpp"
@@ -140,7 +142,9 @@ void Runtime::write_rows(const std::string& table, std::span<const std::int64_t>
 std::uint64_t Runtime::weights_checksum() {
   const std::uint64_t own = parts_->settled([&] { return parts_->rows.checksum(); });
   std::uint64_t sum = 0;
-  for (const std::string& part : all_gather(std::to_string(own))) sum += std::stoull(part);
+  for (const std::string& part : all_gather(fmt::format("{:016x}", own))) {
+    sum += std::stoull(part, nullptr, 16);
+  }
   return sum;
 }
 

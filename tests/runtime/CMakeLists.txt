@@ -2,16 +2,29 @@ find_package(hwy QUIET) # an imported target is seen only where it was found
 
 add_subdirectory(emulator)
 
-set(runtime_sources ${PROJECT_SOURCE_DIR}/runtime/src)
 add_library(rowstow_runtime_support STATIC
   support/cases.cpp support/machines.cpp support/training.cpp)
-target_include_directories(rowstow_runtime_support PUBLIC ${runtime_sources})
+target_include_directories(rowstow_runtime_support PUBLIC ${PROJECT_SOURCE_DIR}/runtime/src ..)
 target_compile_definitions(rowstow_runtime_support
                            PRIVATE ROWSTOW_SANITIZED=$<BOOL:${ROWSTOW_SANITIZERS}>)
 target_link_libraries(rowstow_runtime_support PUBLIC rowstow::driver rowstow_emulator)
 rowstow_compile_options(rowstow_runtime_support)
 
-rowstow_test(runtime_ranks SOURCES random_plans_test.cpp
+add_library(rowstow_file_calls OBJECT support/file_calls.cpp)
+target_link_options(rowstow_file_calls INTERFACE LINKER:--wrap=pread,--wrap=pwrite,--wrap=fsync)
+
+rowstow_executable(runtime_child SOURCES child.cpp
+                   LIBRARIES rowstow_runtime_support rowstow_file_calls)
+
+rowstow_test(runtime SOURCES cache_test.cpp checkpoint_test.cpp faults_test.cpp training_test.cpp
+             LIBRARIES rowstow_runtime_support rowstow_file_calls hwy::hwy LABELS runtime)
+rowstow_test(runtime_ranks SOURCES exchange_test.cpp ordering_test.cpp random_plans_test.cpp
              LIBRARIES rowstow_runtime_support LABELS runtime)
-rowstow_test(runtime SOURCES cache_test.cpp faults_test.cpp training_test.cpp
-             LIBRARIES rowstow_runtime_support hwy::hwy LABELS runtime)
+add_dependencies(test_runtime runtime_child)
+add_dependencies(test_runtime_ranks runtime_child)
+
+# It replaces operator new, as the sanitizers do.
+if(NOT ROWSTOW_SANITIZERS)
+  rowstow_test(runtime_footprint SOURCES footprint_test.cpp
+               LIBRARIES rowstow_runtime_support LABELS runtime)
+endif()

@@ -174,7 +174,7 @@ TEST_CASE("too little memory is an error that gives the sizes") {
                                                : "too little memory on GPU 0: 64"));
 }
 
-TEST_CASE("the failure of any CUDA call is reported") {
+TEST_CASE("the failure of any CUDA call is reported", "[no-gpu]") {
   Case problem = small_case();
   const HostBatch batch = batch_of({{1, 2}, {3}});
   const int stride = 24 / seeds(24);

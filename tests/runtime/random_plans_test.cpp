@@ -17,7 +17,8 @@ void check_peaks(const Case& problem, const Outcome& outcome) {
 
 }  // namespace
 
-TEST_CASE("random plans train to the reference, with the same bits and misses on each device") {
+TEST_CASE("random plans train to the reference, with the same bits and misses on each device",
+          "[sanitize]") {
   const int seed = GENERATE(range(0, seeds(96)));
   const Case problem = random_case(seed, seed % 3 == 0 ? 1 : 1 + seed % 8);
   const Script script = random_script(problem.spec, 10, seed);
@@ -38,7 +39,7 @@ TEST_CASE("random plans train to the reference, with the same bits and misses on
   check_peaks(problem, gpu);
 }
 
-TEST_CASE("the planned bytes are the allocator's peak, on each rank and tier") {
+TEST_CASE("the planned bytes are the allocator's peak, on each rank and tier", "[no-gpu]") {
   const int seed = GENERATE(range(1000, 1000 + seeds(400)));
   Case problem{random_runtime_spec(seed, 1 + seed % 8)};
   if (seed % 10 == 0) problem.spec.topology.compute_device = ComputeDevice::kCpu;

@@ -43,7 +43,8 @@ std::string ScratchFolder::write(const std::string& name, const std::string& con
   return path(name);
 }
 
-CommandResult run_rowstow(const std::vector<std::string>& arguments, const std::string& input) {
+CommandResult run_program(std::string command, const std::vector<std::string>& arguments,
+                          const std::string& input) {
   const ScratchFolder streams;
   const std::string in = streams.write("in", input);
   const std::string out = streams.write("out", "");
@@ -54,8 +55,6 @@ CommandResult run_rowstow(const std::vector<std::string>& arguments, const std::
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, out.c_str(), O_WRONLY, 0);
   posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, err.c_str(), O_WRONLY, 0);
 
-  const char* built = std::getenv("ROWSTOW_COMMAND");
-  std::string command = built != nullptr ? built : "build/dev/bin/rowstow";
   std::vector<char*> argv{command.data()};
   for (const std::string& word : arguments) argv.push_back(const_cast<char*>(word.c_str()));
   argv.push_back(nullptr);
@@ -67,6 +66,11 @@ CommandResult run_rowstow(const std::vector<std::string>& arguments, const std::
     throw std::runtime_error("cannot run " + command);
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), read_text(out),
           read_text(err)};
+}
+
+CommandResult run_rowstow(const std::vector<std::string>& arguments, const std::string& input) {
+  const char* built = std::getenv("ROWSTOW_COMMAND");
+  return run_program(built != nullptr ? built : "build/dev/bin/rowstow", arguments, input);
 }
 
 }  // namespace rowstow::testing

@@ -33,7 +33,10 @@ struct CommandResult {
   std::string err;
 };
 
-/// Runs the built `rowstow` with these arguments and this standard input.
+/// Runs a program with these arguments and this standard input.
+CommandResult run_program(std::string command, const std::vector<std::string>& arguments,
+                          const std::string& input = {});
+/// Runs the built `rowstow`.
 CommandResult run_rowstow(const std::vector<std::string>& arguments, const std::string& input = {});
 
 }  // namespace rowstow::testing

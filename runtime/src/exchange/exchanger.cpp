@@ -15,7 +15,7 @@ Exchanger::Exchanger(Device& device, Collectives* collectives, Arena& arena)
       collectives_(collectives),
       rank_(collectives != nullptr ? collectives->rank() : 0),
       world_size_(collectives != nullptr ? collectives->world_size() : 1),
-      finished_(make_event(device, "finish")) {
+      finished_(make_event(device, "stream finished")) {
   if (world_size_ == 1) return;
   stream_ = make_stream(device, /*urgent=*/true);
   entered_ = make_event(device, "messages ready");

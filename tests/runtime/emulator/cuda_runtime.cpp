@@ -19,6 +19,8 @@ namespace {
 using Access = Scheduler::Access;
 
 constexpr std::size_t kPage = 4096;
+/// Less than any runtime takes. Guarding the tests' many small buffers too would be slow.
+constexpr std::size_t kSmallestGuarded = 128 << 10;
 thread_local cudaError_t last_error = cudaSuccess;
 
 /// Runs the call, unless it is the one that is to fail.
@@ -59,8 +61,8 @@ const char* cudaGetErrorString(cudaError_t error) {
 cudaError_t cudaGetDeviceCount(int* count) {
   return call([&](Access&) { *count = 64; });
 }
-cudaError_t cudaSetDevice(int) {
-  return call([](Access&) {});
+cudaError_t cudaSetDevice(int device) {
+  return call([&](Access&) { current_device = device; });
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   return call([&](Access& machine) {
@@ -86,7 +88,7 @@ cudaError_t cudaMalloc(void** data, std::size_t bytes) {
   return call([&](Access& machine) {
     if (bytes > free_bytes(machine)) return cudaErrorMemoryAllocation;
     *data = allocate_garbage(bytes);
-    const bool guarded = machine->settings.guard_device_memory;
+    const bool guarded = machine->settings.guard_device_memory && bytes >= kSmallestGuarded;
     machine->device_memory[*data] = {whole_pages(bytes), guarded};
     if (guarded) mprotect(*data, whole_pages(bytes), PROT_NONE);
     return cudaSuccess;
@@ -169,7 +171,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return call([&](Access& machine) {
-    return !event->signal || machine->poll(*event->signal) ? cudaSuccess : cudaErrorNotReady;
+    return !event->signal || machine.poll(*event->signal) ? cudaSuccess : cudaErrorNotReady;
   });
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {

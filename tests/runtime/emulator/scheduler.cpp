@@ -63,8 +63,8 @@ StreamQueue* Scheduler::create_stream() {
 
 void Scheduler::enqueue(StreamQueue* stream, Task task) {
   if (stream == nullptr) {
-    if (default_stream_ == nullptr) default_stream_ = create_stream();
-    stream = default_stream_;
+    StreamQueue*& own = default_streams_[current_device];
+    stream = own = own != nullptr ? own : create_stream();
   }
   release(&stream->tasks.emplace_back(std::move(task)));
   changed_.notify_all();
@@ -72,9 +72,14 @@ void Scheduler::enqueue(StreamQueue* stream, Task task) {
   }
 }
 
-bool Scheduler::poll(const Signal& signal) {
-  for (auto turns = random_() % 8; turns > 0 && !signal.fired && run_one(); --turns) {
+bool Scheduler::Access::poll(const Signal& signal) {
+  thread_local const Signal* last_unfired = nullptr;
+  const bool again = last_unfired == &signal;
+  auto turns = scheduler_->random_() % 8;
+  while (!signal.fired && (again || turns-- > 0) && scheduler_->run_one()) {
   }
+  if (again && !signal.fired) scheduler_->changed_.wait_for(lock_, std::chrono::milliseconds(5));
+  last_unfired = signal.fired ? nullptr : &signal;
   if (signal.fired) acquire(&signal);
   return signal.fired;
 }

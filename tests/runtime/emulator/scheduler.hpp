@@ -36,6 +36,8 @@ struct StreamQueue {
   std::uint64_t started = 0, ended = 0;
 };
 
+inline thread_local int current_device = 0;
+
 /// The whole machine. Work runs on whichever host thread is inside it.
 class Scheduler {
  public:
@@ -46,6 +48,8 @@ class Scheduler {
     Scheduler* operator->() const { return scheduler_; }
     /// Runs work until the signal has fired.
     void await(const Signal& signal);
+    /// Lets a little work run; all that can, if this thread keeps asking.
+    bool poll(const Signal& signal);
 
    private:
     Unobserved unobserved_;
@@ -55,10 +59,8 @@ class Scheduler {
 
   void configure(const Settings& chosen);
   StreamQueue* create_stream();
-  /// Null is the default stream.
+  /// Null is the current device's default stream.
   void enqueue(StreamQueue* stream, Task task);
-  /// Lets a little work run, so that polling ends.
-  bool poll(const Signal& signal);
   void fire(Signal& signal);
   /// Runs whatever can run.
   void drain();
@@ -78,7 +80,7 @@ class Scheduler {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::list<StreamQueue> streams_;
-  StreamQueue* default_stream_ = nullptr;
+  std::map<int, StreamQueue*> default_streams_;
   std::shared_ptr<Warps> shared_warps_;
   std::mt19937_64 random_;
   /// Out of 8: the chance that work runs when more is enqueued, and not only when it is awaited.

@@ -14,10 +14,12 @@ namespace {
 thread_local int depth = 0;
 
 struct Inside {
-  Inside() { ++depth; }
+  explicit Inside(const Device& device) : change(device.is_host() ? 0 : 1) { depth += change; }
   Inside(const Inside&) = delete;
   Inside& operator=(const Inside&) = delete;
-  ~Inside() { --depth; }
+  ~Inside() { depth -= change; }
+
+  int change;
 };
 
 }  // namespace
@@ -43,7 +45,7 @@ int seeds(int count) {
   return std::max(count / (emulator::checks_races() ? 8 : ROWSTOW_SANITIZED ? 3 : 1), 1);
 }
 
-bool SpyDevice::is_inside() { return depth > 0; }
+bool SpyDevice::is_inside_gpu() { return depth > 0; }
 
 SpyDevice::Watched& SpyDevice::watched(Event event) {
   // Shared, because ranks in one process wait for each other's events.
@@ -53,7 +55,7 @@ SpyDevice::Watched& SpyDevice::watched(Event event) {
   return events[event];
 }
 
-bool SpyDevice::drops(Event event, const char* waiter) {
+bool SpyDevice::drops(Event event, const std::string& waiter) {
   if (is_host()) return false;
   const std::string wait = std::string(watched(event).purpose) + "/" + waiter;
   waits.insert(wait);
@@ -61,7 +63,7 @@ bool SpyDevice::drops(Event event, const char* waiter) {
 }
 
 void SpyDevice::activate() {
-  const Inside inside;
+  const Inside inside(*this);
   inner_->activate();
 }
 
@@ -76,7 +78,9 @@ void SpyDevice::deallocate(void* data, Bytes bytes, MemoryKind kind) noexcept {
 
 Stream SpyDevice::create_stream(bool urgent) {
   ++allocations;
-  return inner_->create_stream(urgent);
+  Stream stream = inner_->create_stream(urgent);
+  streams_[stream] = urgent ? "urgent stream" : "stream " + std::to_string(plain_streams_++);
+  return stream;
 }
 
 Event SpyDevice::create_event(const char* purpose) {
@@ -87,18 +91,18 @@ Event SpyDevice::create_event(const char* purpose) {
 }
 
 void SpyDevice::record(Event event, Stream stream) {
-  const Inside inside;
+  const Inside inside(*this);
   if (!is_host()) watched(event).step = step_;
   inner_->record(event, stream);
 }
 
 void SpyDevice::wait(Stream stream, Event event) {
-  const Inside inside;
-  if (!drops(event, "stream")) inner_->wait(stream, event);
+  const Inside inside(*this);
+  if (!drops(event, streams_[stream])) inner_->wait(stream, event);
 }
 
 bool SpyDevice::is_complete(Event event) {
-  const Inside inside;
+  const Inside inside(*this);
   if (drops(event, "host")) return true;
   const bool complete = inner_->is_complete(event);
   // Asking once does not wait; asking again does.
@@ -108,7 +112,7 @@ bool SpyDevice::is_complete(Event event) {
 }
 
 void SpyDevice::synchronize(Event event) {
-  const Inside inside;
+  const Inside inside(*this);
   if (drops(event, "host")) return;
   const bool known_complete = incomplete_ != event && inner_->is_complete(event);
   if (!known_complete && watched(event).step == step_) ++waits_for_this_step;
@@ -118,20 +122,20 @@ void SpyDevice::synchronize(Event event) {
 void SpyDevice::reach(Device& other) { inner_->reach(*dynamic_cast<SpyDevice&>(other).inner_); }
 
 void SpyDevice::copy_async(void* to, const void* from, Bytes bytes, Stream stream) {
-  const Inside inside;
+  const Inside inside(*this);
   inner_->copy_async(to, from, bytes, stream);
 }
 
 void SpyDevice::zero_async(void* data, Bytes bytes, Stream stream) {
-  const Inside inside;
+  const Inside inside(*this);
   inner_->zero_async(data, bytes, stream);
 }
 
 void SpyDevice::launch_async(const ops::Operation& operation, Stream stream) {
   ++launches;
   if (before_launch) before_launch();
-  const Inside inside;
-  inner_->launch_async(operation, stream);
+  const Inside inside(*this);
+  if (!drops_launches) inner_->launch_async(operation, stream);
 }
 
 }  // namespace rowstow::testing

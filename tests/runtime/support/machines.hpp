@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
 #include <vector>
 
@@ -25,8 +26,8 @@ class SpyDevice final : public Device {
  public:
   explicit SpyDevice(std::shared_ptr<Device> inner) : inner_(std::move(inner)) {}
 
-  /// Whether this thread is inside a call to a watched device.
-  static bool is_inside();
+  /// Whether this thread is inside a call to a watched GPU, or its emulator.
+  static bool is_inside_gpu();
 
   std::string backend() const override { return inner_->backend(); }
   std::string description() const override { return inner_->description(); }
@@ -51,6 +52,7 @@ class SpyDevice final : public Device {
   std::set<std::string> waits;
   std::string dropped_wait;
   std::function<void()> before_launch;
+  bool drops_launches = false;
   int launches = 0, allocations = 0;
   /// Host waits for an event that was recorded since `start_step`.
   int waits_for_this_step = 0;
@@ -62,10 +64,12 @@ class SpyDevice final : public Device {
     int step;
   };
   static Watched& watched(Event event);
-  bool drops(Event event, const char* waiter);
+  bool drops(Event event, const std::string& waiter);
 
   std::shared_ptr<Device> inner_;
-  int step_ = 0;
+  /// Named in the order of their making.
+  std::map<Stream, std::string> streams_;
+  int plain_streams_ = 0, step_ = 0;
   Event incomplete_ = nullptr;
 };
 

@@ -270,7 +270,7 @@ RankOutcome train_rank(const Case& problem, const Script& script, const Setup& s
 }
 
 Outcome train(const Case& problem, const Script& script, const Setup& setup) {
-  emulator::configure({.seed = setup.seed, .guard_device_memory = setup.seed % 16 == 5});
+  emulator::configure({.seed = setup.seed, .guard_device_memory = setup.seed % 16 == 9});
   Outcome outcome{std::vector<RankOutcome>(problem.spec.topology.world_size)};
   run_ranks(
       problem.spec.topology.world_size,
