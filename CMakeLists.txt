@@ -39,3 +39,8 @@ if(ROWSTOW_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+if(ROWSTOW_BUILD_BENCHMARKS)
+  add_subdirectory(benchmarks/runtime)
+  add_subdirectory(examples/trainer)
+endif()

@@ -1,0 +1,185 @@
+// usage: benchmark_tbe_workload [--shrink FACTOR]
+// The workload on which NVIDIA timed FBGEMM's TBE on an H100 (NVIDIA/recsys-examples,
+// corelib/dynamicemb/benchmark). It runs on the first GPU, or else on the CPU.
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "rowstow/runtime/runtime.hpp"
+#include "whole_table.hpp"
+
+using namespace rowstow;
+using std::int64_t;
+using Clock = std::chrono::steady_clock;
+
+namespace {
+
+constexpr int kTables = 10, kSteps = 100, kWidth = 128;
+constexpr int64_t kIdsPerTable = 104'857, kHbmRows = 1'677'721, kCachedRows = 26'843'545;
+constexpr double kAlpha = 1.05;
+
+struct Case {
+  OptimizerType optimizer;
+  /// The cache's rows over the distinct ids of all steps; 0 for tables in HBM.
+  double cache_ratio;
+  double published_ms, target_ms;
+};
+constexpr Case kCases[] = {{OptimizerType::kSgd, 0, 0.9587, 0.9},
+                           {OptimizerType::kSgd, 1, 4.146, 2},
+                           {OptimizerType::kAdam, 1, 14.3699, 5}};
+
+struct Workload {
+  int64_t per_table;
+  /// By step, table and sample.
+  std::vector<int64_t> ids;
+  std::vector<int64_t> rows, distinct;
+};
+
+/// With `renumber`, the touched ids are scattered over a table of twice their number.
+Workload draw(int64_t rows, int64_t per_table, bool renumber) {
+  Workload load{per_table, std::vector<int64_t>(kSteps * kTables * per_table)};
+  std::mt19937_64 random(0);
+  const double power = 1 - kAlpha;
+  const double span = std::pow(rows, power) - 1;
+  for (int table = 0; table < kTables; ++table) {
+    std::vector<int> number(rows, -1);
+    int distinct = 0;
+    const auto for_ids = [&](auto visit) {
+      for (int step = 0; step < kSteps; ++step) {
+        std::for_each_n(&load.ids[(step * kTables + table) * per_table], per_table, visit);
+      }
+    };
+    for_ids([&](int64_t& id) {
+      const double unit = static_cast<double>(random() >> 11) * 0x1p-53;
+      id = std::min(static_cast<int64_t>(std::pow(unit * span + 1, 1 / power)), rows - 1);
+      if (number[id] < 0) number[id] = distinct++;
+    });
+    load.distinct.push_back(distinct);
+    load.rows.push_back(renumber ? 2 * distinct : rows);
+    if (!renumber) continue;
+    std::vector<int> places(load.rows.back());
+    std::iota(places.begin(), places.end(), 0);
+    std::shuffle(places.begin(), places.end(), random);
+    for_ids([&](int64_t& id) { id = places[number[id]]; });
+  }
+  return load;
+}
+
+double ms_since(Clock::time_point start) {
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
+
+/// Of a large copy from pinned memory.
+double link_bytes_per_ms(Device& device, Bytes bytes) {
+  const Buffer host(device, bytes, MemoryKind::kPinned), hbm(device, bytes);
+  double ms = 0;
+  for (int turn = 0; turn < 2; ++turn) {
+    const Clock::time_point start = Clock::now();
+    device.copy_async(hbm.data(), host.data(), bytes, nullptr);
+    device.finish(nullptr);
+    ms = ms_since(start);
+  }
+  return static_cast<double>(bytes) / ms;
+}
+
+Buffer upload(Device& device, const std::vector<int64_t>& values) {
+  Buffer buffer(device, 8 * std::ssize(values));
+  device.copy_async(buffer.data(), values.data(), buffer.size(), nullptr);
+  device.finish(nullptr);
+  return buffer;
+}
+
+struct Result {
+  double ms;
+  /// Over the timed steps.
+  TableCounters counted;
+};
+
+/// The same steps twice, as published: the first pass warms the caches.
+Result measure(const Case& setting, const Workload& load, const std::shared_ptr<Device>& device) {
+  Spec spec{.topology = make_topology("h100-80gb", 1),
+            .training = {
+                .batch_size = load.per_table, .optimizer = {setting.optimizer}, .id_headroom = 1}};
+  Plan plan;
+  for (int t = 0; t < kTables; ++t) {
+    spec.tables.push_back({std::to_string(t), load.rows[t], kWidth, {}, {}, {}, Pooling::kNone});
+    const double factor = setting.cache_ratio * load.distinct[t] / load.rows[t];
+    plan.tables.push_back(
+        benchmark::whole_table(spec.tables[t], factor > 0 ? std::optional(factor) : std::nullopt));
+  }
+  const std::size_t count = kTables * load.per_table;
+  std::vector<int64_t> starts(count + 1);
+  std::iota(starts.begin(), starts.end(), 0);
+  const Buffer ids = upload(*device, load.ids), offsets = upload(*device, starts);
+  const Buffer output(*device, batch_layout(spec).output_bytes), gradient(*device, output.size());
+  device->zero_async(gradient.data(), gradient.size(), nullptr);
+  Runtime runtime(spec, plan, {.device = device});
+
+  Result result{};
+  for (int pass = 0, next = 0; pass < 2; ++pass) {
+    const Clock::time_point start = Clock::now();
+    for (int step = 0; step < kSteps; ++step) {
+      while (runtime.in_flight() < runtime.window()) {
+        runtime.prefetch(
+            {.ids = {static_cast<const int64_t*>(ids.data()) + next++ % kSteps * count, count},
+             .offsets = {static_cast<const int64_t*>(offsets.data()), count + 1},
+             .on_device = true});
+      }
+      runtime.forward(output.data());
+      runtime.backward(gradient.data());
+    }
+    runtime.synchronize();
+    result.ms = ms_since(start) / kSteps;
+    for (const TableCounters& table : runtime.counters().tables) {
+      pass == 0 ? result.counted -= table : result.counted += table;
+    }
+  }
+  return result;
+}
+
+void run(int64_t shrink) {
+  const std::shared_ptr<Device> device = make_default_device();
+  const double link = link_bytes_per_ms(*device, 256 * kMiB / shrink);
+  const int64_t per_table = kIdsPerTable / shrink;
+  fmt::print(
+      "On {} ({}): {} sequence tables, {} columns, {} ids a step, depth 1.\n"
+      "The cached tables' touched ids are renumbered into tables of twice their number;\n"
+      "the sequence of ids and the rows of cache are kept. A large copy from host memory\n"
+      "measured {}; the floor is the busier direction's bytes at that rate.\n",
+      device->backend(), device->description(), kTables, kWidth, kTables * per_table,
+      format_rate(1e3 * link));
+  if (device->is_host() || shrink > 1) fmt::print("These times say nothing about the targets.\n");
+  fmt::print(
+      "\n| Tables | Optimizer | Distinct rows | Misses | Link floor, ms | Measured ms |"
+      " H100 target | FBGEMM on an H100, published |\n|---|---|---|---|---|---|---|---|\n");
+  const Workload loads[] = {draw(kHbmRows / shrink, per_table, false),
+                            draw(kCachedRows / shrink, per_table, true)};
+  for (const Case& setting : kCases) {
+    const bool cached = setting.cache_ratio > 0;
+    const auto [ms, counted] = measure(setting, loads[cached], device);
+    fmt::print("| {} | {} | {} | {} | {:.3f} | {:.3f} | {} | {:.2f} |\n", cached ? "Cached" : "HBM",
+               name_of(setting.optimizer), counted.unique_lookups / kSteps, counted.misses / kSteps,
+               std::max(counted.bytes_from_host, counted.bytes_to_host) / link / kSteps, ms,
+               setting.target_ms, setting.published_ms);
+    std::fflush(stdout);
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const bool shrinks = argc == 3 && argv[1] == std::string("--shrink");
+  const int64_t shrink = shrinks ? std::atoll(argv[2]) : argc == 1;
+  try {
+    if (shrink < 1 || shrink > kIdsPerTable) throw InputError("the only option is --shrink FACTOR");
+    run(shrink);
+  } catch (const Error& error) {
+    fmt::print(stderr, "error: {}\n", error.what());
+    return 1;
+  }
+}
