@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "rowstow/spec/buckets.hpp"
+
 namespace rowstow {
 namespace {
 
@@ -37,6 +39,26 @@ Popularity zipf_popularity(std::int64_t table_rows, double lookups, double expon
   return {rows, probability.unaryExpr([&](double p) { return -lookups * std::log1p(-p); })};
 }
 
+/// The most frequent ids keep a row each, and the rest spread evenly over the shared rows.
+Popularity pruned(Popularity ids, const Table& table, const Pruning& pruning) {
+  if (pruning.physical_rows == table.num_embeddings) return ids;
+  const auto shared = static_cast<double>(Buckets(table.num_embeddings, pruning).count());
+  double left = static_cast<double>(pruning.physical_rows) - shared;
+  double shared_rate = 0;
+  const Eigen::Index groups = ids.rows.size();
+  for (Eigen::Index group = 0; group < groups; ++group) {
+    const double kept = std::min(left, ids.rows[group]);
+    shared_rate += (ids.rows[group] - kept) * ids.rate[group];
+    ids.rows[group] = kept;
+    left -= kept;
+  }
+  ids.rows.conservativeResize(groups + 1);
+  ids.rate.conservativeResize(groups + 1);
+  ids.rows[groups] = shared;
+  ids.rate[groups] = shared_rate / shared;
+  return ids;
+}
+
 /// Drops the points that a straight line passes closely enough.
 std::vector<MissPoint> simplified(const std::vector<MissPoint>& points) {
   const auto line_fits = [&](std::size_t from, std::size_t to) {
@@ -58,6 +80,35 @@ std::vector<MissPoint> simplified(const std::vector<MissPoint>& points) {
   return kept;
 }
 
+MissCurve curve_of(const Popularity& popularity, std::int64_t rows) {
+  const ArrayXd in_batch = popularity.rows * popularity.share_seen();
+  const double unique = in_batch.sum();
+
+  // A cache holds the rows seen in the last n batches. Doubling n takes a share seen of s to
+  // s(2 - s), so two interleaved series step n by the square root of 2 without exponentials.
+  std::array<ArrayXd, 2> seen{
+      popularity.share_seen(),
+      Popularity{popularity.rows, popularity.rate * std::numbers::sqrt2}.share_seen()};
+  std::vector<MissPoint> points{{0, 1}};
+  for (std::size_t step = 0; step < 160; ++step) {
+    ArrayXd& cached = seen[step % 2];
+    const MissPoint point{(popularity.rows * cached).sum() / static_cast<double>(rows),
+                          (in_batch * (1 - cached)).sum() / unique};
+    if (point.load_factor > 0.999) break;
+    if (point.load_factor > points.back().load_factor) {
+      points.push_back({point.load_factor, std::min(point.miss_share, points.back().miss_share)});
+    }
+    cached *= 2 - cached;
+  }
+  points.push_back({1, 0});
+  return {rows, unique, simplified(points)};
+}
+
+MissCurve zipf_curve_of(const Table& table, double lookups, double exponent) {
+  const Popularity ids = zipf_popularity(table.num_embeddings, lookups, exponent);
+  return curve_of(table.pruning ? pruned(ids, table, *table.pruning) : ids, physical_rows(table));
+}
+
 /// The Zipf exponent under which a batch has this many distinct rows.
 double fit_exponent(std::int64_t rows, double lookups, double unique_lookups) {
   double flat = 0;
@@ -72,10 +123,12 @@ double fit_exponent(std::int64_t rows, double lookups, double unique_lookups) {
 
 /// Moves a curve to another size as its nearest Zipf law moves, keeping where it departs from it.
 MissCurve rederived(const MissCurve& known, std::int64_t known_rows, double known_lookups,
-                    std::int64_t rows, double lookups) {
+                    const Table& table, double lookups) {
+  const std::int64_t rows = physical_rows(table);
+  const double kept = static_cast<double>(rows) / static_cast<double>(table.num_embeddings);
   const double exponent = fit_exponent(known_rows, known_lookups, known.unique_lookups());
   const MissCurve before = zipf_miss_curve(known_rows, known_lookups, exponent);
-  const MissCurve after = zipf_miss_curve(rows, lookups, exponent);
+  const MissCurve after = zipf_curve_of(table, lookups, exponent);
 
   std::vector<double> sizes;
   for (const MissCurve* curve : {&known, &after}) {
@@ -90,10 +143,11 @@ MissCurve rederived(const MissCurve& known, std::int64_t known_rows, double know
   std::vector<MissPoint> points;
   double ceiling = 1;
   for (double size : sizes) {
-    const double at = std::max(size, trusted);
+    const double at = std::max(size * kept, trusted);
     const double modelled = before.miss_share(at);
-    const double share = modelled > 0 ? after.miss_share(size) * known.miss_share(at) / modelled
-                                      : std::max(after.miss_share(size), known.miss_share(size));
+    const double share = modelled > 0
+                             ? after.miss_share(size) * known.miss_share(at) / modelled
+                             : std::max(after.miss_share(size), known.miss_share(size * kept));
     ceiling = std::min(ceiling, share);
     points.push_back({size, ceiling});
   }
@@ -128,34 +182,13 @@ double MissCurve::distinct_rows(int batches) const {
 }
 
 MissCurve zipf_miss_curve(std::int64_t rows, double lookups, double exponent) {
-  const Popularity popularity = zipf_popularity(rows, lookups, exponent);
-  const ArrayXd in_batch = popularity.rows * popularity.share_seen();
-  const double unique = in_batch.sum();
-
-  // A cache holds the rows seen in the last n batches. Doubling n takes a share seen of s to
-  // s(2 - s), so two interleaved series step n by the square root of 2 without exponentials.
-  std::array<ArrayXd, 2> seen{
-      popularity.share_seen(),
-      Popularity{popularity.rows, popularity.rate * std::numbers::sqrt2}.share_seen()};
-  std::vector<MissPoint> points{{0, 1}};
-  for (std::size_t step = 0; step < 160; ++step) {
-    ArrayXd& cached = seen[step % 2];
-    const MissPoint point{(popularity.rows * cached).sum() / static_cast<double>(rows),
-                          (in_batch * (1 - cached)).sum() / unique};
-    if (point.load_factor > 0.999) break;
-    if (point.load_factor > points.back().load_factor) {
-      points.push_back({point.load_factor, std::min(point.miss_share, points.back().miss_share)});
-    }
-    cached *= 2 - cached;
-  }
-  points.push_back({1, 0});
-  return {rows, unique, simplified(points)};
+  return curve_of(zipf_popularity(rows, lookups, exponent), rows);
 }
 
 MissCurve miss_curve(const Spec& spec, const Table& table) {
   const double lookups = ids_per_rank(spec, table) * spec.topology.world_size;
   if (!table.access || table.access->zipf) {
-    return zipf_miss_curve(table.num_embeddings, lookups, table.access ? *table.access->zipf : 0);
+    return zipf_curve_of(table, lookups, table.access ? *table.access->zipf : 0);
   }
   const Access& access = *table.access;
   const std::int64_t known_rows = access.num_embeddings.value_or(table.num_embeddings);
@@ -167,8 +200,9 @@ MissCurve miss_curve(const Spec& spec, const Table& table) {
   if (access.pooling_factor) known_lookups *= *access.pooling_factor / total_pooling_factor(table);
 
   MissCurve known(known_rows, access.unique_lookups, access.miss_curve);
-  if (known_rows == table.num_embeddings && known_lookups == lookups) return known;
-  return rederived(known, known_rows, known_lookups, table.num_embeddings, lookups);
+  if (known_rows == table.num_embeddings && known_lookups == lookups && !table.pruning)
+    return known;
+  return rederived(known, known_rows, known_lookups, table, lookups);
 }
 
 }  // namespace rowstow

@@ -36,6 +36,8 @@ struct TableFacts {
   /// The load factor that just holds the batches in flight.
   double pinned_factor;
   std::vector<double> load_factors;
+  std::optional<Pruning> pruning;
+  double ids_per_row;
 
   bool trained() const { return optimizer != OptimizerType::kNone; }
 };
@@ -83,6 +85,8 @@ class NativeModel final : public CostModel {
       tables_.push_back(facts_of(spec, spec.tables[i], layout_.table(i)));
       any_trained_ = any_trained_ || tables_.back().trained();
       any_weighted_ = any_weighted_ || tables_.back().weighted;
+      const auto& pruning = tables_.back().pruning;
+      any_scores_ = any_scores_ || (pruning && pruning->has_scores());
     }
   }
 
@@ -94,6 +98,8 @@ class NativeModel final : public CostModel {
     const Work work = work_of(shard);
     add_forward(shard, work, cost);
     if (shard.split.compute_kernel == kFusedUvmCaching) add_cache(shard, work, cost);
+    if (const auto& pruning = tables_[shard.table].pruning)
+      add_pruning(shard, *pruning, work, cost);
     if (tables_[shard.table].trained()) add_update(shard, work, cost);
     if (world_ > 1 && shard.split.sharding_type == ShardingType::kDataParallel) {
       add_all_reduce(shard, work, cost);
@@ -177,7 +183,7 @@ class NativeModel final : public CostModel {
   static TableFacts facts_of(const Spec& spec, const Table& table, const TableLayout& layout) {
     TableTraffic traffic(spec, table, layout);
     const double pinned = traffic.curve().distinct_rows(1 + pipeline_shape(spec).depth) /
-                          static_cast<double>(table.num_embeddings);
+                          static_cast<double>(physical_rows(table));
     auto factors = cache_load_factors(table, traffic.curve(), pinned / kPinnedShare, {pinned});
     const DataType output = output_type_of(spec, table);
     const Comms comms = spec.training.comms.value_or(Comms{output, output});
@@ -191,7 +197,10 @@ class NativeModel final : public CostModel {
             .sequence = table.pooling == Pooling::kNone,
             .weighted = table.weighted,
             .pinned_factor = pinned,
-            .load_factors = std::move(factors)};
+            .load_factors = std::move(factors),
+            .pruning = table.pruning,
+            .ids_per_row = static_cast<double>(table.num_embeddings) /
+                           static_cast<double>(physical_rows(table))};
   }
 
   /// How many row shards add their sums on one host.
@@ -251,6 +260,22 @@ class NativeModel final : public CostModel {
         pace.host * passages * misses * work.line_bytes;
   }
 
+  /// Scattered reads of the map, the counters that a batch adds to, and a step's share of the pass
+  /// over all ids that reassigns rows.
+  void add_pruning(const ShardQuery& shard, const Pruning& pruning, const Work& work,
+                   Cost& cost) const {
+    const double scores = pruning.has_scores() ? 1 : 0;
+    const double counters = scores + 1 / static_cast<double>(pruning.sample_interval);
+    const double batch = work.ids * (timing_.routed_id_bytes + kSectorBytes * (1 + 2 * counters)) +
+                         work.distinct * kSectorBytes;
+    // Four reads of the map and of what decides, and then the decay of each counter.
+    const double deciding = pruning.evict_by == EvictBy::kScores ? 8 : 4;
+    const double pass = static_cast<double>(shard.size.rows) * tables_[shard.table].ids_per_row *
+                        (4 * (1 + deciding) + 2 * (4 + 8 * scores));
+    cost[kInput] +=
+        paces_[shard.rank].memory * (batch + pass / static_cast<double>(pruning.interval));
+  }
+
   /// Device-memory bytes for updating these rows from gradients that are already added up.
   double update_bytes(const TableFacts& table, const Work& work, double rows) const {
     const double rounded = table.element_bytes < kFloatBytes ? work.columns : 0;
@@ -286,8 +311,9 @@ class NativeModel final : public CostModel {
     const double ids_per_source = work.ids / world_;
     const auto bags = static_cast<double>(layout_.table(shard.table).bags());
     cost[kInput] +=
-        pace.all_peers *
-        (ids_per_source * (kIdBytes + (any_weighted_ ? kFloatBytes : 0)) + bags * kOffsetBytes);
+        pace.all_peers * (ids_per_source * (kIdBytes + (any_weighted_ ? kFloatBytes : 0) +
+                                            (any_scores_ ? kFloatBytes : 0)) +
+                          bags * kOffsetBytes);
 
     const double group = group_size(shard.table, shard.split);
     double ms_per_byte = pace.all_peers / group;
@@ -327,6 +353,7 @@ class NativeModel final : public CostModel {
   bool overlaps_;
   bool any_trained_ = false;
   bool any_weighted_ = false;
+  bool any_scores_ = false;
   std::vector<Paces> paces_;
   std::vector<TableFacts> tables_;
 };

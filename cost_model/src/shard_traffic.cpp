@@ -16,15 +16,24 @@ constexpr double kHotExcess = 0.1;
 TableTraffic::TableTraffic(const Spec& spec, const Table& table, const TableLayout& layout)
     : layout_(&layout),
       curve_(miss_curve(spec, table)),
-      rows_(table.num_embeddings),
+      rows_(physical_rows(table)),
       ids_per_rank_(rowstow::ids_per_rank(spec, table)),
-      ids_(ids_per_rank_ * spec.topology.world_size) {
-  const RowMap map(RowOrder::kScrambled, rows_, qualified_name(table));
-  const double even = 1 / static_cast<double>(rows_);
+      ids_(ids_per_rank_ * spec.topology.world_size),
+      pruned_(table.pruning.has_value()) {
+  const RowMap map(RowOrder::kScrambled, table.num_embeddings, qualified_name(table));
+  const double even = 1 / static_cast<double>(table.num_embeddings);
+  const auto leading = [&](std::int64_t ids) {
+    return ids == 0 ? 0 : layout.top_share(static_cast<double>(ids));
+  };
   for (std::int64_t id = 0; id < std::min(kMostHotRows, rows_ - 1); ++id) {
-    const double share = layout.busiest_share({}, id + 1) - layout.busiest_share({}, id);
+    const double share = leading(id + 1) - leading(id);
     if (share - even < kHotExcess / spec.topology.world_size) break;
-    hot_.push_back({map.position_of(id), share - even});
+    std::int64_t position = map.position_of(id);
+    if (table.pruning) {
+      const Buckets buckets(table.num_embeddings, *table.pruning);
+      position = buckets.first_row(buckets.of_position(position));
+    }
+    hot_.push_back({position, share - even});
     cold_share_ -= share - even;
   }
 }
@@ -46,7 +55,7 @@ ShardTraffic TableTraffic::of(const ShardQuery& shard) const {
   const std::int64_t end = shard.first_row + shard.size.rows;
   const double even = static_cast<double>(shard.size.rows) / static_cast<double>(rows_);
   ShardTraffic traffic{ids_ * cold_share_ * even, distinct * even};
-  if (shard.split.row_order == RowOrder::kIdentity) {
+  if (shard.split.row_order == RowOrder::kIdentity && !pruned_) {
     const ShardTraffic before = of_leading(shard.first_row);
     const ShardTraffic through = of_leading(end);
     traffic = {through.ids - before.ids, through.distinct_rows - before.distinct_rows};
@@ -61,7 +70,7 @@ ShardTraffic TableTraffic::of(const ShardQuery& shard) const {
 
 std::vector<std::int64_t> TableTraffic::hot_rows(RowOrder order) const {
   std::vector<std::int64_t> positions;
-  if (order == RowOrder::kIdentity) return positions;
+  if (order == RowOrder::kIdentity && !pruned_) return positions;
   for (const HotRow& row : hot_) positions.push_back(row.position);
   return positions;
 }

@@ -42,6 +42,8 @@ class TableTraffic {
   /// Under the scrambled order.
   std::vector<HotRow> hot_;
   double cold_share_ = 1;
+  /// A pruned table's ids are scrambled whatever the order of its rows.
+  bool pruned_;
 };
 
 }  // namespace rowstow::internal

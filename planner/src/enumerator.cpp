@@ -21,9 +21,16 @@ struct RowSplit {
   std::vector<int> fixed_ranks;
 };
 
-/// Blocks of ceil(rows / parts); the last ones are short or empty.
-RowSplit even_split(std::int64_t rows, int parts, int stride) {
-  const std::int64_t block = (rows + parts - 1) / parts;
+/// A table's rows, which may be cut at multiples of `unit`.
+struct Rows {
+  std::int64_t count;
+  std::int64_t unit;
+};
+
+/// Blocks of ceil(rows / parts), rounded up to whole units; the last ones are short or empty.
+RowSplit even_split(Rows table, int parts, int stride) {
+  const auto [rows, unit] = table;
+  const std::int64_t block = std::min(rows, (rows + parts * unit - 1) / (parts * unit) * unit);
   const auto full = static_cast<int>(rows / block);
   RowSplit split{{{0, block, full}}, parts, stride};
   const int short_blocks = rows % block == 0 ? 0 : 1;
@@ -33,14 +40,15 @@ RowSplit even_split(std::int64_t rows, int parts, int stride) {
 }
 
 /// Blocks in proportion to the weights, the rows that are left over going to the last.
-std::vector<RowRun> weighted_runs(std::int64_t rows, const std::vector<double>& weights) {
+std::vector<RowRun> weighted_runs(Rows table, const std::vector<double>& weights) {
+  const auto [rows, unit] = table;
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
   std::vector<RowRun> runs;
   std::int64_t first = 0;
   for (const double& weight : weights) {
     const auto share = static_cast<std::int64_t>(static_cast<double>(rows) * (weight / total));
     const std::int64_t block =
-        &weight == &weights.back() ? rows - first : std::min(share, rows - first);
+        &weight == &weights.back() ? rows - first : std::min(share - share % unit, rows - first);
     if (!runs.empty() && runs.back().rows == block) {
       ++runs.back().count;
     } else {
@@ -71,7 +79,8 @@ class Enumerator {
         table_(spec.tables[table]),
         topology_(spec.topology),
         native_(spec.cost_model == CostModelKind::kNative),
-        row_order_(native_ ? RowOrder::kScrambled : RowOrder::kIdentity),
+        rows_{physical_rows(table_), table_.pruning ? table_.pruning->bucket_rows : 1},
+        row_order_(native_ && !table_.pruning ? RowOrder::kScrambled : RowOrder::kIdentity),
         hot_rows_(model.hot_rows(table, row_order_)),
         allowed_(table_.constraints.ranks.begin(), table_.constraints.ranks.end()) {}
 
@@ -116,37 +125,35 @@ class Enumerator {
   }
 
   std::vector<RowSplit> row_splits(ShardingType type) const {
-    const std::int64_t rows = table_.num_embeddings;
     const int world = topology_.world_size;
     const int local = topology_.local_world_size;
     switch (type) {
-      case kDataParallel: return {{{{0, rows, world}}, world, world}};
+      case kDataParallel: return {{{{0, rows_.count, world}}, world, world}};
       case kRowWise:
-        return native_ ? native_row_splits() : std::vector{even_split(rows, world, world)};
+        return native_ ? native_row_splits() : std::vector{even_split(rows_, world, world)};
       case kTableRowWise:
-      case kGridShard: return {even_split(rows, local, local)};
-      default: return {even_split(rows, 1, 1)};
+      case kGridShard: return {even_split(rows_, local, local)};
+      default: return {even_split(rows_, 1, 1)};
     }
   }
 
   std::vector<RowSplit> native_row_splits() const {
-    const std::int64_t rows = table_.num_embeddings;
     const int local = topology_.local_world_size;
     std::vector<int> ranks(allowed_.begin(), allowed_.end());
     const bool everywhere = ranks.empty() || std::ssize(ranks) == topology_.world_size;
     const int count = everywhere ? topology_.world_size : static_cast<int>(ranks.size());
-    RowSplit widest = even_split(rows, count, count);
+    RowSplit widest = even_split(rows_, count, count);
     if (!everywhere) widest.fixed_ranks = ranks;
 
     std::vector<RowSplit> splits{widest};
     for (const std::vector<double>& weights : device_weights()) {
       splits.push_back(widest);
-      splits.back().runs = weighted_runs(rows, weights);
+      splits.back().runs = weighted_runs(rows_, weights);
     }
     // Part of a host, and then numbers of hosts: each up to 4, and beyond that 6, 8, 12, 16...
     const auto add = [&](int parts, int stride) {
       if (parts < count && has_site(parts, stride))
-        splits.push_back(even_split(rows, parts, stride));
+        splits.push_back(even_split(rows_, parts, stride));
     };
     for (int parts = 2; parts <= local; ++parts) {
       if (local % parts == 0) add(parts, parts);
@@ -188,6 +195,7 @@ class Enumerator {
   const Table& table_;
   const Topology& topology_;
   bool native_;
+  Rows rows_;
   RowOrder row_order_;
   std::vector<std::int64_t> hot_rows_;
   /// Empty for all ranks.

@@ -88,6 +88,11 @@ void fill_grid(TableGrid& grid, const TablePlan& plan, int own_rank) {
 
 void check_plan(const Spec& spec, const Plan& plan) {
   validate(spec);
+  for (const Table& table : spec.tables) {
+    if (!table.pruning) continue;
+    throw InputError("unsupported: the runtime cannot prune table " + qualified_name(table),
+                     "remove \"pruning\"");
+  }
   const std::vector<std::string> faults = placement_faults(spec, plan);
   if (faults.empty()) return;
   throw InputError("the plan is not one for this spec: " + internal::listed(faults, 3),

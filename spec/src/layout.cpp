@@ -24,6 +24,9 @@ constexpr Bytes kMissRecords = 4 + 16;
 constexpr Bytes kTrail = 8, kTag = 8, kLineUse = 8, kSet = 16, kTally = 64, kFault = 32;
 constexpr Bytes kTableView = 128, kFeatureView = 16, kPieceView = 48, kShardView = 320,
                 kSegmentView = 48, kMergeView = 56, kMergeInput = 16;
+/// Of a pruned table: per id, per row, per id of a batch, per shard and per exported id.
+constexpr Bytes kMapEntry = 1, kUtility = 4, kScore = 8, kFreshFlag = 1, kFreshRun = 4,
+                kLedgerView = 192, kScoreRecord = 16;
 /// Aligns one matrix of a message.
 constexpr Bytes kMatrixPadding = 32;
 /// Guard and alignment of an array that all tables share.
@@ -91,14 +94,15 @@ std::int64_t cache_slots(std::int64_t shard_rows, double load_factor) {
   return std::max<std::int64_t>(sets, 1) * kCacheWays;
 }
 
-TableLayout::TableLayout(const Spec& spec, const Table& table, bool any_weighted)
-    : rows_(table.num_embeddings),
+TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& per_id)
+    : ids_(table.num_embeddings),
+      rows_(physical_rows(table)),
       dim_(table.embedding_dim),
       features_(std::max<std::int64_t>(std::ssize(table.features), 1)),
       element_bytes_(size_of(table.data_type)),
       output_bytes_(size_of(output_type_of(spec, table))),
       wire_bytes_(output_bytes_),
-      id_weight_bytes_(any_weighted ? kFloat : 0),
+      per_id_(per_id),
       world_size_(spec.topology.world_size),
       local_world_size_(spec.topology.local_world_size),
       slots_(pipeline_shape(spec).slots),
@@ -107,6 +111,10 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, bool any_weighted
       weighted_(table.weighted),
       worst_case_(table.max_pooling_factor.has_value()),
       on_cpu_(spec.topology.compute_device == ComputeDevice::kCpu) {
+  if (table.pruning) {
+    buckets_.emplace(ids_, *table.pruning);
+    score_bytes_ = table.pruning->has_scores() ? kScore : 0;
+  }
   if (const auto& comms = spec.training.comms) {
     wire_bytes_ = std::max(size_of(comms->forward), size_of(comms->backward));
   }
@@ -122,14 +130,14 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, bool any_weighted
   } else if (access) {
     const auto samples = access->global_batch_size.value_or(global_batch(spec));
     const double factor = access->pooling_factor.value_or(ids / static_cast<double>(batch));
-    exponent_ = exponent_for(static_cast<double>(access->num_embeddings.value_or(rows_)),
+    exponent_ = exponent_for(static_cast<double>(access->num_embeddings.value_or(ids_)),
                              factor * static_cast<double>(samples), access->unique_lookups);
   }
-  harmonic_ = harmonic(static_cast<double>(rows_), exponent_);
+  harmonic_ = harmonic(static_cast<double>(ids_), exponent_);
   hot_share_ = exponent_ > 0 ? top_share(kHotRows) : 0;
 }
 
-double TableLayout::top_share(double rows) const { return harmonic(rows, exponent_) / harmonic_; }
+double TableLayout::top_share(double ids) const { return harmonic(ids, exponent_) / harmonic_; }
 
 bool TableLayout::is_direct(const Split& split) const {
   return split.sharding_type == ShardingType::kDataParallel ||
@@ -145,9 +153,11 @@ double TableLayout::busiest_share(const Split& split, std::int64_t shard_rows) c
   if (shard_rows >= rows_) return 1;
   if (shard_rows == 0) return 0;
   const auto rows = static_cast<double>(shard_rows);
-  const double even = rows / static_cast<double>(rows_);
+  const double even = buckets_ ? static_cast<double>(buckets_->position_at_cut(shard_rows)) /
+                                     static_cast<double>(ids_)
+                               : rows / static_cast<double>(rows_);
   if (exponent_ == 0) return even;
-  if (split.row_order == RowOrder::kIdentity) return std::min(top_share(rows), 1.0);
+  if (split.row_order == RowOrder::kIdentity && !buckets_) return std::min(top_share(rows), 1.0);
   return std::min(hot_share_ + (1 - hot_share_) * even, 1.0);
 }
 
@@ -167,14 +177,14 @@ MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
   const bool direct = is_direct(split);
   MemoryBytes bytes;
 
-  const Bytes input =
-      id_capacity_ * (kId + id_weight_bytes_) + bags_ * kCallerOffset + features_ * kOffset;
+  const Bytes input = id_capacity_ * (kId + per_id_.weight + per_id_.score) +
+                      bags_ * kCallerOffset + features_ * kOffset;
   const Bytes trail = weighted_ || (sequence_ && !direct) ? id_capacity_ * kTrail : 0;
   bytes.host.pipeline = slots_ * (input + pieces * kOffset);
   bytes.hbm.pipeline = slots_ * (input + trail + bags_ * kOffset + pieces * 3 * kOffset);
 
   // Each id goes once to every column block, and its weight's gradient comes back.
-  bytes.hbm.exchange = columns * id_capacity_ * (kId + 2 * id_weight_bytes_) +
+  bytes.hbm.exchange = columns * id_capacity_ * (kId + 2 * per_id_.weight + per_id_.score) +
                        pieces * bags_ * kOffset * (world_size_ > 1 ? 2 : 1);
   bytes.hbm.workspace = kTableView + features_ * kFeatureView + pieces * (kPieceView + kId) +
                         sort_workspace_bytes(pieces * bags_) - sort_workspace_bytes(0);
@@ -226,8 +236,21 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
     bytes.hbm.workspace += padded_bytes((ids / kGradientGroup + 2) * size.columns * kFloat);
   }
 
+  if (per_id_.position > 0) {
+    bytes.hbm.pipeline += slots_ * ids * (per_id_.position + per_id_.score);
+    bytes.hbm.workspace += kLedgerView;
+  }
+  if (buckets_) {
+    const Bytes mapped = buckets_->position_at_cut(size.rows);
+    bytes.hbm.pruning = padded_bytes(mapped * kMapEntry) + padded_bytes(mapped * kUtility) +
+                        padded_bytes(mapped * score_bytes_) + padded_bytes(size.rows * kFreshFlag);
+    bytes.hbm.pipeline += slots_ * ids * kFreshRun;
+    bytes.hbm.workspace += sources * features_ * kSegmentView;
+  }
+
   Bytes& exchange = bytes.hbm.exchange;
-  if (world_size_ > 1) exchange += ids * (kId + 2 * id_weight_bytes_) + sources * bags_ * kOffset;
+  if (world_size_ > 1)
+    exchange += ids * (kId + 2 * per_id_.weight + per_id_.score) + sources * bags_ * kOffset;
   if (world_size_ > 1 && !replica && sequence_) {
     exchange += ids * size.columns * wire_bytes_ + kMatrixPadding;
   } else if (world_size_ > 1 && !replica) {
@@ -251,9 +274,14 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
 }
 
 Layout::Layout(const Spec& spec) {
-  const bool any_weighted = std::ranges::any_of(spec.tables, &Table::weighted);
+  TableLayout::IdBytes per_id{};
+  for (const Table& table : spec.tables) {
+    if (table.weighted) per_id.weight = kFloat;
+    if (table.pruning) per_id.position = kId;
+    if (table.pruning && table.pruning->has_scores()) per_id.score = kFloat;
+  }
   tables_.reserve(spec.tables.size());
-  for (const Table& table : spec.tables) tables_.push_back({spec, table, any_weighted});
+  for (const Table& table : spec.tables) tables_.push_back({spec, table, per_id});
 
   // A skipped id reads a row of zeros.
   Bytes widest = 0;
@@ -266,6 +294,16 @@ Layout::Layout(const Spec& spec) {
   fixed_.hbm.workspace = 24 * kArrayPadding + sort_workspace_bytes(0) + widest * kFloat;
   fixed_.host.pipeline = slots * (8 * kArrayPadding + world * kFault);
   fixed_.host.workspace = 4 * kArrayPadding + kRowStagingBytes + gather;
+  if (per_id.position > 0) {
+    fixed_.hbm.pipeline += slots * 4 * kArrayPadding;
+    fixed_.hbm.workspace += 2 * kArrayPadding;
+  }
+  if (per_id.score > 0) {
+    fixed_.hbm.pruning = fixed_.host.pruning =
+        kScoreRingEntries * padded_bytes(kScoreRingIds * kScoreRecord);
+    fixed_.hbm.exchange += 2 * kArrayPadding;
+    fixed_.host.pipeline += slots * kArrayPadding;
+  }
   fixed_ = in_tiers(fixed_, spec.topology.compute_device == ComputeDevice::kCpu);
 }
 

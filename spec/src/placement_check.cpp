@@ -41,6 +41,7 @@ class TableChecker {
     check_cache();
     if (!check_shards_are_inside()) return;
     check_constraints();
+    if (table_.pruning) check_pruning(*table_.pruning);
     if (plan_.sharding_type == kDataParallel) {
       check_replicas();
     } else if (!check_tiling()) {
@@ -89,14 +90,14 @@ class TableChecker {
         return require(false, fmt::format("rank {} is outside the topology of {} ranks", shard.rank,
                                           spec_.topology.world_size));
       }
-      if (!inside(shard.offset.rows, shard.size.rows, table_.num_embeddings) ||
+      if (!inside(shard.offset.rows, shard.size.rows, physical_rows(table_)) ||
           !inside(shard.offset.columns, shard.size.columns, table_.embedding_dim) ||
           shard.size.columns == 0) {
         return require(
             false, fmt::format("the shard at [{}, {}] of size [{}, {}] is not a "
                                "rectangle inside the table's [{}, {}]",
                                shard.offset.rows, shard.offset.columns, shard.size.rows,
-                               shard.size.columns, table_.num_embeddings, table_.embedding_dim));
+                               shard.size.columns, physical_rows(table_), table_.embedding_dim));
       }
     }
     return require(!plan_.shards.empty(), "has no shards");
@@ -121,12 +122,25 @@ class TableChecker {
             fmt::format("a column shard is narrower than min_partition ({})", narrowest));
   }
 
+  void check_pruning(const Pruning& pruning) {
+    require(plan_.sharding_type != kDataParallel, "a pruned table cannot be data_parallel");
+    require(plan_.row_order == RowOrder::kIdentity,
+            "a pruned table scrambles its own ids, so its row_order must be identity");
+    require(std::ranges::all_of(plan_.shards,
+                                [&](const Shard& shard) {
+                                  return shard.size.rows == 0 ||
+                                         shard.offset.rows % pruning.bucket_rows == 0;
+                                }),
+            fmt::format("its rows must be cut at multiples of pruning.bucket_rows ({})",
+                        pruning.bucket_rows));
+  }
+
   void check_replicas() {
     std::set<int> ranks;
     bool whole = true;
     for (const Shard& shard : plan_.shards) {
       ranks.insert(shard.rank);
-      whole = whole && shard.size == Extent{table_.num_embeddings, table_.embedding_dim};
+      whole = whole && shard.size == Extent{physical_rows(table_), table_.embedding_dim};
     }
     require(whole && ranks.size() == plan_.shards.size() &&
                 std::ssize(ranks) == spec_.topology.world_size,
@@ -147,7 +161,7 @@ class TableChecker {
       corners.emplace(shard.offset.rows, shard.offset.columns);
       ++filled;
     }
-    if (!require(tile(row_blocks, table_.num_embeddings) &&
+    if (!require(tile(row_blocks, physical_rows(table_)) &&
                      tile(column_blocks, table_.embedding_dim) && corners.size() == filled &&
                      filled == row_blocks.size() * column_blocks.size(),
                  "the shards must cover the table exactly once, as row blocks by column blocks")) {
@@ -179,7 +193,7 @@ class TableChecker {
     const std::int64_t run = type == kRowWise || type == kDataParallel ? spec_.topology.world_size
                              : by_host ? spec_.topology.local_world_size
                                        : 1;
-    const std::int64_t rows = table_.num_embeddings;
+    const std::int64_t rows = physical_rows(table_);
     const std::int64_t block = (rows + run - 1) / run;
     const std::int64_t width = plan_.shards[0].size.columns;
     bool even = width % 4 == 0 && std::ssize(plan_.shards) * width == run * table_.embedding_dim;

@@ -52,6 +52,19 @@ Access read_access(const Node& node) {
   return access;
 }
 
+Pruning read_pruning(const Node& node, Pruning pruning) {
+  node.allow_only({"physical_rows", "interval", "sample_interval", "decay", "evict_by",
+                   "keep_scores", "bucket_rows"});
+  node.read("physical_rows", pruning.physical_rows);
+  node.read("interval", pruning.interval);
+  node.read("sample_interval", pruning.sample_interval);
+  node.read("decay", pruning.decay);
+  node.read("evict_by", pruning.evict_by);
+  node.read("keep_scores", pruning.keep_scores);
+  node.read("bucket_rows", pruning.bucket_rows);
+  return pruning;
+}
+
 std::vector<Feature> read_features(const Node& node) {
   std::vector<Feature> features;
   for (const Node& element : node.elements()) {
@@ -66,12 +79,9 @@ std::vector<Feature> read_features(const Node& node) {
 
 /// Lays the fields of `defaults` or of a table over `table`, key by key.
 void read_fields(const Node& node, const Optimizer& training_optimizer, Table& table) {
-  if (const auto pruning = node.find("pruning")) {
-    pruning->fail("unsupported: this version cannot prune tables", "remove \"pruning\"");
-  }
   node.allow_only({"name", "module", "num_embeddings", "embedding_dim", "data_type",
                    "output_data_type", "pooling", "weighted", "pooling_factor", "features",
-                   "max_pooling_factor", "access", "optimizer", "constraints"});
+                   "max_pooling_factor", "access", "optimizer", "constraints", "pruning"});
   node.read("name", table.name);
   node.read("module", table.module);
   node.read("num_embeddings", table.num_embeddings);
@@ -99,6 +109,10 @@ void read_fields(const Node& node, const Optimizer& training_optimizer, Table& t
   if (node.is_null("constraints")) table.constraints = {};
   if (const auto constraints = node.find("constraints")) {
     read_constraints(*constraints, table.constraints);
+  }
+  if (node.is_null("pruning")) table.pruning.reset();
+  if (const auto pruning = node.find("pruning")) {
+    table.pruning = read_pruning(*pruning, table.pruning.value_or(Pruning{}));
   }
 }
 

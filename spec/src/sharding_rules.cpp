@@ -19,6 +19,9 @@ std::optional<std::string_view> rule_against(const Spec& spec, const Table& tabl
   if (torchrec && by_row && topology.compute_device == ComputeDevice::kCpu) {
     return "is not one that TorchRec has for compute_device cpu";
   }
+  if (table.pruning && type == kDataParallel) {
+    return "gives no rank all of a row's ids, which pruning must count";
+  }
   if (!table.constraints.colocate.empty() && topology.world_size > 1 &&
       (by_row || type == kDataParallel)) {
     return "spans ranks, but colocate keeps the table on one";

@@ -81,6 +81,20 @@ void validate_access(const Access& access, const Table& table, const Fields& fie
   }
 }
 
+void validate_pruning(const Spec& spec, const Table& table, const Pruning& pruning,
+                      const Fields& fields) {
+  constexpr std::int64_t kMostBatches = std::int64_t{1} << 40;
+  if (spec.cost_model != CostModelKind::kNative) {
+    fields.fail("physical_rows", fmt::to_string(pruning.physical_rows),
+                "only rowstow's own runtime prunes tables", "set cost_model to native");
+  }
+  fields.within("physical_rows", pruning.physical_rows, 1, table.num_embeddings);
+  fields.within("interval", pruning.interval, 1, kMostBatches);
+  fields.within("sample_interval", pruning.sample_interval, 1, pruning.interval);
+  fields.within("decay", pruning.decay, 0, 1);
+  fields.within("bucket_rows", pruning.bucket_rows, 2, 256);
+}
+
 void validate_load_factors(const Constraints& constraints, const Fields& fields) {
   const auto floor = constraints.min_cache_load_factor;
   const auto exact = constraints.cache_load_factor;
@@ -137,6 +151,7 @@ void validate_table(const Spec& spec, const Table& table, const Fields& fields) 
   validate_features(table, fields);
   if (table.optimizer) validate_optimizer(*table.optimizer, fields.inside("optimizer"));
   if (table.access) validate_access(*table.access, table, fields.inside("access"));
+  if (table.pruning) validate_pruning(spec, table, *table.pruning, fields.inside("pruning"));
 
   const Fields constraints = fields.inside("constraints");
   constraints.within("min_partition", table.constraints.min_partition, 1, kMaxWidth);

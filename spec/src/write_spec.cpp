@@ -134,6 +134,13 @@ Json constraints_value(const Constraints& constraints) {
   return value;
 }
 
+Json pruning_value(const Pruning& pruning) {
+  return {{"physical_rows", pruning.physical_rows},     {"interval", pruning.interval},
+          {"sample_interval", pruning.sample_interval}, {"decay", pruning.decay},
+          {"evict_by", name_of(pruning.evict_by)},      {"keep_scores", pruning.keep_scores},
+          {"bucket_rows", pruning.bucket_rows}};
+}
+
 Json table_value(const Table& table, const Optimizer& training_optimizer) {
   Json value{{"name", table.name}};
   if (!table.module.empty()) value["module"] = table.module;
@@ -152,6 +159,7 @@ Json table_value(const Table& table, const Optimizer& training_optimizer) {
   put(value, "max_pooling_factor", table.max_pooling_factor);
   if (table.optimizer) value["optimizer"] = optimizer_value(*table.optimizer, training_optimizer);
   if (table.access) value["access"] = access_value(*table.access);
+  if (table.pruning) value["pruning"] = pruning_value(*table.pruning);
   if (table.constraints != Constraints{}) {
     value["constraints"] = constraints_value(table.constraints);
   }

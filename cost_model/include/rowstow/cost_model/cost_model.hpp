@@ -25,14 +25,15 @@ struct MemoryItem {
   const char* name;
   Bytes TierBytes::*bytes;
 };
-inline constexpr std::array<MemoryItem, 7> kMemoryItems{
+inline constexpr std::array<MemoryItem, 8> kMemoryItems{
     {{"weights", &TierBytes::weights},
      {"optimizer_state", &TierBytes::optimizer_state},
      {"cache_lines", &TierBytes::cache_lines},
      {"cache_metadata", &TierBytes::cache_metadata},
      {"pipeline", &TierBytes::pipeline},
      {"exchange", &TierBytes::exchange},
-     {"workspace", &TierBytes::workspace}}};
+     {"workspace", &TierBytes::workspace},
+     {"pruning", &TierBytes::pruning}}};
 
 /// Time and memory, item by item.
 struct Cost {

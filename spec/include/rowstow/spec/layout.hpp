@@ -10,8 +10,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "rowstow/spec/buckets.hpp"
 #include "rowstow/spec/plan.hpp"
 #include "rowstow/spec/spec.hpp"
 
@@ -25,6 +27,8 @@ inline constexpr int kGradientGroup = 64;
 inline constexpr Bytes kRowStagingBytes = kMiB;
 /// What one rank contributes to one round of a small all-gather.
 inline constexpr Bytes kGatherChunkBytes = 4 * kKiB;
+/// The ring through which scores are exported: its entries, and the ids in each.
+inline constexpr int kScoreRingEntries = 4, kScoreRingIds = 16384;
 
 /// What an array of this size takes, with its guard and alignment.
 constexpr Bytes padded_bytes(Bytes bytes) { return bytes == 0 ? 0 : (bytes + 32 + 255) & ~255; }
@@ -42,10 +46,12 @@ struct TierBytes {
   Bytes pipeline = 0;
   Bytes exchange = 0;
   Bytes workspace = 0;
+  /// Address maps, utilities and scores.
+  Bytes pruning = 0;
 
   constexpr Bytes total() const {
     return weights + optimizer_state + cache_lines + cache_metadata + pipeline + exchange +
-           workspace;
+           workspace + pruning;
   }
   constexpr TierBytes& operator+=(const TierBytes& other) {
     weights += other.weights;
@@ -55,6 +61,7 @@ struct TierBytes {
     pipeline += other.pipeline;
     exchange += other.exchange;
     workspace += other.workspace;
+    pruning += other.pruning;
     return *this;
   }
   bool operator==(const TierBytes&) const = default;
@@ -128,6 +135,8 @@ class TableLayout {
   std::int64_t bags() const { return bags_; }
   /// The most ids that one rank's batch may hold.
   std::int64_t id_capacity() const { return id_capacity_; }
+  /// The share of lookups that go to this many of the most frequent ids.
+  double top_share(double ids) const;
   /// The share of the table's ids that the busiest block of this many rows is expected to get.
   /// Under the identity order the most frequent rows are taken to be neighbours.
   double busiest_share(const Split& split, std::int64_t shard_rows) const;
@@ -146,15 +155,19 @@ class TableLayout {
 
  private:
   friend class Layout;
-  TableLayout(const Spec& spec, const Table& table, bool any_weighted);
+  /// What every id of the spec takes because some table is weighted, keeps scores or is pruned.
+  struct IdBytes {
+    int weight, score, position;
+  };
+  TableLayout(const Spec& spec, const Table& table, const IdBytes& per_id);
 
-  /// The share of lookups that go to the `rows` most frequent rows.
-  double top_share(double rows) const;
-
-  std::int64_t rows_, dim_, features_, bags_ = 0, id_capacity_ = 0;
+  /// `rows_` are the physical ones.
+  std::int64_t ids_, rows_, dim_, features_, bags_ = 0, id_capacity_ = 0;
   int element_bytes_, output_bytes_, wire_bytes_;
-  /// Per id: 4 if any table of the spec is weighted, since weights then travel beside all ids.
-  int id_weight_bytes_;
+  IdBytes per_id_;
+  /// Of a pruned table: its buckets, and the bytes of each id's score.
+  std::optional<Buckets> buckets_;
+  int score_bytes_ = 0;
   int world_size_, local_world_size_, slots_;
   OptimizerType optimizer_;
   bool sequence_, weighted_, worst_case_, on_cpu_;

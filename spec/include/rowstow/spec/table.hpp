@@ -74,6 +74,29 @@ struct Constraints {
   bool operator==(const Constraints&) const = default;
 };
 
+/// What decides which ids keep a row.
+enum class EvictBy { kOccurrences, kScores };
+constexpr auto names_of(EvictBy) { return name_list("occurrences", "scores"); }
+
+/// Lets a table's ids share fewer rows. Its intervals count training batches.
+struct Pruning {
+  std::int64_t physical_rows = 0;
+  /// Rows pass from cold ids to hot ones before every batch whose number is a multiple of this.
+  std::int64_t interval = 1000;
+  /// Occurrences are counted in the batches whose number is a multiple of this.
+  std::int64_t sample_interval = 10;
+  /// Multiplies utilities and scores after each reassignment.
+  double decay = 0.5;
+  EvictBy evict_by = EvictBy::kOccurrences;
+  /// Keeps and exports scores even if they do not decide.
+  bool keep_scores = false;
+  /// At most 256. Shards are cut at multiples of it.
+  std::int64_t bucket_rows = 256;
+
+  bool has_scores() const { return keep_scores || evict_by == EvictBy::kScores; }
+  bool operator==(const Pruning&) const = default;
+};
+
 struct Table {
   std::string name;
   std::int64_t num_embeddings = 0;
@@ -94,9 +117,15 @@ struct Table {
   /// Overrides the training optimizer.
   std::optional<Optimizer> optimizer;
   Constraints constraints;
+  std::optional<Pruning> pruning;
 
   bool operator==(const Table&) const = default;
 };
+
+/// The rows that a plan places: one for each id, unless the table is pruned.
+inline std::int64_t physical_rows(const Table& table) {
+  return table.pruning ? table.pruning->physical_rows : table.num_embeddings;
+}
 
 /// "module.name", or the name alone.
 std::string qualified_name(const std::string& module, const std::string& name);
