@@ -7,6 +7,7 @@ option(ROWSTOW_BUILD_BENCHMARKS "Build the benchmarks and examples" OFF)
 option(ROWSTOW_CUDA "Build the cuda device if nvcc is found" ON)
 option(ROWSTOW_NCCL "Build the NCCL collectives if NCCL is found" ON)
 option(ROWSTOW_MPI "Build the MPI collectives if MPI is found" ON)
+option(ROWSTOW_UNITY "Compile each target as one file: faster from cold, slower after an edit" ON)
 option(ROWSTOW_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(ROWSTOW_SANITIZERS "" CACHE STRING "Passed to -fsanitize=, such as address,undefined")
 

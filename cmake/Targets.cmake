@@ -10,6 +10,9 @@ function(rowstow_compile_options target)
   # Values are written as literals that leave out defaulted fields. Without contraction, results
   # are the same on machines with and without fused multiply-add.
   set(flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
+  if(ROWSTOW_UNITY AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    list(APPEND flags -Wno-subobject-linkage) # it takes an included source for a header
+  endif()
   if(ROWSTOW_WARNINGS_AS_ERRORS)
     list(APPEND flags -Werror)
     if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
@@ -17,6 +20,8 @@ function(rowstow_compile_options target)
     endif()
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
+  # Most of a file's time goes to the same JSON, fmt and Catch2 templates as its neighbours'.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${ROWSTOW_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 # One layer, as rowstow::<name>: include/ is public and installed, internal/ is for the project's

@@ -7,6 +7,8 @@
 
 namespace rowstow::internal {
 
+inline constexpr double kIdBytes = 8;
+
 std::unique_ptr<CostModel> make_native_model(const Spec& spec);
 std::unique_ptr<CostModel> make_torchrec_model(const Spec& spec);
 

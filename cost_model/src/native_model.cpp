@@ -11,7 +11,6 @@ namespace {
 using enum ComputeKernel;
 using enum TimeTerm;
 
-constexpr double kIdBytes = 8;
 constexpr double kOffsetBytes = 4;
 constexpr double kFloatBytes = 4;
 constexpr double kMsPerMicrosecond = 1e-3;

@@ -11,7 +11,6 @@ using enum ComputeKernel;
 using enum ShardingType;
 using enum TimeTerm;
 
-constexpr double kIdBytes = 8;
 constexpr double kUvmSlowdown = 10;
 constexpr double kBackwardFactor = 2;
 constexpr double kWeightedBackwardFactor = 3.1;
@@ -20,7 +19,7 @@ constexpr double kDenseUpdateFactor = 9.22;
 
 Bytes ceil_bytes(double bytes) { return static_cast<Bytes>(std::ceil(bytes)); }
 
-struct TableFacts {
+struct TorchRecTable {
   double rows;
   double width;
   double element_bytes;
@@ -107,8 +106,8 @@ class TorchRecModel final : public CostModel {
     return factors;
   }
 
-  static TableFacts facts_of(const Spec& spec, const Table& table,
-                             const std::vector<double>& extra) {
+  static TorchRecTable facts_of(const Spec& spec, const Table& table,
+                                const std::vector<double>& extra) {
     const bool sequence = table.pooling == Pooling::kNone;
     double outputs = 0;
     for (const Feature& feature : features_of(table)) {
@@ -142,7 +141,7 @@ class TorchRecModel final : public CostModel {
   };
 
   Traffic traffic_of(const ShardQuery& shard) const {
-    const TableFacts& table = tables_[shard.table];
+    const TorchRecTable& table = tables_[shard.table];
     const double served = shard.split.sharding_type == kDataParallel ? 1 : world_;
     const double ids = table.ids / shard.split.row_parts * served;
     const double outputs = table.sequence ? ids : table.outputs * served;
@@ -164,7 +163,7 @@ class TorchRecModel final : public CostModel {
   }
 
   void add_time(const ShardQuery& shard, Cost& cost) const {
-    const TableFacts& table = tables_[shard.table];
+    const TorchRecTable& table = tables_[shard.table];
     const Bandwidths& rate = rates_[shard.rank];
     const ShardingType type = shard.split.sharding_type;
     const auto width = static_cast<double>(shard.size.columns);
@@ -212,7 +211,7 @@ class TorchRecModel final : public CostModel {
 
   /// The shard's share of `table_bytes`, and its optimizer state.
   TierBytes stored(const ShardQuery& shard, double table_bytes) const {
-    const TableFacts& table = tables_[shard.table];
+    const TorchRecTable& table = tables_[shard.table];
     // The wider type keeps a whole quotient whole, as Python's integer arithmetic does.
     using Wide = long double;
     const Wide share = Wide{table_bytes} *
@@ -224,7 +223,7 @@ class TorchRecModel final : public CostModel {
   }
 
   void add_memory(const ShardQuery& shard, Cost& cost) const {
-    const TableFacts& table = tables_[shard.table];
+    const TorchRecTable& table = tables_[shard.table];
     const ComputeKernel kernel = shard.split.compute_kernel;
     TierBytes& device = on_cpu_ ? cost.memory.host : cost.memory.hbm;
     const bool offloaded = kernel == kFusedUvm || kernel == kFusedUvmCaching;
@@ -258,7 +257,7 @@ class TorchRecModel final : public CostModel {
   Pipeline pipeline_;
   std::optional<Comms> comms_;
   std::vector<Bandwidths> rates_;
-  std::vector<TableFacts> tables_;
+  std::vector<TorchRecTable> tables_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "dual.hpp"
 #include "proposers.hpp"
 #include "rank_loads.hpp"
 #include "rowstow/spec/error.hpp"
@@ -15,7 +16,6 @@
 namespace rowstow::internal {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 /// In ranks visited.
 constexpr std::int64_t kWorkLimit = 30'000'000;
 /// The search recurses once for each unit.

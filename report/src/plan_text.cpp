@@ -9,8 +9,8 @@ namespace internal {
 namespace {
 
 constexpr std::size_t kMostRanks = 16;
-constexpr std::size_t kMostTables = 10;
-constexpr std::size_t kMostFaults = 20;
+constexpr std::size_t kMostTablesInText = 10;
+constexpr std::size_t kMostFaultsInText = 20;
 
 std::string prefetch_line(const Evaluation& evaluation) {
   if (std::ranges::none_of(evaluation.tables,
@@ -77,7 +77,7 @@ std::string table_section(const Plan& plan, const Evaluation& evaluation, bool c
   TextTable text({"table", "sharding", ">shards", "kernel", ">cache", ">misses", ">HBM",
                   ">host memory", ">work"});
   const auto time_of = [](const TableEstimate& table) { return table.cost.total_ms(); };
-  for (std::size_t index : largest(evaluation.tables, kMostTables, time_of)) {
+  for (std::size_t index : largest(evaluation.tables, kMostTablesInText, time_of)) {
     const TableEstimate& table = evaluation.tables[index];
     const TablePlan& planned = *find_table(plan, table.name, table.module);
     const auto factor = planned.cache_load_factor;
@@ -143,11 +143,11 @@ std::string lines_of(const std::vector<std::string>& lines) {
 std::string fault_list(const std::vector<std::string>& faults, bool color) {
   std::string text =
       toned("Invalid:", Tone::kBad, color) + " " + counted(faults.size(), "fault") + "\n";
-  for (std::size_t i = 0; i < std::min(faults.size(), kMostFaults); ++i) {
+  for (std::size_t i = 0; i < std::min(faults.size(), kMostFaultsInText); ++i) {
     text += "  " + printable(faults[i]) + "\n";
   }
-  if (faults.size() > kMostFaults)
-    text += fmt::format("  and {} more; --json lists all\n", faults.size() - kMostFaults);
+  if (faults.size() > kMostFaultsInText)
+    text += fmt::format("  and {} more; --json lists all\n", faults.size() - kMostFaultsInText);
   return text;
 }
 

@@ -32,9 +32,9 @@ std::vector<Group> groups_of(const Model& model, const TableGrid& grid, int part
 
 /// Both ends of a matrix add its columns in the same order, because all ranks walk the tables,
 /// column blocks, features, groups and sources in the same order.
-class Router {
+class RouteBuilder {
  public:
-  Router(const Model& model, Wiring& wiring) : model_(model), wiring_(wiring) {}
+  RouteBuilder(const Model& model, Wiring& wiring) : model_(model), wiring_(wiring) {}
 
   PooledTargets run() {
     for (const TableGrid& grid : model_.tables) {
@@ -162,7 +162,7 @@ class Router {
 }  // namespace
 
 PooledTargets route_pooled_sums(const Model& model, Wiring& wiring) {
-  return Router(model, wiring).run();
+  return RouteBuilder(model, wiring).run();
 }
 
 std::int64_t append_to_wire(Wiring& wiring, const TableGrid& grid, std::int64_t elements) {

@@ -58,7 +58,7 @@ double exponent_for(double rows, double ids, double distinct) {
   return low;
 }
 
-std::int64_t whole(double count) { return static_cast<std::int64_t>(std::ceil(count - 1e-9)); }
+std::int64_t rounded_up(double count) { return static_cast<std::int64_t>(std::ceil(count - 1e-9)); }
 
 MemoryBytes in_tiers(MemoryBytes bytes, bool on_cpu) {
   if (on_cpu) bytes.host += std::exchange(bytes.hbm, {});
@@ -90,7 +90,7 @@ PipelineShape pipeline_shape(const Spec& spec) {
 
 std::int64_t cache_slots(std::int64_t shard_rows, double load_factor) {
   if (shard_rows == 0) return 0;
-  const std::int64_t sets = whole(load_factor * static_cast<double>(shard_rows) / kCacheWays);
+  const std::int64_t sets = rounded_up(load_factor * static_cast<double>(shard_rows) / kCacheWays);
   return std::max<std::int64_t>(sets, 1) * kCacheWays;
 }
 
@@ -122,8 +122,8 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& pe
   if (table.features.empty()) bags_ = batch;
   for (const Feature& feature : table.features) bags_ += feature.batch_size.value_or(batch);
   const double ids = ids_per_rank(spec, table);
-  id_capacity_ = whole(worst_case_ ? *table.max_pooling_factor * static_cast<double>(bags_)
-                                   : spec.training.id_headroom * ids);
+  id_capacity_ = rounded_up(worst_case_ ? *table.max_pooling_factor * static_cast<double>(bags_)
+                                        : spec.training.id_headroom * ids);
 
   if (const auto& access = table.access; access && access->zipf) {
     exponent_ = *access->zipf;
@@ -168,7 +168,7 @@ std::int64_t TableLayout::shard_id_capacity(const Split& split, std::int64_t sha
   if (worst_case_ || shard_rows >= rows_) return all;
   // A block's count is binomial, so a small one needs more than the headroom: six deviations.
   const double expected = busiest_share(split, shard_rows) * static_cast<double>(all);
-  return std::min(all, whole(expected + 6 * std::sqrt(expected)) + 16);
+  return std::min(all, rounded_up(expected + 6 * std::sqrt(expected)) + 16);
 }
 
 MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {

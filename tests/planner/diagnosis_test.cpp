@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "fixtures.hpp"
 #include "rowstow/planner/planner.hpp"
 #include "support/catch.hpp"
 #include "support/specs.hpp"
@@ -8,17 +9,6 @@ using namespace rowstow;
 using namespace rowstow::testing;
 
 namespace {
-
-/// Tables of these many GiB, each whole and in HBM.
-Spec whole_tables(int world_size, Bytes hbm, const std::vector<double>& sizes) {
-  Spec spec = cluster(world_size, world_size, hbm);
-  for (double size : sizes) {
-    const std::string name = "t" + std::to_string(spec.tables.size());
-    spec.tables.emplace_back(table_of(name, static_cast<Bytes>(size * kGiB))).constraints = {
-        {ShardingType::kTableWise}, {ComputeKernel::kFused}};
-  }
-  return spec;
-}
 
 bool offers(const Diagnosis& diagnosis, const std::string& words) {
   return std::ranges::any_of(diagnosis.fixes, [&](const Fix& fix) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fixtures.hpp"
 #include "rowstow/planner/explain.hpp"
 #include "rowstow/planner/replan.hpp"
 #include "support/catch.hpp"
@@ -16,8 +17,6 @@ namespace {
 
 const PlanOptions kQuick{.search = {.effort = 0.1}, .suggest_fixes = false};
 
-CostModelKind each_model() { return GENERATE(CostModelKind::kTorchRec); }
-
 TablePlan whole_on(const Table& table, int rank) {
   return {.name = table.name, .shards = {{rank, {}, {table.num_embeddings, table.embedding_dim}}}};
 }
@@ -27,16 +26,6 @@ TablePlan halved(const Table& table) {
   return {.name = table.name,
           .sharding_type = ShardingType::kRowWise,
           .shards = {{0, {}, half}, {1, {half.rows, 0}, half}}};
-}
-
-/// Tables that cannot be split or offloaded, so that the least movement is plain.
-Spec whole_tables(int ranks, Bytes hbm_gib, const std::vector<Bytes>& gibs) {
-  Spec spec = cluster(ranks, ranks, hbm_gib * kGiB);
-  for (Bytes gib : gibs) {
-    spec.tables.push_back(table_of(fmt::format("t{}", spec.tables.size()), gib * kGiB));
-    spec.tables.back().constraints = {{ShardingType::kTableWise}, {ComputeKernel::kFused}};
-  }
-  return spec;
 }
 
 Spec cached_spec(CostModelKind model) {
@@ -106,12 +95,12 @@ TEST_CASE("new rows and tables are created, not moved") {
 }
 
 TEST_CASE("re-planning moves the smallest table that makes room") {
-  const Spec before = whole_tables(2, 21, {8, 6, 3, 1, 9});
+  const Spec before = whole_tables(2, 21 * kGiB, {8, 6, 3, 1, 9});
   Plan old_plan;
   for (const Table& table : before.tables) {
     old_plan.tables.push_back(whole_on(table, table.name == "t4" ? 1 : 0));
   }
-  const Spec after = whole_tables(2, 21, {13, 6, 3, 1, 9, 2});
+  const Spec after = whole_tables(2, 21 * kGiB, {13, 6, 3, 1, 9, 2});
   const ReplanResult replanned = replan(after, old_plan, /*tolerance=*/1);
   REQUIRE(replanned.result.found());
   CHECK(replanned.movement.moved == 3 * kGiB);
@@ -120,7 +109,7 @@ TEST_CASE("re-planning moves the smallest table that makes room") {
 }
 
 TEST_CASE("the tolerance decides whether a slow plan may stay") {
-  const Spec spec = whole_tables(2, 64, {1, 2, 3, 4});
+  const Spec spec = whole_tables(2, 64 * kGiB, {1, 2, 3, 4});
   Plan crowded;
   for (const Table& table : spec.tables) crowded.tables.push_back(whole_on(table, 0));
   CHECK(replan(spec, crowded, 1.5).result.plan.tables == crowded.tables);
@@ -184,7 +173,7 @@ TEST_CASE("each runner-up costs what the checker says of the plan with it") {
 }
 
 TEST_CASE("an explanation names the slow link, the imbalance and an unknown table") {
-  Spec spec = whole_tables(2, 64, {1, 1});
+  Spec spec = whole_tables(2, 64 * kGiB, {1, 1});
   spec.topology.bandwidth.intra_host = 1e8;
   const Plan crowded{.tables = {whole_on(spec.tables[0], 1), whole_on(spec.tables[1], 1)}};
   const Explanation explanation = explain(spec, crowded);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fixtures.hpp"
 #include "support/catch.hpp"
 #include "support/specs.hpp"
 
@@ -11,8 +12,6 @@ using namespace rowstow;
 using namespace rowstow::testing;
 
 namespace {
-
-CostModelKind each_model() { return GENERATE(CostModelKind::kTorchRec); }
 
 /// Three tables of `gib` each that must stay in HBM, on hosts of four 16 GiB devices.
 Spec resident_spec(CostModelKind model, Bytes gib) {
