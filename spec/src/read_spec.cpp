@@ -7,6 +7,7 @@
 #include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/json.hpp"
+#include "rowstow/spec/internal/settings.hpp"
 #include "rowstow/spec/internal/text.hpp"
 #include "table_sheet.hpp"
 
@@ -98,14 +99,22 @@ void note_defaults(const Spec& spec, const Node& root, ReadContext& context) {
 }
 
 /// Replaces a `tables` that names a file by its rows, and points errors in them at their lines.
-Spec read_with_sheet(Json& document, const std::vector<std::string>& settings,
-                     ReadContext& context) {
+Spec read_with_sheet(Json& document, std::vector<std::string> settings, ReadContext& context) {
+  std::filesystem::path folder = context.folder;
+  std::erase_if(settings, [&](const std::string& setting) {
+    if (setting_path(setting) != "tables" || !document.is_object()) return false;
+    const std::string value = setting_value(setting);
+    const Json parsed = Json::parse(value, nullptr, /*allow_exceptions=*/false);
+    document["tables"] = parsed.is_discarded() ? Json(value) : parsed;
+    folder.clear();
+    return true;
+  });
   const auto tables = Node(document).find("tables");
   if (!tables || !(tables->is_text() || tables->is_object())) {
     return read_spec_with(document, settings, context);
   }
   Node(document).allow_version(kFormatVersion);
-  TableSheet sheet = load_table_sheet(*tables, context.folder);
+  TableSheet sheet = load_table_sheet(*tables, folder);
   document["tables"] = std::move(sheet.tables);
   try {
     return read_spec_with(document, settings, context);
@@ -163,7 +172,7 @@ Spec parse_spec(std::string_view text, const SpecOptions& options,
   const std::string edits =
       options.settings.empty() ? "" : " with " + internal::listed(options.settings);
   Spec spec = internal::naming_source(
-      name + edits, [&] { return read_with_sheet(document, options.settings, context); });
+      name + edits, [&] { return internal::read_with_sheet(document, options.settings, context); });
   if (options.defaults_used != nullptr) *options.defaults_used = std::move(context.defaults_used);
   return spec;
 }

@@ -210,6 +210,8 @@ Spec read_spec_with(const Json& document, const std::vector<std::string>& settin
                         [](const Setting& s) { return s.keys.back() == "hardware"; });
 
   const std::optional<Spec> before = read_if_valid(document, context);
+  // A preset file that a setting names is found from the working folder, not beside the spec.
+  if (parsed.front().keys.back() == "hardware") context.folder.clear();
   Json edited = document;
   for (const Setting& setting : parsed) {
     Json current;
