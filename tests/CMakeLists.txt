@@ -2,6 +2,8 @@ add_library(rowstow_test_support STATIC support/files.cpp support/main.cpp suppo
 target_include_directories(rowstow_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(rowstow_test_support PUBLIC Catch2::Catch2 rowstow::spec fmt::fmt)
 rowstow_compile_options(rowstow_test_support)
+# Optimising test code takes longer than running it.
+target_compile_options(rowstow_test_support PUBLIC -O0)
 
 # One Catch2 program, test_<name>, run as one CTest test. It may include its layer's src/.
 function(rowstow_test name)

@@ -8,43 +8,43 @@ namespace rowstow {
 /// those of the H100 preset.
 struct Timing {
   // Latencies, in microseconds.
-  double step_us = 60;
+  double step_us = 59;
   double shard_us = 1;
-  double collective_us = 8;
+  double collective_us = 6.45;
   /// For each peer in a collective.
-  double message_us = 0.2;
+  double message_us = 0.39;
   /// For a collective that crosses hosts.
   double network_us = 10;
 
   // The work on one item, as the bytes of device memory that could be read in the same time.
   double routed_id_bytes = 32;
   double bag_bytes = 16;
-  double sorted_id_bytes = 400;
+  double sorted_id_bytes = 382;
   double sorted_row_bytes = 0;
   double lookup_id_bytes = 16;
   double gradient_id_bytes = 16;
-  double updated_row_bytes = 32;
+  double updated_row_bytes = 52;
   /// For each 16-bit weight that is updated.
   double rounding_bytes = 1;
-  double cached_id_bytes = 300;
-  double probe_bytes = 18000;
+  double cached_id_bytes = 317;
+  double probe_bytes = 17800;
   double miss_bytes = 256;
 
   // How many times longer a byte takes than the bandwidth says: of device memory,
-  double first_read = 1.1;
+  double first_read = 1.04;
   /// A row that the same pass has read before.
-  double repeat_read = 0.4;
-  double output = 1.1;
-  double gradient = 1.1;
+  double repeat_read = 0.407;
+  double output = 1.08;
+  double gradient = 0.943;
   double repeat_gradient = 0.4;
   double update = 1.4;
   double merge = 1.2;
   // of the host link,
-  double host_read = 0.7;
-  double host_repeat = 0.3;
-  double host_write = 0.1;
+  double host_read = 0.689;
+  double host_repeat = 0.357;
+  double host_write = 0.0953;
   // and of the links between ranks.
-  double wire = 1;
+  double wire = 1.19;
 
   /// Whether the device fills caches while it does other work.
   bool overlaps = true;
