@@ -54,11 +54,8 @@ def measure(name: str, args: argparse.Namespace) -> report.Result:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command.argument_parser(__doc__)
     parser.add_argument("workloads", nargs="*", default=["*"], help="names or patterns: 'dcnv2*'")
-    command.add_arguments(parser)
     parser.add_argument("--repeats", type=int, default=3, help="runs of rowstow (default: 3)")
     parser.add_argument("--skip-torchrec", action="store_true", help="use TorchRec only to score")
     parser.add_argument(
@@ -72,7 +69,6 @@ def main() -> int:
     for pattern in args.workloads:
         if not fnmatch.filter(WORKLOADS, pattern):
             parser.error(f"no workload matches {pattern}; they are {', '.join(WORKLOADS)}")
-    args.folder.mkdir(parents=True, exist_ok=True)
 
     print(report.header(report.COLUMNS), flush=True)
     results = []

@@ -5,9 +5,7 @@ Needs numpy and GNU time. Exits 1 if a target is missed.
 
 from __future__ import annotations
 
-import argparse
 import json
-import subprocess
 import sys
 
 import command
@@ -16,29 +14,20 @@ from specs import dumps, random_spec
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    command.add_arguments(parser)
+    parser = command.argument_parser(__doc__)
     parser.add_argument("--tables", type=int, default=10_000)
     parser.add_argument("--world-size", type=int, default=1024)
     parser.add_argument("--oversubscription", type=float, default=2, help="weights / usable HBM")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cost-model", choices=["torchrec", "native"], default="torchrec")
     args = parser.parse_args()
 
-    args.folder.mkdir(parents=True, exist_ok=True)
     name = f"random{args.tables}_{args.world_size}xh100"
-    spec, plan, usage = (args.folder / f"{name}.{end}" for end in ("json", "plan.json", "time"))
+    spec, plan = (args.folder / f"{name}.{end}" for end in ("json", "plan.json"))
     document = random_spec(args.tables, args.world_size, args.oversubscription, args.seed)
-    spec.write_text(dumps(document))
+    spec.write_text(dumps({**document, "cost_model": args.cost_model}))
 
-    # Through GNU time, because a direct child's peak would start from this process's own.
-    timed = ["time", "--format=%e %M", f"--output={usage}"]
-    run = subprocess.run(
-        [*timed, *command.plan_command(args, spec, plan)], stdout=subprocess.DEVNULL, check=False
-    )
-    if run.returncode != 0:
-        print(f"error: rowstow plan ended with status {run.returncode}", file=sys.stderr)
-        return 1
-    seconds, peak_kib = map(float, usage.read_text().split())
+    seconds, peak_mib = command.usage_of(command.plan_command(args, spec, plan))
     estimate = json.loads(plan.read_text())["estimate"]
     print(
         f"{args.tables:,} tables on {args.world_size:,} ranks: predicted cost"
@@ -47,7 +36,7 @@ def main() -> int:
     return print_targets(
         [
             Target("Time: under 20 s", f"{seconds:.2f} s", seconds < 20),
-            Target("Peak memory: under 1 GiB", f"{peak_kib / 1024:.0f} MiB", peak_kib < 2**20),
+            Target("Peak memory: under 1 GiB", f"{peak_mib:.0f} MiB", peak_mib < 1024),
         ]
     )
 

@@ -63,6 +63,12 @@ WORKLOADS: dict[str, Callable[[], Json]] = {
 }
 
 
+def written(name: str, folder: Path) -> Path:
+    path = folder / f"{name}.json"
+    path.write_text(dumps(WORKLOADS[name]()))
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -72,7 +78,7 @@ def main() -> None:
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in [args.only] if args.only else WORKLOADS:
-        (args.folder / f"{name}.json").write_text(dumps(WORKLOADS[name]()))
+        written(name, args.folder)
 
 
 if __name__ == "__main__":
