@@ -71,7 +71,7 @@ def main() -> int:
     )
     timing = fitted["topology"]["timing"]
     print(
-        f"Calibrated on {timing['calibrated_on']}, with a median error of {timing['fit_error']:.1%}."
+        f"Calibrated on {timing['calibrated_on']}, median error {timing['fit_error']:.1%}."
     )
 
     rng = random.Random(args.seed)

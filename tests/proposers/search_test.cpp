@@ -51,15 +51,20 @@ TEST_CASE("binary search stops in the wrong valley, and Luus-Jaakola does not") 
   const auto scale_up = [&](LineSearch method, std::uint64_t seed) {
     return plan(spec, {make_proposer("scaleup"), {.seed = seed, .budget_search = method}});
   };
+  const auto cost_of = [](const BudgetProbe& probe) { return probe.cost_ms.value_or(1e9); };
   const PlanResult binary = scale_up(LineSearch::kBinary, 0);
+  const BudgetProbe shallow = std::ranges::min(probes_of(binary), {}, cost_of);
   for (std::uint64_t seed = 0; seed < 5; ++seed) {
     const PlanResult result = scale_up(LineSearch::kLuusJaakola, seed);
     CHECK(probes_of(result).size() == 16);
     CHECK(result.evaluation.cost_ms < 0.95 * binary.evaluation.cost_ms);
+    // Between the two lies the ridge at which binary search turned back.
+    const BudgetProbe deep = std::ranges::min(probes_of(result), {}, cost_of);
+    CHECK(std::ranges::any_of(probes_of(binary), [&](const BudgetProbe& probe) {
+      return (probe.budget > shallow.budget) != (probe.budget > deep.budget) &&
+             cost_of(probe) > 1.02 * cost_of(shallow);
+    }));
   }
-  // Binary search turned back at its first trial, and every later one lies below it.
-  const std::vector<BudgetProbe> probes = probes_of(binary);
-  CHECK(std::ranges::max(probes, {}, &BudgetProbe::budget) == probes.at(1));
 }
 
 TEST_CASE("the scale-up gives HBM where it saves the most, and moves a table wholly in if it can") {
