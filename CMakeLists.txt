@@ -4,6 +4,7 @@ project(rowstow VERSION 0.1.0 LANGUAGES CXX
 
 option(ROWSTOW_BUILD_TESTS "Build the tests" OFF)
 option(ROWSTOW_BUILD_BENCHMARKS "Build the benchmarks and examples" OFF)
+option(ROWSTOW_BUILD_FUZZERS "Build the fuzzers with the tests; needs clang" OFF)
 option(ROWSTOW_CUDA "Build the cuda device if nvcc is found" ON)
 option(ROWSTOW_NCCL "Build the NCCL collectives if NCCL is found" ON)
 option(ROWSTOW_MPI "Build the MPI collectives if MPI is found" ON)

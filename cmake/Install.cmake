@@ -1,4 +1,4 @@
-# The files that make find_package(rowstow) work, and the presets and examples.
+# The files that make find_package(rowstow) work, and the presets, examples and schemas.
 
 include(CMakePackageConfigHelpers)
 
@@ -9,4 +9,4 @@ write_basic_package_version_file(rowstowConfigVersion.cmake COMPATIBILITY AnyNew
 install(EXPORT rowstow NAMESPACE rowstow:: FILE rowstowTargets.cmake DESTINATION ${package_dir})
 install(FILES ${PROJECT_BINARY_DIR}/rowstowConfig.cmake
               ${PROJECT_BINARY_DIR}/rowstowConfigVersion.cmake DESTINATION ${package_dir})
-install(DIRECTORY configs/ DESTINATION ${CMAKE_INSTALL_DATADIR}/rowstow)
+install(DIRECTORY configs/ schemas DESTINATION ${CMAKE_INSTALL_DATADIR}/rowstow)

@@ -81,7 +81,7 @@ def passes(root: Path, files: Sequence[Path], cache: Path) -> bool:
     units = compiled_units(root)
     units += example_units(root, {unit.source for unit in units})
     units = [unit for unit in units if not unit.inputs(root).isdisjoint(files)]
-    for file in sorted(set(files) - {unit.source for unit in units}):
+    for file in sorted(set(files).difference(*(unit.inputs(root) for unit in units))):
         if file.suffix == ".cpp":
             print(
                 f"clang-tidy: skipping {file.relative_to(root)}: the dev preset does not build it"

@@ -179,7 +179,7 @@ Calibration calibrate(const Options& options) {
   for (const auto& field : internal::kTimingFields) {
     timing.*field.coefficient = rounded(timing.*field.coefficient);
   }
-  timing.calibrated_on = device->description();
+  timing.calibrated_on = (device->is_host() ? "a CPU with " : "") + device->description();
   timing.fit_error = rounded(result.errors[result.errors.size() / 2]);
   result.sources.push_back(fmt::format(
       "Memory rates are timed copies. The timing is fitted to {} random plans on up to {}.",
