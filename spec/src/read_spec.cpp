@@ -106,7 +106,7 @@ Spec read_with_sheet(Json& document, std::vector<std::string> settings, ReadCont
     const std::string value = setting_value(setting);
     const Json parsed = Json::parse(value, nullptr, /*allow_exceptions=*/false);
     document["tables"] = parsed.is_discarded() ? Json(value) : parsed;
-    folder.clear();
+    folder = folder_for(document["tables"], context.folder);
     return true;
   });
   const auto tables = Node(document).find("tables");

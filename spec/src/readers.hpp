@@ -28,4 +28,7 @@ Optimizer read_optimizer(const Node& node, Optimizer base);
 Spec read_spec_with(const nlohmann::ordered_json& document,
                     const std::vector<std::string>& settings, ReadContext& context);
 
+/// Where a file that a setting names lies: in the working folder, or else beside the spec.
+std::filesystem::path folder_for(const Json& value, const std::filesystem::path& of_spec);
+
 }  // namespace rowstow::internal

@@ -199,6 +199,12 @@ std::string setting_value(const std::string& setting) {
   return setting.substr(std::min(setting.size(), setting_path(setting).size() + 1));
 }
 
+std::filesystem::path folder_for(const Json& value, const std::filesystem::path& of_spec) {
+  std::error_code ignored;
+  const bool here = value.is_string() && std::filesystem::exists(value.get<std::string>(), ignored);
+  return here ? "" : of_spec;
+}
+
 Spec read_spec_with(const Json& document, const std::vector<std::string>& settings,
                     ReadContext& context) {
   if (settings.empty()) return read_spec(document, context);
@@ -210,8 +216,9 @@ Spec read_spec_with(const Json& document, const std::vector<std::string>& settin
                         [](const Setting& s) { return s.keys.back() == "hardware"; });
 
   const std::optional<Spec> before = read_if_valid(document, context);
-  // A preset file that a setting names is found from the working folder, not beside the spec.
-  if (parsed.front().keys.back() == "hardware") context.folder.clear();
+  if (const Setting& first = parsed.front(); first.keys.back() == "hardware") {
+    context.folder = folder_for(first.value, context.folder);
+  }
   Json edited = document;
   for (const Setting& setting : parsed) {
     Json current;

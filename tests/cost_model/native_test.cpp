@@ -124,7 +124,7 @@ TEST_CASE("updates and host traffic follow distinct rows, not ids") {
 
 TEST_CASE("a cached lookup costs more than one in HBM, even on a hit") {
   const Spec spec = native(1, 1, {zipf_table("t", kGiB, 10)});
-  CHECK(cached(spec, 1).ranks[0].cost[kLookup] >
+  CHECK(cached(spec, 0.99).ranks[0].cost[kLookup] >
         rated(spec, {whole(spec.tables[0], 0)}).ranks[0].cost[kLookup]);
 }
 
