@@ -167,7 +167,7 @@ std::vector<Region> regions_of(const SearchSpace& space) {
   Region whole{.room = room_on(space, {}, false),
                .subject = space.table_count() == 1 ? qualified_name(first) + " needs at least"
                                                    : "the tables need at least",
-               .owner = world == 1 ? "the device" : "the cluster"};
+               .owner = world == 1 ? "the machine" : "the cluster"};
   std::vector<Region> regions;
   std::map<std::vector<int>, std::vector<int>> by_ranks;
   for (int table = 0; table < space.table_count(); ++table) {

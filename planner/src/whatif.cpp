@@ -234,6 +234,20 @@ void mark_pareto_front(Study& study) {
   }
 }
 
+/// Keeps the spec's defaults that every scenario has too. Each line starts with its key.
+void drop_varied_defaults(Study& study) {
+  const std::set<std::string> paths = paths_in(study.scenarios);
+  std::erase_if(study.defaults_used, [&](const std::string& line) {
+    const std::string key = line.substr(0, line.find(' '));
+    const auto other_hosts = [&](const Scenario& s) {
+      return line != fmt::format("{} {}", key, s.spec.topology.local_world_size);
+    };
+    const auto sets_it = [&](const std::string& p) { return p == key || p.ends_with("." + key); };
+    return std::ranges::any_of(paths, sets_it) ||
+           (key == "local_world_size" && std::ranges::any_of(study.scenarios, other_hosts));
+  });
+}
+
 /// When nothing fits, looks for what would help the scenario that lacks the smallest share.
 void suggest_fixes(Study& study, const PlanOptions& options) {
   if (std::ranges::any_of(study.scenarios, &Scenario::feasible)) return;
@@ -274,6 +288,7 @@ Study whatif(const SpecSource& source, const Question& question, const PlanOptio
     if (options.suggest_fixes) suggest_fixes(study, each);
   }
   mark_pareto_front(study);
+  drop_varied_defaults(study);
   add_warnings(study, varied, maker, options);
   return study;
 }

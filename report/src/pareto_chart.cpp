@@ -22,18 +22,6 @@ Axis axis_for(const std::vector<double>& values, const std::string& title, const
   return linear_axis(1.08 * most, title, label);
 }
 
-bool sizes_the_model(const std::string& setting) {
-  const std::string path = setting_path(setting);
-  return path.ends_with("num_embeddings") || path.ends_with("embedding_dim") ||
-         path.ends_with("pooling_factor");
-}
-
-std::string model_in_words(const Scenario& scenario) {
-  std::vector<std::string> settings = scenario.settings;
-  std::erase_if(settings, std::not_fn(sizes_the_model));
-  return variant_in_words({}, settings);
-}
-
 /// The scenario's number and, on the front, what neither its place nor its colour tells.
 std::string point_label(const Study& study, const Scenario& scenario) {
   std::string label = fmt::format("#{}", &scenario - study.scenarios.data() + 1);

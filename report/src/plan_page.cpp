@@ -119,7 +119,10 @@ std::string to_html(const Spec& spec, const Plan& plan, const Explanation& expla
   }
   if (!evaluation.ranks.empty()) {
     html += plan_tiles(spec, plan, evaluation) + plan_sections(spec, plan, explanation) +
-            section("Tables", element("p", "Memory and work are summed over all ranks.", "note") +
+            section("Tables", element("p",
+                                      "Memory and work are summed over all ranks. Work includes "
+                                      "prefetch, even where it is hidden.",
+                                      "note") +
                                   sortable_table(table_sheet(spec, plan, evaluation),
                                                  {.bar_key = "work_ms"}));
   }

@@ -18,7 +18,7 @@ struct Series {
 
 struct Columns {
   std::vector<Series> stacked;
-  /// Drawn as a narrow column beside the stack.
+  /// Drawn as a narrow column beside the stack, or as a line where there is no room for that.
   std::optional<Series> beside;
   /// For each column, the height of the dashed line, and a tooltip.
   std::vector<double> limits;
@@ -38,6 +38,21 @@ struct Columns {
   }
 };
 
+/// A line that is level across each column.
+std::vector<Point> steps_of(const std::vector<double>& heights) {
+  std::vector<Point> line;
+  for (std::size_t i = 0; i < heights.size(); ++i) {
+    const auto x = static_cast<double>(i);
+    if (i > 0 && heights[i] == heights[i - 1]) {
+      line.pop_back();
+    } else {
+      line.push_back({x, heights[i]});
+    }
+    line.push_back({x + 1, heights[i]});
+  }
+  return line;
+}
+
 std::string column_figure(const Columns& columns, const std::string& heading, const char* item,
                           const Axis& y, const std::string& limit, const std::string& caption,
                           double height) {
@@ -45,7 +60,8 @@ std::string column_figure(const Columns& columns, const std::string& heading, co
   Chart chart({.height = height}, index_axis(count, item), y);
   // A few columns stay columns instead of filling the page.
   const double half = std::min(count > 200 ? 0.5 : 0.4, 0.05 * count);
-  const double split = columns.beside ? 0.3 * half : half;
+  const bool side_by_side = columns.beside && count <= 32;
+  const double split = side_by_side ? 0.3 * half : half;
   std::vector<LegendEntry> legend;
   std::vector<double> floors(count);
   const auto draw = [&](const Series& series, double from, double to) {
@@ -60,19 +76,13 @@ std::string column_figure(const Columns& columns, const std::string& heading, co
   };
   for (const Series& series : columns.stacked) draw(series, -half, split);
   std::ranges::fill(floors, 0);
-  if (columns.beside) draw(*columns.beside, split, half);
-
-  std::vector<Point> line;
-  for (int i = 0; i < count; ++i) {
-    const auto x = static_cast<double>(i);
-    if (i > 0 && columns.limits[i] == columns.limits[i - 1]) {
-      line.pop_back();
-    } else {
-      line.push_back({x, columns.limits[i]});
-    }
-    line.push_back({x + 1, columns.limits[i]});
+  if (side_by_side) {
+    draw(*columns.beside, split, half);
+  } else if (columns.beside) {
+    chart.line(steps_of(columns.beside->values), "line c5");
+    legend.push_back({"line c5", columns.beside->key.label});
   }
-  chart.line(line, "limit");
+  chart.line(steps_of(columns.limits), "limit");
   legend.push_back({"limit", limit});
   for (int i = 0; i < count; ++i) {
     chart.hover({i + 0.0, 0}, {i + 1.0, y.high},
@@ -148,7 +158,7 @@ std::string time_figure(const Explanation& explanation) {
       }
     }
   }
-  if (columns.beside) columns.beside->key.label += ", beside the rest";
+  if (columns.beside) columns.beside->key.label += ", alongside the rest";
   for (const RankEstimate& rank : evaluation.ranks) {
     columns.limits.push_back(evaluation.cost_ms);
     columns.tooltips.push_back(format_ms(rank.ms) + ", " + counted(rank.shards, "shard"));

@@ -4,6 +4,8 @@
 
 #include <set>
 
+#include "rowstow/spec/internal/settings.hpp"
+
 namespace rowstow::internal {
 
 MemoryTotals memory_totals(const Evaluation& evaluation) {
@@ -60,6 +62,18 @@ std::string variant_in_words(const std::string& name, const std::vector<std::str
   return settings.empty() ? "the spec as it is" : fmt::format("{}", fmt::join(settings, ", "));
 }
 
+bool sizes_the_model(const std::string& setting) {
+  const std::string path = setting_path(setting);
+  return path.ends_with("num_embeddings") || path.ends_with("embedding_dim") ||
+         path.ends_with("pooling_factor");
+}
+
+std::string model_in_words(const Scenario& scenario) {
+  std::vector<std::string> settings = scenario.settings;
+  std::erase_if(settings, std::not_fn(sizes_the_model));
+  return variant_in_words({}, settings);
+}
+
 std::string failure_verdict(const PlanResult& result) {
   return result.status == Status::kInfeasible ? "Does not fit (proved infeasible)"
                                               : "No plan found (not proved impossible)";
@@ -90,12 +104,17 @@ std::string bottleneck_sentence(const Explanation& explanation) {
 
 std::string slowest_rank_sentence(const Evaluation& evaluation) {
   const Cost& cost = evaluation.ranks[evaluation.slowest_rank].cost;
+  // Prefetch that delays nothing would top the list without being worth a reader's time.
+  Cost exposed = cost;
+  const bool hidden = evaluation.prefetch_delay_ms <= 1e-9 * evaluation.cost_ms;
+  if (hidden) exposed[TimeTerm::kPrefetch] = 0;
   std::vector<std::string> terms;
-  for (std::size_t term : largest(cost.ms, 4, std::identity{})) {
-    if (cost.ms[term] < 0.01 * cost.total_ms()) break;
+  for (std::size_t term : largest(exposed.ms, 4, std::identity{})) {
+    if (exposed.ms[term] < 0.01 * exposed.total_ms()) break;
     terms.push_back(spaced(names_of(TimeTerm{})[term]) + " " +
-                    percent(cost.ms[term], cost.total_ms()));
+                    percent(exposed.ms[term], exposed.total_ms()));
   }
+  const char* aside = hidden && cost[TimeTerm::kPrefetch] > 0 ? " (prefetch is hidden)" : "";
   std::vector<std::string> tables;
   for (std::size_t index : largest(evaluation.tables, 3, &TableEstimate::ms_on_slowest_rank)) {
     const TableEstimate& table = evaluation.tables[index];
@@ -103,8 +122,8 @@ std::string slowest_rank_sentence(const Evaluation& evaluation) {
     tables.push_back(qualified_name(table.module, table.name) + " " +
                      percent(table.ms_on_slowest_rank, cost.total_ms()));
   }
-  return fmt::format("Slowest rank: {}, by work: {}; by table: {}", evaluation.slowest_rank,
-                     listed(terms), listed(tables));
+  return fmt::format("Slowest rank: {}, by work: {}{}; by table: {}", evaluation.slowest_rank,
+                     listed(terms), aside, listed(tables));
 }
 
 std::string cost_parts_sentence(const CostParts& parts) {
@@ -160,12 +179,14 @@ std::string nearest_failure_sentence(const Study& study, const Answer& answer, s
 
 std::vector<Highlight> highlights(const Study& study) {
   std::vector<Highlight> found;
+  const auto first = std::ranges::find_if(study.scenarios, &Scenario::passes);
+  if (first == study.scenarios.end()) return found;
   const auto add = [&](const char* label, auto badness, auto words) {
     const auto best = std::ranges::min_element(study.scenarios, {}, [&](const Scenario& s) {
-      return std::tuple(!s.passes(), badness(s), -s.samples_per_s());
+      return std::tuple(!s.passes() || s.model != first->model, badness(s), -s.samples_per_s());
     });
     const auto index = static_cast<std::size_t>(best - study.scenarios.begin());
-    if (best->passes() && std::ranges::count(found, index, &Highlight::scenario) == 0) {
+    if (std::ranges::count(found, index, &Highlight::scenario) == 0) {
       found.push_back({label, index, words(badness(*best))});
     }
   };
@@ -184,6 +205,13 @@ std::vector<Highlight> highlights(const Study& study) {
       [](const Scenario& s) { return s.usd_per_billion_samples().value_or(0); },
       [](double usd) { return format_usd(usd) + " per billion"; });
   return found;
+}
+
+std::string highlights_scope(const Study& study) {
+  const auto first = std::ranges::find_if(study.scenarios, &Scenario::passes);
+  const auto other_size = [&](const Scenario& s) { return s.passes() && s.model != first->model; };
+  if (std::ranges::none_of(study.scenarios, other_size)) return {};
+  return "The best for " + model_in_words(*first) + ":";
 }
 
 std::vector<std::string> study_assumptions(const Study& study) {

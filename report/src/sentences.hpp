@@ -66,14 +66,21 @@ std::string scenario_figures(const Scenario& scenario);
 /// The settings that the search added, and why they fail.
 std::string nearest_failure_sentence(const Study& study, const Answer& answer, std::size_t index);
 
+/// Whether the setting changes rows, widths or pooling factors; and a scenario's that do, in words.
+bool sizes_the_model(const std::string& setting);
+std::string model_in_words(const Scenario& scenario);
+
 struct Highlight {
   std::string label;
   std::size_t scenario = 0;
   /// In which it stands out, with its unit.
   std::string figure;
 };
-/// The fastest passing scenario first, then those that stand out in another way.
+/// The fastest passing scenario first, then those that stand out in another way. All are of
+/// the first size of the model that passes, because the smallest would win every comparison.
 std::vector<Highlight> highlights(const Study& study);
+/// Says which size that is; empty if there is only one.
+std::string highlights_scope(const Study& study);
 /// The models and bases behind the figures, the notes and the defaults.
 std::vector<std::string> study_assumptions(const Study& study);
 

@@ -46,7 +46,9 @@ std::string sweep_opening(const Study& study) {
       study.question.vary.empty()
           ? ""
           : element("p", fmt::format("Varied: {}", fmt::join(study.question.vary, "; ")), "note");
-  return verdict_block(study.any_passes(), sweep_verdict(study), varied) + tiles(figures);
+  const std::string scope = highlights_scope(study);
+  return verdict_block(study.any_passes(), sweep_verdict(study), varied) +
+         (scope.empty() ? "" : element("p", scope)) + tiles(figures);
 }
 
 /// The scenario whose plan is shown.

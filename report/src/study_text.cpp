@@ -35,6 +35,7 @@ std::string answer_lines(const Study& study, const Answer& answer, bool color) {
 std::string sweep_lines(const Study& study, bool color) {
   std::string text =
       toned(sweep_verdict(study), study.any_passes() ? Tone::kGood : Tone::kBad, color) + "\n";
+  if (const std::string scope = highlights_scope(study); !scope.empty()) text += lines_of({scope});
   for (const Highlight& highlight : highlights(study)) {
     text += fmt::format("{}: #{}, {}\n", highlight.label, highlight.scenario + 1, highlight.figure);
   }

@@ -30,7 +30,7 @@ def large_spec():
         for index, size in enumerate(sizes)
     ]
     return {
-        "cost_model": "torchrec", "topology": {"hardware": "h100-80gb", "world_size": 128},
+        "topology": {"hardware": "h100-80gb", "world_size": 128},
         "training": {"batch_size": 512, "optimizer": "rowwise_adagrad", "pipeline": "prefetch"},
         "defaults": {"embedding_dim": 128, "access": {"zipf": 1.05}},
         "tables": tables,

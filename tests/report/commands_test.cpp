@@ -173,3 +173,27 @@ TEST_CASE("the page of any spec holds only finite figures") {
     }
   }
 }
+
+TEST_CASE("a sweep names the best for one size of the model, and only defaults that all share") {
+  const std::string spec = R"({"topology": {"hardware": "h100-80gb", "world_size": 2},
+    "training": {"batch_size": 512, "optimizer": "sgd"},
+    "tables": [{"name": "t", "num_embeddings": 1e6, "embedding_dim": 64}]})";
+  const Question question{.vary = {"tables[*].pooling_factor=90,2", "topology.world_size=1,2"}};
+  const std::string text = to_text(whatif(SpecSource{spec}, question));
+  CHECK_THAT(text, mentions("The best for tables[*].pooling_factor=90:\nFastest: #2,"));
+  CHECK_THAT(text, mentions("Defaults used: reserved_hbm"));
+  CHECK_THAT(text, mentions("pooling sum.\n"));
+}
+
+TEST_CASE("prefetch is among the slowest rank's work only if it delays the step") {
+  Spec spec = cluster(1, 1, 16 * kGiB);
+  spec.cost_model = CostModelKind::kNative;
+  spec.training.pipeline = Pipeline::kPrefetch;
+  spec.topology.bandwidth.host_link = 1e8;
+  spec.tables = {table_of("t", 30 * kGiB)};
+  spec.tables[0].constraints.compute_kernels = {ComputeKernel::kFusedUvmCaching};
+  CHECK_THAT(to_text(spec, plan(spec)), mentions("by work: prefetch"));
+  spec.training.dense_ms = 1e5;
+  const std::string text = to_text(spec, plan(spec));
+  CHECK_THAT(text, mentions("(prefetch is hidden)") && !mentions("by work: prefetch"));
+}
