@@ -186,8 +186,9 @@ class TableChecker {
             "TorchRec uses grid_shard only where sharding_types names it");
     require(table_.pooling != Pooling::kNone || !(by_host || type == kTableColumnWise),
             "TorchRec has no such sharding type for sequence tables");
-    require(spec_.topology.compute_device == ComputeDevice::kCuda || !(by_host || type == kRowWise),
-            "TorchRec does not split rows on compute_device cpu");
+    require(spec_.topology.compute_device == ComputeDevice::kCuda ||
+                table_.pooling == Pooling::kNone || !(by_host || type == kRowWise),
+            "TorchRec does not split a pooled table's rows on compute_device cpu");
 
     // A run is the shards of one column block, on consecutive ranks.
     const std::int64_t run = type == kRowWise || type == kDataParallel ? spec_.topology.world_size

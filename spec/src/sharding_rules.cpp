@@ -16,8 +16,9 @@ std::optional<std::string_view> rule_against(const Spec& spec, const Table& tabl
   if (torchrec && table.pooling == Pooling::kNone && (by_host || type == kTableColumnWise)) {
     return "is not one that TorchRec has for sequence tables (pooling none)";
   }
-  if (torchrec && by_row && topology.compute_device == ComputeDevice::kCpu) {
-    return "is not one that TorchRec has for compute_device cpu";
+  if (torchrec && by_row && table.pooling != Pooling::kNone &&
+      topology.compute_device == ComputeDevice::kCpu) {
+    return "is not one that TorchRec has for pooled tables on compute_device cpu";
   }
   if (table.pruning && type == kDataParallel) {
     return "gives no rank all of a row's ids, which pruning must count";
