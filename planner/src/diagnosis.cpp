@@ -122,20 +122,28 @@ std::optional<Diagnosis> prove_region(const SearchSpace& space, const Region& re
   }
   // Each memory is enough if the other is endless. With host memory priced in HBM, the excess is
   // concave in the price, and any price at which it is positive is a proof.
-  const auto excess_at = [&](double log_price) {
+  const auto excess_of = [&](double log_price) {
     const double price = std::exp(log_price);
-    return total_of(least_needs(space, region.tables, Resource::kHbm, price)) - room.hbm -
-           price * room.ddr;
+    Footprint excess{.hbm = -room.hbm, .ddr = -room.ddr};
+    for (int table : region.tables) {
+      const int lean = leanest(space, table, [&](const auto& f) { return f.hbm + price * f.ddr; });
+      excess.hbm += space.candidates(table)[lean].footprints.front().hbm;
+      excess.ddr += space.candidates(table)[lean].footprints.front().ddr;
+    }
+    return excess;
   };
   double low = -12;
   double high = 12;
   while (high - low > 1e-5) {
     const double middle = (low + high) / 2;
-    (excess_at(middle + 1e-6) > excess_at(middle) ? low : high) = middle;
+    const Footprint over = excess_of(middle);
+    if (over.hbm <= 0 && over.ddr <= 0) return std::nullopt;
+    (over.ddr > 0 ? low : high) = middle;  // the slope
   }
-  if (excess_at(low) <= 1e-12 * (room.hbm + std::exp(low) * room.ddr)) return std::nullopt;
-  return short_of(Resource::kHbm, excess_at(low),
-                  least_needs(space, region.tables, Resource::kHbm, 1),
+  const Footprint at_peak = excess_of(low);
+  const double excess = at_peak.hbm + std::exp(low) * at_peak.ddr;
+  if (excess <= 1e-12 * (room.hbm + std::exp(low) * room.ddr)) return std::nullopt;
+  return short_of(Resource::kHbm, excess, least_needs(space, region.tables, Resource::kHbm, 1),
                   fmt::format(" even with all {} of host memory in use",
                               format_bytes(to_bytes(region.room.ddr))));
 }
