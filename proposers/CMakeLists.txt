@@ -9,6 +9,7 @@ rowstow_library(proposers
     src/greedy.cpp
     src/least_movement.cpp
     src/line_search.cpp
+    src/nearest_fit.cpp
     src/parallel.cpp
     src/partitioner.cpp
     src/priced.cpp

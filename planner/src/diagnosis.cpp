@@ -9,6 +9,7 @@
 #include <set>
 
 #include "rowstow/proposers/internal/exact_search.hpp"
+#include "rowstow/proposers/internal/nearest_fit.hpp"
 #include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::internal {
@@ -268,16 +269,9 @@ PlanResult diagnose_packing(const Search& search, const std::string& proposer) {
   const bool proved = exact.complete && !exact.assignment;
   PlanResult result{.status = proved ? Status::kInfeasible : Status::kNotFound};
 
-  // The fullest rank of the leanest options, packed largest first, shows what is missing.
-  Assignment lean(space.table_count());
-  const Footprint& capacity = space.capacity();
-  for (int table = 0; table < space.table_count(); ++table) {
-    lean[table].candidate = leanest(space, table, [&](const Footprint& f) {
-      return f.hbm / std::max(1.0, capacity.hbm) + f.ddr / std::max(1.0, capacity.ddr);
-    });
-    lean[table].cache_load_factor = space.candidate(table, lean[table]).smallest_cache();
-  }
-  if (partition(space, lean) || exact.assignment) {
+  // The fullest place of the packing that comes nearest shows what is missing.
+  const Assignment lean = nearest_fit(search);
+  if (std::isfinite(space.cost(lean)) || exact.assignment) {
     result.diagnosis.reason =
         fmt::format("a plan exists, but this search ({}) did not find it", proposer);
     return result;

@@ -6,6 +6,7 @@
 #include "annealer.hpp"
 #include "proposers.hpp"
 #include "rowstow/proposers/internal/exact_search.hpp"
+#include "rowstow/proposers/internal/nearest_fit.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
 #include "selection.hpp"
 #include "tidy.hpp"
@@ -36,6 +37,8 @@ struct Round {
   double heat = 1;
   /// For each chain, the shortlist's cap, or 0.
   std::array<double, kChains> caps{};
+  /// Whether the first chain starts from the scale-up's plan, and not from the best so far.
+  bool from_scaleup = false;
 };
 
 std::vector<Round> rounds_for(const Search& search) {
@@ -43,13 +46,23 @@ std::vector<Round> rounds_for(const Search& search) {
   // start with such shards already split.
   const bool capped =
       search.relaxation.excess_ms[0] > 0 && search.options.uses(Technique::kOptionChanges);
-  std::vector<Round> rounds{capped ? Round{0.5, 0, 3, {0, 0.65}} : Round{0.5, 0}};
+  const double size = search.space.table_count() + search.space.rank_count();
+  const double effort = search.options.effort;
+  std::vector<Round> rounds;
+  // A long hot run drifts to the options that are cheapest in total, even where their shards then
+  // bound a side. Short runs stay near their starts, and the best of them is polished.
+  const int sprints =
+      capped ? static_cast<int>(std::min(2400 / size, 8.0) * std::min(effort, 1.0)) : 0;
+  for (int i = 0; sprints > 1 && i < sprints; ++i) {
+    rounds.push_back({0.015 / effort, 0, 3, {0, 0.65 + 0.1 * (i % 3)}, true});
+  }
+  if (!rounds.empty()) rounds.push_back({0.2, 0.57});
+  rounds.push_back(capped ? Round{0.5, 0, 3, {0, 0.65}, true} : Round{0.5, 0, 1, {}, true});
 
   // A few large tables make deep valleys, and leave the time to start afresh.
-  const double size = search.space.table_count() + search.space.rank_count();
   const double restarts = std::min(capped ? 1200 / size : 200 / size - 1, 12.0);
   constexpr std::array kHeats{1.0, 3.0, 10.0};
-  for (int i = 0; i + 1 <= restarts * std::min(search.options.effort, 1.0); ++i) {
+  for (int i = 0; i + 1 <= restarts * std::min(effort, 1.0); ++i) {
     rounds.push_back({0.5, 0, kHeats[i % kHeats.size()]});
     if (capped) rounds.back().caps = {1 + 0.1 * (i % 5), 0.8 - 0.1 * (i % 4)};
   }
@@ -88,7 +101,7 @@ void improve(const Search& search, const std::optional<Assignment>& scaled_up,
         results[chain] = anneal_capped(search, round.caps[chain], run);
         return;
       }
-      const auto& start = index == 0 && chain == 0 && scaled_up ? scaled_up : best.get();
+      const auto& start = round.from_scaleup && chain == 0 && scaled_up ? scaled_up : best.get();
       results[chain] = anneal(search, Shortlist(search, best.cost()),
                               start ? *start : overfull_start(search), run);
     });
@@ -125,10 +138,9 @@ Proposal propose_auto(const Search& search) {
     if (best.get()) proposal.lower_bound_ms = proved_bound(search.space, exact, best.cost());
   }
   if (options.uses(Technique::kExactSearch) && !best.get()) {
-    if (const auto found = any_assignment(search).assignment) {
-      best.offer(*found);
-      if (options.uses(Technique::kAnnealing)) improve(search, std::nullopt, best);
-    }
+    const auto found = any_assignment(search).assignment;
+    best.offer(found ? *found : nearest_fit(search));
+    if (best.get() && options.uses(Technique::kAnnealing)) improve(search, std::nullopt, best);
   }
   proposal.assignment = best.get();
   if (proposal.assignment && options.uses(Technique::kTidying)) {

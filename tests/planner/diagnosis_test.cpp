@@ -64,6 +64,17 @@ TEST_CASE("a search that runs out of work proves nothing") {
   CHECK(result.diagnosis.shortfall() > 0);
 }
 
+TEST_CASE("the shortfall of a failed packing is that of the nearest one") {
+  // The device holds one table whole, and the host is 1 GiB short of the other four.
+  Spec spec = whole_tables(1, 15 * kGiB, {10, 10, 10, 10, 10});
+  spec.topology.ddr_per_host = 39 * kGiB;
+  for (Table& table : spec.tables)
+    table.constraints.compute_kernels.push_back(ComputeKernel::kFusedUvm);
+  const PlanResult result = plan(spec, {.search = {.effort = 0.01}, .suggest_fixes = false});
+  CHECK(result.diagnosis.resource == Resource::kHostMemory);
+  CHECK(result.diagnosis.shortfall() == kGiB);
+}
+
 TEST_CASE("every fix that is offered gives a plan") {
   int fixes = 0;
   for (int seed = 0; seed < 40; ++seed) {
