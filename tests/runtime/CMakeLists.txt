@@ -5,8 +5,8 @@ add_subdirectory(emulator)
 add_library(rowstow_runtime_support STATIC
   support/cases.cpp support/machines.cpp support/training.cpp)
 target_include_directories(rowstow_runtime_support PUBLIC ${PROJECT_SOURCE_DIR}/runtime/src ..)
-target_compile_definitions(rowstow_runtime_support
-                           PRIVATE ROWSTOW_SANITIZED=$<BOOL:${ROWSTOW_SANITIZERS}>)
+string(COMPARE NOTEQUAL "${ROWSTOW_SANITIZERS}" "" sanitized)
+target_compile_definitions(rowstow_runtime_support PRIVATE ROWSTOW_SANITIZED=${sanitized})
 target_link_libraries(rowstow_runtime_support PUBLIC rowstow::driver rowstow_emulator)
 rowstow_compile_options(rowstow_runtime_support)
 
