@@ -5,10 +5,15 @@ export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
 .PHONY: demo command test lint format benchmark-planner benchmark-scale benchmark-profile \
-  benchmark-profile-accuracy benchmark-whatif test-pages clean
+  benchmark-profile-accuracy benchmark-whatif benchmark-cpu benchmark-lookahead \
+  benchmark-copy-schedule test-pages clean
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
+	build/release/bin/rowstow plan configs/examples/small_offload.json --output build/small.plan.json \
+	  >/dev/null
+	build/release/bin/rowstow run configs/examples/small_offload.json build/small.plan.json \
+	  --warmup 100 --steps 100
 
 command:
 	@scripts/install-packages build
@@ -50,6 +55,17 @@ benchmark-profile-accuracy: SCRIPT = accuracy.py
 benchmark-profile benchmark-profile-accuracy: command
 	@scripts/install-packages benchmarks
 	$(call python_with,benchmarks/profile/requirements.txt) benchmarks/profile/$(SCRIPT) $(ARGS)
+
+benchmark-cpu:
+	@scripts/install-packages build test
+	scripts/build dev benchmark_step $(CMAKE_FLAGS)
+	$(call python_with,benchmarks/runtime/requirements.txt) benchmarks/runtime/cpu_peers.py \
+	  --library build/dev/benchmarks/runtime/libbenchmark_step.so $(ARGS)
+
+benchmark-lookahead benchmark-copy-schedule:
+	@scripts/install-packages build test
+	scripts/build dev $(subst -,_,$@) $(CMAKE_FLAGS)
+	build/dev/bin/$(subst -,_,$@)
 
 clean:
 	rm -rf build
