@@ -119,7 +119,7 @@ void Pipeline::start(const char* call, Stream stream) {
   context_.start_timing(stream);
   // A lone rank's device refuses a bad batch by itself, so the host may learn of it a step late.
   inspect_before(batch, Wait::kEarlierStep);
-  inspect_before(batch + 1, Wait::kNo);
+  if (context_.model.world_size == 1) inspect_before(batch + 1, Wait::kNo);
   index_before(batch + 1, /*current_step=*/true);
   refuse_before(batch + 1);
   fetch_due();

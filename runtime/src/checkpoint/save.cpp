@@ -126,9 +126,12 @@ void commit(const fs::path& folder, Manifest& manifest, const std::vector<std::s
       together.beat();
     }
   }
+  // In the subfolder first, so that whatever a kill leaves behind is removed with that.
+  const fs::path draft = folder / manifest.generation / kManifestName;
+  internal::write_file(draft, manifest_text(manifest));
   File(folder / manifest.generation, O_RDONLY | O_DIRECTORY).sync();
   File(folder, O_RDONLY | O_DIRECTORY).sync();
-  internal::write_file(folder / kManifestName, manifest_text(manifest));
+  fs::rename(draft, folder / kManifestName);
   File(folder, O_RDONLY | O_DIRECTORY).sync();
 }
 
