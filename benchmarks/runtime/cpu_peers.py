@@ -27,7 +27,7 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
 TABLES, ROWS, BATCH, IDS_PER_BAG = 8, 250_000, 2048, 20
 RATE, EPSILON, FIRST_VALUE = 0.01, 1e-8, 0.5
-TURNS, STEPS_PER_TURN = 4, 3
+TURNS, STEPS_PER_TURN = 6, 2
 OFFSETS = torch.arange(TABLES * BATCH + 1) * IDS_PER_BAG
 
 # Trains on the ids with the gradient, and returns the output.

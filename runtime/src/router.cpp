@@ -46,6 +46,7 @@ Router::Router(Context& context, const Shards& shards)
     sent_offsets_ = arena.on_device<uint32_t>(&TierBytes::exchange, sent_bags + 1);
   }
 
+  sort_.shards_in_order = model.world_size == 1 ? shards.count() : 0;
   sort_.no_key = shards.summary().keys;
   sort_.cached_keys = shards.summary().cached_keys;
   for (int i = 0; i < 2; ++i) {

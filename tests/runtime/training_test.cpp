@@ -99,6 +99,25 @@ TEST_CASE("the number of threads changes no bit and no miss") {
   CHECK(three.totals() == one.totals());
 }
 
+TEST_CASE("the CPU's paths for large batches and plain SGD give the bits of the general ones") {
+  const int threads = GENERATE(1, 2);
+  const bool spoiled = threads == 2;
+  Spec spec = spec_of({small_table("a", 5000, 16, 12), small_table("b", 9, 32, 12),
+                       small_table("c", 3000, 128, 12), small_table("d", 17'000'000, 1, 12)},
+                      400, kSgd);
+  Case problem = on_one_rank(spec, kFused);
+  problem.plan.tables[0] = on_one_rank(spec, kFusedUvmCaching).plan.tables[0];
+  Script script = plain_script(spec, 2);
+  if (spoiled) script[1].batches[0].ids[7] = -1;
+  script[1].options.loss_scale = 3;
+  Setup setup{.threads = threads, .options = {.bad_ids = BadIds::kSkip}};
+  const Outcome fast = train(problem, script, setup);
+  CHECK(fast.mismatch() == "");
+  // A limit that is never reached rules out the fast update.
+  for (Step& step : script) step.options.max_gradient = 1e30;
+  CHECK(train(problem, script, setup).weights() == fast.weights());
+}
+
 TEST_CASE("a step gives the values that the formulas give by hand") {
   const Machine machine = GENERATE(from_range(machines()));
   // Row 1 is used twice, so its gradient is 2; the rate is 0.05.

@@ -21,6 +21,48 @@ struct Entry {
   uint32_t position;
 };
 
+uint32_t first_id_of(const ops::Deduplicate& op, std::int64_t shard) {
+  return ops::first_not(*op.count, [&](uint32_t i) { return op.lookups.uses[i].shard < shard; });
+}
+
+/// Packs and sorts one shard's keys in place, by their rows alone. These have fewer bits than keys,
+/// and fit a nearer cache than all ids do. Returns false if an id has no key, and so is misplaced.
+bool sort_shard(const ops::Deduplicate& op, std::int64_t s, int position_bits) {
+  const uint32_t begin = first_id_of(op, s);
+  const uint32_t end = first_id_of(op, s + 1);
+  const ops::ShardView& shard = op.lookups.shards[s];
+  const uint64_t first_word = static_cast<uint64_t>(shard.first_key) << position_bits;
+  const int row_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(shard.rows)));
+  const int pairs = (row_bits + 2 * kMostDigitBits - 1) / (2 * kMostDigitBits);
+  const int digit_bits = (row_bits + 2 * pairs - 1) / (2 * pairs);
+  const uint32_t mask = (1U << digit_bits) - 1;
+
+  uint64_t* const words = op.keys[0];
+  uint64_t* const spare = op.keys[1];
+  uint64_t largest = 0;
+  // Two digits at a time: one pass counts both, and the words end where they began.
+  for (int pair = 0; pair < pairs; ++pair) {
+    const int shift = position_bits + 2 * pair * digit_bits;
+    const auto low = [=](uint64_t word) { return (word - first_word) >> shift & mask; };
+    const auto high = [=](uint64_t word) {
+      return (word - first_word) >> shift >> digit_bits & mask;
+    };
+    uint32_t lows[kMostDigits], highs[kMostDigits];
+    for (uint32_t* counts : {lows, highs}) std::fill_n(counts, mask + 1, 0);
+    for (uint32_t i = begin; i < end; ++i) {
+      const uint64_t word = words[i] = pair == 0 ? words[i] << position_bits | i : words[i];
+      largest = std::max(largest, word);
+      ++lows[low(word)];
+      ++highs[high(word)];
+    }
+    for (uint32_t* counts : {lows, highs})
+      std::exclusive_scan(counts, counts + mask + 1, counts, begin);
+    for (uint32_t i = begin; i < end; ++i) spare[lows[low(words[i])]++] = words[i];
+    for (uint32_t i = begin; i < end; ++i) words[highs[high(spare[i])]++] = spare[i];
+  }
+  return largest >> position_bits < op.no_key;
+}
+
 }  // namespace
 
 Deduplicator::Deduplicator(ThreadPool& pool)
@@ -37,6 +79,25 @@ void Deduplicator::for_parts(uint32_t count, Body body) {
 }
 
 const uint64_t* Deduplicator::sort(const ops::Deduplicate& op, int position_bits) {
+  // Shard by shard if each pays for its histograms, and none keeps the other threads waiting.
+  const uint32_t count = *op.count;
+  const int shards = op.shards_in_order;
+  bool apart = shards > 0 && count / shards >= kMostDigits / 2;
+  for (int s = 0; apart && s < shards; ++s) {
+    apart = first_id_of(op, s + 1) - first_id_of(op, s) <= count / parts_;
+  }
+  if (!apart) return sort_together(op, position_bits, /*packed=*/false);
+  std::atomic<bool> sorted = true;
+  pool_.for_ranges(shards, 1, [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t s = first; s < end; ++s) {
+      if (!sort_shard(op, s, position_bits)) sorted = false;
+    }
+  });
+  return sorted ? op.keys[0] : sort_together(op, position_bits, /*packed=*/true);
+}
+
+const uint64_t* Deduplicator::sort_together(const ops::Deduplicate& op, int position_bits,
+                                            bool packed) {
   const uint32_t count = *op.count;
   const int key_bits = static_cast<int>(std::bit_width(op.no_key | 1));
   // Few ids would not pay for clearing a large histogram.
@@ -52,7 +113,9 @@ const uint64_t* Deduplicator::sort(const ops::Deduplicate& op, int position_bits
     for_parts(count, [=, this](std::int64_t part, uint32_t begin, uint32_t end) {
       uint32_t* counts = &counts_[part * kMostDigits];
       std::fill_n(counts, mask + 1, 0);
-      for (uint32_t i = begin; pass == 0 && i < end; ++i) from[i] = from[i] << position_bits | i;
+      for (uint32_t i = begin; pass == 0 && !packed && i < end; ++i) {
+        from[i] = from[i] << position_bits | i;
+      }
       for (uint32_t i = begin; i < end; ++i) ++counts[from[i] >> shift & mask];
     });
     uint32_t start = 0;

@@ -17,6 +17,7 @@ class Deduplicator {
  private:
   /// Returns the buffer that holds the sorted words.
   const std::uint64_t* sort(const ops::Deduplicate& op, int position_bits);
+  const std::uint64_t* sort_together(const ops::Deduplicate& op, int position_bits, bool packed);
   template <class Sorted>
   void write_runs(const ops::Deduplicate& op, Sorted sorted);
   /// Calls `body(part, begin, end)` for an even share of [0, count) each.

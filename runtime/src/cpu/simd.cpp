@@ -76,9 +76,11 @@ struct Gradients {
     const ops::Use& use = uses[order[position]];
     return {matrix + use.target * size, use.scale};
   }
-  HWY_INLINE void expect(uint32_t position) const {
-    __builtin_prefetch(&uses[order[std::min(position + 24, last)]]);
-    prefetch((*this)[std::min(position + 8, last)].row, bytes);
+  HWY_INLINE void expect(uint32_t position) const { expect(position, 0, bytes); }
+  HWY_INLINE void expect(uint32_t position, int offset, int length) const {
+    __builtin_prefetch(&uses[order[std::min(position + 32, last)]]);
+    prefetch(static_cast<const std::byte*>((*this)[std::min(position + 12, last)].row) + offset,
+             length);
   }
 
   const std::byte* matrix;
@@ -365,16 +367,91 @@ class Updater {
   HWY_ALIGN float widened_[kBlock];
 };
 
+constexpr int kRunsAhead = 12;
+
+/// Unclipped SGD on fp32 rows of whole tiles. Most rows have a use or two, so keeping their sums in
+/// registers, with no call in between, is much of the work.
+template <int kVectors>
+HWY_NOINLINE void descend(const ops::Update& op, int s, int64_t begin, int64_t end) {
+  const hn::ScalableTag<float> d;
+  constexpr int kLanes = static_cast<int>(hn::MaxLanes(decltype(d){}));
+  constexpr int kTile = kVectors * kLanes;
+  const ops::Lookups lookups = op.lookups;
+  const ops::ShardView& shard = lookups.shards[s];
+  const Gradients gradients(lookups, shard, op.gradients);
+  const int64_t columns = shard.columns;
+  const int64_t last_run = lookups.tallies[s].first_run + lookups.tallies[s].runs - 1;
+  const float factor = op.scaling.factor;
+  const float rate = op.rates[s].learning_rate;
+  auto* const home = reinterpret_cast<float*>(shard.home.weights);
+  auto* const cache = reinterpret_cast<float*>(shard.cache.weights);
+  const auto row_of = [&](int64_t run) {
+    const int64_t line = cache != nullptr ? lookups.lines[run] : -1;
+    return line >= 0 ? cache + line * columns : home + lookups.runs[run].row * columns;
+  };
+
+  for (int64_t run = begin; run < end; ++run) {
+    const uint32_t first = lookups.runs[run].begin;
+    const uint32_t stop = lookups.runs[run + 1].begin;
+    const uint32_t later = std::min(first + kGradientGroup, stop);
+    float* const weights = row_of(run);
+    const float* const coming = row_of(std::min(run + kRunsAhead, last_run));
+    for (int column = 0; column < columns; column += kTile) {
+      prefetch(coming + column, 4 * kTile);
+      hn::Vec<decltype(d)> tile[kVectors];
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) tile[v] = hn::Zero(d);
+      for (uint32_t position = first; position < later; ++position) {
+        gradients.expect(position, 4 * column, 4 * kTile);
+        const Term term = gradients[position];
+        const auto scale = hn::Set(d, term.scale);
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          tile[v] = hn::Add(tile[v], hn::Mul(load<kFp32>(d, term.row, column + v * kLanes), scale));
+        }
+      }
+      for (uint32_t position = later; position < stop; position += kGradientGroup) {
+        const float* group = ops::group_sum(lookups, s, position) + column;
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v)
+          tile[v] = hn::Add(tile[v], hn::LoadU(d, group + v * kLanes));
+      }
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        float* const at = weights + column + v * kLanes;
+        const auto change = hn::Mul(hn::Set(d, rate), hn::Mul(tile[v], hn::Set(d, factor)));
+        hn::StoreU(hn::Sub(hn::LoadU(d, at), change), d, at);
+      }
+    }
+  }
+}
+
+/// Returns whether `descend` could take the runs.
+bool try_descend(const ops::Update& op, int s, int64_t begin, int64_t end) {
+  const ops::ShardView& shard = op.lookups.shards[s];
+  const auto lanes = static_cast<int>(hn::Lanes(hn::ScalableTag<float>{}));
+  if (op.phase != ops::Phase::kApply || !shard.trains || shard.dense != nullptr ||
+      shard.rule.type != OptimizerType::kSgd || shard.type != kFp32 ||
+      shard.gradient_type != kFp32 || op.scaling.limit < INFINITY ||
+      shard.columns % (2 * lanes) != 0) {
+    return false;
+  }
+  const int vectors = shard.columns / lanes;
+  (vectors % 8 == 0 ? descend<8> : vectors % 4 == 0 ? descend<4> : descend<2>)(op, s, begin, end);
+  return true;
+}
+
 void update(const ops::Update& shared, int group, int64_t begin, int64_t end) {
-  constexpr int kRunsAhead = 12;
   const ops::Update op = shared;
   const bool by_row = op.phase == ops::Phase::kReplicas;
   while (begin < end) {
     const int s = by_row ? op.replicas[group] : op.lookups.runs[begin].shard;
     const ops::Tally tally = op.lookups.tallies[s];
     const int64_t shard_end = by_row ? end : int64_t{tally.first_run} + tally.runs;
+    const int64_t stop = std::min(end, shard_end);
+    if (try_descend(op, s, begin, stop)) begin = stop;
     Updater updater(op, s);
-    for (; begin < std::min(end, shard_end); ++begin) {
+    for (; begin < stop; ++begin) {
       const ops::RowWork work = op.work_of(group, begin);
       if (work.shard == nullptr) continue;
       if (!by_row) updater.expect(std::min(begin + kRunsAhead, shard_end - 1));

@@ -80,6 +80,8 @@ struct Deduplicate {
   uint64_t* keys[2];
   uint32_t* positions[2];
   SortWorkspace workspace;
+  /// The number of shards if the ids come shard by shard, as from a lone source; else 0.
+  int shards_in_order;
 };
 
 /// By shard: where its runs lie.
