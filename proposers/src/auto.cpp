@@ -17,10 +17,10 @@ namespace {
 /// Independent runs in each round. Fixed, so that the number of threads changes no result.
 constexpr int kChains = 2;
 
-/// For each chain over all rounds.
+/// For each chain, without restarts. It grows slowly, because many tables pack well from the start.
 std::int64_t annealing_work(const Search& search) {
   const double size = search.space.table_count() + search.space.rank_count();
-  return std::llround(search.options.effort * 1e6 * std::pow(std::max(size / 100, 1.0), 0.75));
+  return std::llround(search.options.effort * 5e5 * std::sqrt(std::max(size / 100, 1.0)));
 }
 
 /// Placed by the relaxation's prices, perhaps over memory.
@@ -54,13 +54,13 @@ std::vector<Round> rounds_for(const Search& search) {
   const int sprints =
       capped ? static_cast<int>(std::min(2400 / size, 8.0) * std::min(effort, 1.0)) : 0;
   for (int i = 0; sprints > 1 && i < sprints; ++i) {
-    rounds.push_back({0.015 / effort, 0, 3, {0, 0.65 + 0.1 * (i % 3)}, true});
+    rounds.push_back({0.03 / effort, 0, 3, {0, 0.65 + 0.1 * (i % 3)}, true});
   }
-  if (!rounds.empty()) rounds.push_back({0.2, 0.57});
+  if (!rounds.empty()) rounds.push_back({0.3, 0.57});
   rounds.push_back(capped ? Round{0.5, 0, 3, {0, 0.65}, true} : Round{0.5, 0, 1, {}, true});
 
   // A few large tables make deep valleys, and leave the time to start afresh.
-  const double restarts = std::min(capped ? 1200 / size : 200 / size - 1, 12.0);
+  const double restarts = std::min(capped ? 2400 / size : 400 / size - 3, 30.0);
   constexpr std::array kHeats{1.0, 3.0, 10.0};
   for (int i = 0; i + 1 <= restarts * std::min(effort, 1.0); ++i) {
     rounds.push_back({0.5, 0, kHeats[i % kHeats.size()]});

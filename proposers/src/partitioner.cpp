@@ -21,6 +21,8 @@ struct Item {
   /// Of its first shard: milliseconds, and the larger share of a rank's two memories.
   double time = 0;
   double size = 0;
+  /// What has fewer places to go is placed first.
+  int freedom = 0;
 };
 
 enum class Order { kLongest, kLargest };
@@ -67,6 +69,10 @@ class Packer {
       item.units = 1;
       item.loads = group_loads(space_.colocated(table));
     }
+    const auto allowed = static_cast<int>(space_.allowed_ranks(table).size());
+    const int all = space_.rank_count() + 1;
+    item.freedom =
+        (space_.site_count(candidate.option) > 1 ? all : 0) + (allowed > 0 ? allowed : all);
     const Load& first = item.loads.front();
     item.time = exposed_ms(first.ms) + first.ms[kOverlappedPhase];
     item.size = std::max(static_cast<double>(first.hbm) / std::max(1.0, space_.capacity().hbm),
@@ -88,11 +94,9 @@ class Packer {
   }
 
   bool pack(Order order, Fit fit, double share) {
-    // What has fewer places to go is placed first.
     const auto priority = [&](const Item& item) {
-      const std::size_t allowed = space_.allowed_ranks(item.table).size();
-      return std::tuple(space_.site_count(*item.option) > 1, allowed > 0 ? allowed : SIZE_MAX,
-                        order == Order::kLongest ? -item.time : -item.size, item.table);
+      return std::tuple(item.freedom, order == Order::kLongest ? -item.time : -item.size,
+                        item.table);
     };
     if (std::exchange(sorted_by_, order) != order) std::ranges::sort(items_, {}, priority);
     loads_ = empty_;

@@ -63,7 +63,7 @@ struct Question {
   std::optional<double> effort;
 };
 
-inline constexpr double kSweepEffort = 0.05;
+inline constexpr double kSweepEffort = 0.1;
 
 /// One variant, planned.
 struct Scenario {
