@@ -44,5 +44,6 @@ endif()
 
 if(ROWSTOW_BUILD_BENCHMARKS)
   add_subdirectory(benchmarks/runtime)
+  add_subdirectory(examples/drift)
   add_subdirectory(examples/trainer)
 endif()

@@ -6,7 +6,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
 .PHONY: demo command test lint format benchmark-planner benchmark-scale benchmark-profile \
   benchmark-profile-accuracy benchmark-whatif benchmark-cpu benchmark-lookahead \
-  benchmark-copy-schedule test-pages clean
+  benchmark-copy-schedule benchmark-pruning test-pages clean
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -62,7 +62,7 @@ benchmark-cpu:
 	$(call python_with,benchmarks/runtime/requirements.txt) benchmarks/runtime/cpu_peers.py \
 	  --library build/dev/benchmarks/runtime/libbenchmark_step.so $(ARGS)
 
-benchmark-lookahead benchmark-copy-schedule:
+benchmark-lookahead benchmark-copy-schedule benchmark-pruning:
 	@scripts/install-packages build test
 	scripts/build dev $(subst -,_,$@) $(CMAKE_FLAGS)
 	build/dev/bin/$(subst -,_,$@)

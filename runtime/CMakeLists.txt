@@ -2,6 +2,7 @@ include(cmake/Backends.cmake)
 
 set(sources
   src/arena.cpp
+  src/checkpoint/ledger_file.cpp
   src/checkpoint/load.cpp
   src/checkpoint/manifest.cpp
   src/checkpoint/save.cpp
@@ -20,13 +21,17 @@ set(sources
   src/fetcher.cpp
   src/hash.cpp
   src/intake.cpp
+  src/ledgers.cpp
   src/model.cpp
+  src/observer.cpp
   src/passes.cpp
   src/pipeline.cpp
   src/pooled_routes.cpp
+  src/pruner.cpp
   src/router.cpp
   src/row_io.cpp
   src/runtime.cpp
+  src/score_ring.cpp
   src/shards.cpp
   src/slot.cpp
   src/wiring.cpp)

@@ -1,4 +1,4 @@
-foreach(name lookahead copy_schedule tbe_workload)
+foreach(name lookahead copy_schedule pruning tbe_workload)
   rowstow_executable(benchmark_${name} SOURCES ${name}.cpp LIBRARIES rowstow::driver)
 endforeach()
 
@@ -9,5 +9,6 @@ rowstow_compile_options(benchmark_step)
 
 if(ROWSTOW_BUILD_TESTS)
   add_test(NAME benchmark_copy_schedule COMMAND benchmark_copy_schedule)
+  add_test(NAME benchmark_pruning COMMAND benchmark_pruning --shrink 100)
   add_test(NAME benchmark_tbe_workload COMMAND benchmark_tbe_workload --shrink 500)
 endif()

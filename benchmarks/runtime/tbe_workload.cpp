@@ -11,6 +11,7 @@
 #include <random>
 
 #include "rowstow/runtime/runtime.hpp"
+#include "shrink.hpp"
 #include "whole_table.hpp"
 
 using namespace rowstow;
@@ -173,11 +174,8 @@ void run(int64_t shrink) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const bool shrinks = argc == 3 && argv[1] == std::string("--shrink");
-  const int64_t shrink = shrinks ? std::atoll(argv[2]) : argc == 1;
   try {
-    if (shrink < 1 || shrink > kIdsPerTable) throw InputError("the only option is --shrink FACTOR");
-    run(shrink);
+    run(benchmark::shrink_factor(argc, argv, kIdsPerTable));
   } catch (const Error& error) {
     fmt::print(stderr, "error: {}\n", error.what());
     return 1;

@@ -11,7 +11,7 @@ inline TablePlan whole_table(const Table& table, std::optional<double> load_fact
   return {.name = table.name,
           .compute_kernel = load_factor ? ComputeKernel::kFusedUvmCaching : ComputeKernel::kFused,
           .cache_load_factor = load_factor,
-          .shards = {{rank, {}, {table.num_embeddings, table.embedding_dim}}}};
+          .shards = {{rank, {}, {physical_rows(table), table.embedding_dim}}}};
 }
 
 }  // namespace rowstow::benchmark

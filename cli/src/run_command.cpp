@@ -5,6 +5,7 @@
 
 #include "console.hpp"
 #include "failure.hpp"
+#include "outputs.hpp"
 #include "run_report.hpp"
 #include "spec_arguments.hpp"
 #include "trace_arguments.hpp"
@@ -43,6 +44,8 @@ class RunCommand final : public Command {
          {"--timeout", "How long a rank waits for the others (default: 300)", &timeout_, "SECONDS"},
          {"--load", "Resume from this checkpoint", &load_, "DIR"},
          {"--save", "Write a checkpoint at the end", &save_, "DIR"},
+         {"--write-spec", "Write the spec with the pooling factors and skew that were observed",
+          &observed_path_, "FILE"},
          {"--seed", "Of drawn ids and first weights (default: 0)", &seed_, "N"},
          {"--sorted-ids", "Draw the most frequent ids from the start of each table",
           &options_.source.sorted_ids},
@@ -73,6 +76,10 @@ class RunCommand final : public Command {
       throw InputError("only one of the spec, the plan and the trace can be stdin",
                        "name the others as files");
     }
+    std::vector<std::string> inputs{spec_.path, plan_path_};
+    options_.source.traces = traces();
+    for (const driver::Trace& trace : options_.source.traces) inputs.push_back(trace.path);
+    const bool spec_to_stdout = check_outputs({observed_path_}, inputs, json);
     const Spec spec = spec_.load();
     const Plan plan = load_plan(plan_path_);
     options_.backend = *from_name<driver::Backend>(backend_);
@@ -80,7 +87,7 @@ class RunCommand final : public Command {
     options_.runtime.seed = options_.source.seed = static_cast<std::uint64_t>(seed_);
     options_.load = load_;
     options_.save = save_;
-    options_.source.traces = traces();
+    options_.observe = !observed_path_.empty();
 
     ProgressBar bar;
     options_.progress = [&bar](std::int64_t steps, std::optional<double> share) {
@@ -92,7 +99,8 @@ class RunCommand final : public Command {
       if (report.steady.steps < options_.steps.value_or(0)) {
         warn(fmt::format("the trace ends after {} steps", report.whole.steps));
       }
-      report_run(spec, plan, report, json);
+      if (!spec_to_stdout) report_run(spec, plan, report, json);
+      if (report.observed) save_spec(*report.observed, observed_path_);
     }
     return report.deviation && !report.deviation->within_rounding() ? Exit::kNegative
                                                                     : Exit::kSuccess;
@@ -123,7 +131,7 @@ class RunCommand final : public Command {
   std::string backend_ = "auto";
   double timeout_ = kDefaultTimeout.count();
   std::int64_t seed_ = 0;
-  std::string load_, save_;
+  std::string load_, save_, observed_path_;
   std::vector<std::string> traces_, columns_;
   TraceArguments trace_;
 };

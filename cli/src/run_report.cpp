@@ -55,7 +55,9 @@ Json totals_document(const TableCounters& counters) {
           {"evictions", counters.evictions},
           {"overflows", counters.overflows},
           {"bytes_from_host", counters.bytes_from_host},
-          {"bytes_to_host", counters.bytes_to_host}};
+          {"bytes_to_host", counters.bytes_to_host},
+          {"shared_lookups", counters.shared_lookups},
+          {"reassigned_rows", counters.reassigned_rows}};
 }
 
 void add_means(Json& document, const TableCounters& counters, const RunReport& report) {
@@ -149,6 +151,25 @@ std::string table_rows(const Spec& spec, const RunReport& report, const Predicti
   return rows.render() + more_than_shown(spec.tables.size());
 }
 
+std::string pruned_rows(const Spec& spec, const RunReport& report) {
+  TextTable rows(
+      {"Pruned table", ">Ids", ">Rows", ">Lookups with their own row", ">Rows reassigned"});
+  std::size_t count = 0;
+  for (const std::size_t t : table_order(spec)) {
+    const Table& table = spec.tables[t];
+    if (!table.pruning || ++count > kMostRows) continue;
+    const TableCounters& counted = report.steady.tables[t];
+    const auto own = static_cast<double>(counted.lookups - counted.shared_lookups);
+    rows.add_row({qualified_name(table), std::to_string(table.num_embeddings),
+                  std::to_string(physical_rows(table)),
+                  counted.lookups == 0
+                      ? "-"
+                      : fmt::format("{:.1f}%", 100 * own / static_cast<double>(counted.lookups)),
+                  std::to_string(counted.reassigned_rows)});
+  }
+  return count == 0 ? "" : rows.render() + more_than_shown(count) + "\n";
+}
+
 std::string rank_rows(const RunReport& report, const Prediction& prediction) {
   TextTable rows({">Rank", ">HBM", ">Planned", ">Host memory", ">Planned", ">Sent per step"});
   for (std::size_t r = 0; r < std::min(report.ranks.size(), kMostRows); ++r) {
@@ -179,7 +200,8 @@ std::string run_text(const Spec& spec, const RunReport& report, const Prediction
     }
     text += fmt::format("Slowest rank of each stage, in ms: {}\n", fmt::join(stages, ", "));
   }
-  text += "\n" + table_rows(spec, report, prediction) + "\n" + rank_rows(report, prediction);
+  text += "\n" + table_rows(spec, report, prediction) + "\n" + pruned_rows(spec, report) +
+          rank_rows(report, prediction);
   text += fmt::format("\nWeights checksum {:016x} at step {}\n",
                       report.weights_checksum.value_or(0), report.last_step);
   if (const auto& deviation = report.deviation; deviation && deviation->within_rounding()) {

@@ -26,7 +26,7 @@ std::int64_t end_of(std::int64_t offset, std::int64_t size) {
 }  // namespace
 
 Holdings::Holdings(const Spec& spec, const Table& table, const TablePlan* old_plan)
-    : rows_(table.num_embeddings),
+    : rows_(physical_rows(table)),
       element_bytes_(size_of(table.data_type)),
       optimizer_(optimizer_of(spec, table).type) {
   if (old_plan == nullptr) return;

@@ -207,7 +207,8 @@ void find_all(Study& study, const std::vector<Scenario>& starts, const SpecMaker
 
 void mark_pareto_front(Study& study) {
   const auto size_of_table = [](const Table& table) {
-    return std::tuple(table.num_embeddings, table.embedding_dim, total_pooling_factor(table));
+    return std::tuple(table.num_embeddings, physical_rows(table), table.embedding_dim,
+                      total_pooling_factor(table));
   };
   std::vector<const Spec*> models;
   for (Scenario& scenario : study.scenarios) {

@@ -65,7 +65,7 @@ std::string variant_in_words(const std::string& name, const std::vector<std::str
 bool sizes_the_model(const std::string& setting) {
   const std::string path = setting_path(setting);
   return path.ends_with("num_embeddings") || path.ends_with("embedding_dim") ||
-         path.ends_with("pooling_factor");
+         path.ends_with("pooling_factor") || path.ends_with("physical_rows");
 }
 
 std::string model_in_words(const Scenario& scenario) {

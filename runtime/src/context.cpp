@@ -45,8 +45,30 @@ std::string shared_settings(const RuntimeOptions& options) {
     const Initializer first = table.initializer.value_or(Initializer{});
     text += fmt::format(" {} {} {} {} {} {}", name, table.frozen, table.initializer.has_value(),
                         first.is_normal, first.shift, first.scale);
+    for (const auto& [feature, score] : table.feature_scores) {
+      text += fmt::format(" {} {}", feature, score);
+    }
   }
   return text;
+}
+
+void set_feature_scores(const Model& model, const TableGrid& grid, const TableOptions& options,
+                        Wiring& wiring) {
+  for (const auto& [name, score] : options.feature_scores) {
+    const std::string subject = fmt::format("the score of feature {} of table {}", name, grid.name);
+    if (!grid.scored) {
+      throw InputError(subject + " is set, but the table keeps no scores",
+                       "set its pruning.keep_scores, or pruning.evict_by to scores");
+    }
+    if (!(score >= 0 && score <= kLargestScore)) {
+      throw InputError(
+          fmt::format("{} is {}, and must be from 0 to {}", subject, score, kLargestScore));
+    }
+    int f = grid.first_feature;
+    while (f < grid.end_feature && model.batch.features[f].name != name) ++f;
+    if (f == grid.end_feature) throw InputError(subject + " is set, but there is no such feature");
+    wiring.features[f].score = score;
+  }
 }
 
 }  // namespace
@@ -62,10 +84,13 @@ Context::Context(const Spec& spec, const Plan& plan, RuntimeOptions settings)
       exchanger(device, options.collectives.get(), arena),
       input_stream(make_stream(device)),
       fetch_stream(make_stream(device)) {
-  for (const auto& [name, table] : options.tables) model.table_named(name);
+  for (const auto& [name, table] : options.tables) {
+    set_feature_scores(model, model.tables[model.table_named(name)], table, wiring);
+  }
+  bags_seen.resize(spec.tables.size());
   counters.tables.resize(spec.tables.size());
   exchanger.reserve(wiring.matrices.size() + wiring.squares.size() + wiring.arrivals.size() +
-                    wiring.pieces.size() + 2 * static_cast<std::size_t>(model.world_size));
+                    wiring.pieces.size() + 3 * static_cast<std::size_t>(model.world_size));
   if (model.world_size > 1) check_that_ranks_agree(plan);
 }
 

@@ -68,6 +68,8 @@ struct Context {
   OwnedStream input_stream;
   OwnedStream fetch_stream;
   Counters counters;
+  /// By table of the model: this rank's bags in the batches that the counters cover.
+  std::vector<std::int64_t> bags_seen;
 
  private:
   void check_that_ranks_agree(const Plan& plan);

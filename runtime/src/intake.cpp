@@ -63,6 +63,11 @@ std::pair<std::string, std::string> explain(const Model& model, const ops::Fault
       return {fmt::format("the last offset is {}, which is not the number of ids", fault.value),
               layout};
     case kTooManyIds: return too_many_ids(model, grid, fault.value);
+    case kBadScore:
+      return {fmt::format("scores[{}] is {}, in feature {} of table {}", fault.position,
+                          ops::same_bits<float>(static_cast<std::uint32_t>(fault.value)),
+                          feature.name, grid.name),
+              fmt::format("a score must be from 0 to {}", kLargestScore)};
     default:
       return {fmt::format("ids[{}] is {}, but table {} (feature {}) has {} rows", fault.position,
                           fault.value, grid.name, feature.name, grid.table->num_embeddings),
@@ -105,6 +110,12 @@ void check_batch(const Model& model, const Batch& batch) {
         model.weighted ? "a table is weighted, so give a weight for every id"
                        : "set `weighted` on the tables that take weights");
   }
+  if (!batch.scores.empty() && (!model.scored || batch.scores.size() != batch.ids.size)) {
+    throw InputError(
+        fmt::format("the batch has {} scores for {} ids", batch.scores.size(), batch.ids.size),
+        model.scored ? "give a score for every id, or none"
+                     : "set pruning.keep_scores on the tables that take scores");
+  }
 }
 
 void take_batch(Context& context, const Batch& batch, Slot& slot, Stream caller) {
@@ -143,6 +154,10 @@ void take_batch(Context& context, const Batch& batch, Slot& slot, Stream caller)
                       batch.offsets.width == 8};
   in.weights = static_cast<const float*>(take(batch.weights.data(), model.weighted ? ids * 4 : 0,
                                               slot.staged.weights, slot.given.weights));
+  in.scores = batch.scores.empty()
+                  ? nullptr
+                  : static_cast<const float*>(
+                        take(batch.scores.data(), ids * 4, slot.staged.scores, slot.given.scores));
   if (!batch.on_device) return;
   device.record(slot.copied, caller);
   device.wait(context.input_stream, slot.copied);

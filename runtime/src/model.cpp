@@ -70,7 +70,7 @@ Spec validated(Spec spec, const Plan& plan) {
 }
 
 void fill_grid(TableGrid& grid, const TablePlan& plan, int own_rank) {
-  std::set<std::int64_t> rows{grid.table->num_embeddings};
+  std::set<std::int64_t> rows{physical_rows(*grid.table)};
   std::set<std::int64_t> columns{grid.table->embedding_dim};
   std::map<std::pair<std::int64_t, std::int64_t>, int> ranks;
   for (const Shard& shard : plan.shards) {
@@ -88,11 +88,6 @@ void fill_grid(TableGrid& grid, const TablePlan& plan, int own_rank) {
 
 void check_plan(const Spec& spec, const Plan& plan) {
   validate(spec);
-  for (const Table& table : spec.tables) {
-    if (!table.pruning) continue;
-    throw InputError("unsupported: the runtime cannot prune table " + qualified_name(table),
-                     "remove \"pruning\"");
-  }
   const std::vector<std::string> faults = placement_faults(spec, plan);
   if (faults.empty()) return;
   throw InputError("the plan is not one for this spec: " + internal::listed(faults, 3),
@@ -132,6 +127,7 @@ Model::Model(Spec problem, const Plan& plan, int own_rank)
     grid.direct = grid.layout->is_direct(grid.split);
     grid.sequence = table.pooling == Pooling::kNone;
     grid.cached = placed.compute_kernel == ComputeKernel::kFusedUvmCaching;
+    grid.scored = table.pruning && table.pruning->has_scores();
     grid.optimizer = optimizer_of(spec, table).type;
     grid.output_type = output_type_of(spec, table);
     const Comms comms = spec.training.comms.value_or(Comms{grid.output_type, grid.output_type});
@@ -147,6 +143,7 @@ Model::Model(Spec problem, const Plan& plan, int own_rank)
     bags += grid.layout->bags();
     id_capacity += grid.layout->id_capacity();
     weighted = weighted || table.weighted;
+    scored = scored || grid.scored;
     for (int block = 0; block < grid.blocks(); ++block) {
       for (int part = 0; part < grid.parts(); ++part) {
         shards[grid.rank_of(block, part)].push_back({static_cast<int>(tables.size()), block, part});

@@ -21,7 +21,7 @@ struct TableGrid {
   std::vector<std::int64_t> row_starts, column_starts;
   /// By row block and then column block. A replicated table lists this rank.
   std::vector<int> ranks;
-  bool replicated = false, direct = false, sequence = false, cached = false;
+  bool replicated = false, direct = false, sequence = false, cached = false, scored = false;
   OptimizerType optimizer = OptimizerType::kNone;
   DataType output_type{}, forward_type{}, backward_type{};
   int first_feature = 0, end_feature = 0, first_piece = 0;
@@ -37,6 +37,11 @@ struct TableGrid {
   }
   std::int64_t id_capacity_of(int block) const {
     return layout->shard_id_capacity(split, rows_of(block));
+  }
+  /// The first of a block's ids, in the order in which they are routed.
+  std::int64_t first_position(int block) const {
+    if (!table->pruning) return row_starts[block];
+    return Buckets(table->num_embeddings, *table->pruning).position_at_cut(row_starts[block]);
   }
   bool shares_squares() const { return optimizer == OptimizerType::kRowwiseAdagrad && parts() > 1; }
 };
@@ -78,7 +83,7 @@ struct Model {
   std::vector<std::vector<ShardId>> shards;
   int piece_count = 0;
   std::int64_t bags = 0, id_capacity = 0;
-  bool weighted = false;
+  bool weighted = false, scored = false;
 };
 
 /// Throws InputError unless the spec is valid and the plan is one for it.

@@ -35,15 +35,19 @@ void check_step(const StepOptions& options, bool weighted) {
 
 }  // namespace
 
-Pipeline::Pipeline(Context& context, const Shards& shards)
+Pipeline::Pipeline(Context& context, const Shards& shards, const Ledgers& ledgers)
     : context_(context),
       shards_(shards),
-      router_(context, shards),
+      ledgers_(ledgers),
+      router_(context, shards, ledgers),
       fetcher_(context, shards),
       passes_(context, shards, router_),
+      pruner_(context, shards, ledgers),
       last_call_(make_event(context.device, "last call")) {
   slots_.reserve(context.model.pipeline.slots);
-  for (int i = 0; i < context.model.pipeline.slots; ++i) slots_.emplace_back(context, shards);
+  for (int i = 0; i < context.model.pipeline.slots; ++i) {
+    slots_.emplace_back(context, shards, ledgers);
+  }
   context.exchanger.finish(context.input_stream);
 }
 
@@ -69,7 +73,7 @@ void Pipeline::prefetch(const Batch& batch, Stream stream) {
   check_batch(context_.model, batch);
   context_.start_timing(context_.input_stream);
   // With several ranks, the last batch's sizes have had a step's time to reach the host.
-  index_before(submitted_, /*current_step=*/false);
+  receive_before(submitted_, /*current_step=*/false);
   if (refusal_) {
     ++submitted_;
     return;
@@ -82,24 +86,36 @@ void Pipeline::prefetch(const Batch& batch, Stream stream) {
   }
   next.training = batch.training;
   next.looked_up = next.updated = false;
+  pruner_.before_reuse(next);
   take_batch(context_, batch, next, stream);
   router_.route(next);
   ++submitted_;
-  if (context_.model.world_size == 1) index_before(submitted_, false);
+  if (context_.model.world_size == 1) receive_before(submitted_, false);
   fetch_due();
 }
 
-void Pipeline::index_before(int64_t end, bool current_step) {
-  while (indexed_ < end) {
+void Pipeline::receive_before(int64_t end, bool current_step) {
+  index_due();
+  while (received_ < end) {
     if (context_.model.world_size > 1) {
-      inspect_before(indexed_ + 1, current_step ? Wait::kCurrentStep : Wait::kEarlierStep);
+      inspect_before(received_ + 1, current_step ? Wait::kCurrentStep : Wait::kEarlierStep);
     }
-    if (refusal_ && refusal_->batch <= indexed_) return;
+    if (refusal_ && refusal_->batch <= received_) return;
+    router_.receive(slot(received_++));
+    index_due();
+  }
+}
+
+void Pipeline::index_due() {
+  // The step count that the batch will meet, unless an earlier one is skipped.
+  int64_t step = step_;
+  for (int64_t batch = finished_; batch < indexed_; ++batch) step += slot(batch).training;
+  for (; indexed_ < received_ && !pruner_.reassigns_within(step_, step); ++indexed_) {
     router_.index(slot(indexed_));
     if (indexed_ > finished_ + context_.model.pipeline.depth) {
       fetcher_.foresee(slot(indexed_), indexed_);
     }
-    ++indexed_;
+    step += slot(indexed_).training;
   }
 }
 
@@ -120,10 +136,11 @@ void Pipeline::start(const char* call, Stream stream) {
   // A lone rank's device refuses a bad batch by itself, so the host may learn of it a step late.
   inspect_before(batch, Wait::kEarlierStep);
   if (context_.model.world_size == 1) inspect_before(batch + 1, Wait::kNo);
-  index_before(batch + 1, /*current_step=*/true);
+  receive_before(batch + 1, /*current_step=*/true);
   refuse_before(batch + 1);
   fetch_due();
   follow_last_call(stream);
+  pruner_.before_lookup(stream);
   fetcher_.hand_over(slot(batch), stream);
   slot(batch).step_before = step_;
   ++started_;
@@ -158,6 +175,7 @@ void Pipeline::backward(const void* gradient, const StepOptions& options, Stream
   current.updated = true;
   ++step_;
   end_call(stream, true);
+  pruner_.after_update(current, step_);
 }
 
 void Pipeline::skip(Stream stream) {
@@ -193,6 +211,7 @@ void Pipeline::wait_for_streams() {
   context_.exchanger.finish(context_.input_stream);
   context_.exchanger.finish(context_.fetch_stream);
   context_.exchanger.finish();
+  pruner_.finish();
 }
 
 void Pipeline::inspect_before(int64_t end, Wait wait) {
@@ -247,7 +266,12 @@ void Pipeline::recover() {
   collect_finished();
   router_.forgive();
   refusal_.reset();
-  inspected_ = indexed_ = fetched_ = started_ = finished_ = collected_ = submitted_;
+  inspected_ = received_ = indexed_ = fetched_ = started_ = finished_ = collected_ = submitted_;
+}
+
+void Pipeline::resume_at(int64_t step) {
+  step_ = step;
+  if (ledgers_.any()) indexed_ = fetched_ = finished_;
 }
 
 void Pipeline::collect_finished() {
@@ -260,6 +284,11 @@ void Pipeline::collect(const Slot& done) {
   Counters& counters = context_.counters;
   ++counters.batches;
   counters.skipped_ids += done.host_faults[context_.model.rank].skipped_ids;
+  for (std::size_t t = 0; t < context_.bags_seen.size(); ++t) {
+    const TableGrid& grid = context_.model.tables[t];
+    context_.bags_seen[t] +=
+        done.staged.bags[grid.end_feature] - done.staged.bags[grid.first_feature];
+  }
   for (int s = 0; s < shards_.count(); ++s) {
     const ops::Tally& tally = done.host_tallies[s];
     const ops::ShardView& shard = shards_[s];
@@ -271,6 +300,8 @@ void Pipeline::collect(const Slot& done) {
       table.misses += tally.misses;
       table.evictions += tally.evictions;
       table.overflows += tally.overflows;
+      table.shared_lookups += tally.shared_lookups;
+      table.reassigned_rows += tally.reassigned;
     }
     // A row that stays in host memory is read once per id, and read and written by the update.
     const bool uncached = grid.split.compute_kernel == ComputeKernel::kFusedUvm;

@@ -5,6 +5,7 @@
 
 #include "fetcher.hpp"
 #include "passes.hpp"
+#include "pruner.hpp"
 
 namespace rowstow::runtime {
 
@@ -16,7 +17,7 @@ namespace rowstow::runtime {
 ///     caller's        forward(b), backward(b)
 class Pipeline {
  public:
-  Pipeline(Context& context, const Shards& shards);
+  Pipeline(Context& context, const Shards& shards, const Ledgers& ledgers);
   ~Pipeline();
 
   void prefetch(const Batch& batch, Stream stream);
@@ -35,12 +36,17 @@ class Pipeline {
   int in_flight() const { return static_cast<int>(submitted_ - finished_); }
   bool awaits_gradient() const { return started_ > finished_; }
   std::int64_t step() const { return step_; }
-  void set_step(std::int64_t step) { step_ = step; }
+  /// After a load: sets the step count, and maps the batches in flight by the loaded ledgers.
+  void resume_at(std::int64_t step);
+  void take_scores(const std::function<void(const ScoreBlock&)>& visit) {
+    pruner_.take_scores(visit);
+  }
 
  private:
   Slot& slot(std::int64_t batch) { return slots_[batch % std::ssize(slots_)]; }
   /// Enqueues every batch before `end` that has not had the stage.
-  void index_before(std::int64_t end, bool current_step);
+  void receive_before(std::int64_t end, bool current_step);
+  void index_due();
   void fetch_due();
   /// Makes the oldest batch readable on the stream.
   void start(const char* call, Stream stream);
@@ -58,14 +64,16 @@ class Pipeline {
 
   Context& context_;
   const Shards& shards_;
+  const Ledgers& ledgers_;
   Router router_;
   Fetcher fetcher_;
   Passes passes_;
+  Pruner pruner_;
   std::vector<Slot> slots_;
 
   // How many batches have reached each point.
-  std::int64_t submitted_ = 0, inspected_ = 0, indexed_ = 0, fetched_ = 0, started_ = 0,
-               finished_ = 0, collected_ = 0;
+  std::int64_t submitted_ = 0, inspected_ = 0, received_ = 0, indexed_ = 0, fetched_ = 0,
+               started_ = 0, finished_ = 0, collected_ = 0;
   std::int64_t step_ = 0;
 
   /// The caller may bring a different stream to each call.

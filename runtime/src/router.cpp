@@ -13,9 +13,10 @@ int64_t lanes_for(int64_t ids, int64_t bags) { return bags > 0 ? ids / bags : 1;
 
 }  // namespace
 
-Router::Router(Context& context, const Shards& shards)
+Router::Router(Context& context, const Shards& shards, const Ledgers& ledgers)
     : context_(context),
       shards_(shards),
+      ledgers_(ledgers),
       arrivals_(context.upload(context.wiring.arrivals)),
       segments_(context.upload(context.wiring.segments)),
       findings_(context.zeroed<ops::Findings>(&TierBytes::workspace, 1)) {
@@ -30,7 +31,6 @@ Router::Router(Context& context, const Shards& shards)
     widest = std::max(widest, grid.table->embedding_dim);
     most_parts_ = std::max<int64_t>(most_parts_, grid.parts());
   }
-  zero_row_ = context.zeroed<std::byte>(&TierBytes::workspace, widest * 4);
 
   const auto allocate = [&](int64_t bags, int64_t ids) {
     return Ids{context.zeroed<uint32_t>(&TierBytes::exchange, bags + 1),
@@ -44,6 +44,8 @@ Router::Router(Context& context, const Shards& shards)
   if (model.world_size > 1) {
     received_ = allocate(received_bags, ids);
     sent_offsets_ = arena.on_device<uint32_t>(&TierBytes::exchange, sent_bags + 1);
+    sent_scores_ =
+        arena.on_device<float>(&TierBytes::exchange, model.scored ? wiring.sent_id_capacity : 0);
   }
 
   sort_.shards_in_order = model.world_size == 1 ? shards.count() : 0;
@@ -55,6 +57,8 @@ Router::Router(Context& context, const Shards& shards)
   }
   const Bytes workspace = sort_workspace_bytes(std::max({ids, sent_bags + 1, received_bags + 1}));
   sort_.workspace = {arena.on_device<std::byte>(&TierBytes::workspace, workspace), workspace};
+  keys_ = {sort_.keys[0], sort_.no_key,
+           context.zeroed<std::byte>(&TierBytes::workspace, widest * 4)};
 }
 
 void Router::route(Slot& slot) {
@@ -79,9 +83,10 @@ void Router::route(Slot& slot) {
       ops::Scan{sent_.lengths, sent_offsets, wiring.sent_bags.back() + 1, sort_.workspace}, stream);
   if (!alone) exchange_lengths(slot);
   bags.lanes = lanes_for(ids, model.bags);
-  context_.launch(ops::RouteIds{bags, in, findings_, context_.options.bad_ids == BadIds::kSkip,
-                                sent_.lengths, sent_offsets, sent_.rows, sent_.weights},
-                  stream);
+  context_.launch(
+      ops::RouteIds{bags, in, findings_, context_.options.bad_ids == BadIds::kSkip, sent_.lengths,
+                    sent_offsets, sent_.rows, sent_.weights, alone ? slot.scores : sent_scores_},
+      stream);
   context_.launch(ops::MeasurePieces{{std::ssize(model.tables)}, in, sent_offsets}, stream);
   context_.launch(ops::Judge{{1}, in, findings_, slot.lookups}, stream);
   if (!alone) agree(slot);
@@ -161,20 +166,23 @@ void Router::for_received_ids(const Slot& slot, Visit visit) const {
   }
 }
 
-void Router::index(Slot& slot) {
+void Router::receive(Slot& slot) {
   const Wiring& wiring = context_.wiring;
   Exchanger& exchanger = context_.exchanger;
   Stream stream = context_.input_stream;
   if (context_.model.world_size > 1) {
     const bool weighted = context_.model.weighted;
+    const bool scored = context_.model.scored;
     slot.most_ids = 0;
     for_sent_ids(slot, [&](int owner, int64_t first, int64_t count) {
       exchanger.send(owner, sent_.rows + first, count * 8);
       if (weighted) exchanger.send(owner, sent_.weights + first, count * 4);
+      if (scored) exchanger.send(owner, sent_scores_ + first, count * 4);
     });
     for_received_ids(slot, [&](int source, int64_t first, int64_t count) {
       exchanger.receive(source, received_.rows + first, count * 8);
       if (weighted) exchanger.receive(source, received_.weights + first, count * 4);
+      if (scored) exchanger.receive(source, slot.scores + first, count * 4);
       slot.most_ids += count;
     });
     exchanger.exchange(stream);
@@ -184,16 +192,35 @@ void Router::index(Slot& slot) {
   const uint32_t bags = wiring.received_bags.back();
   const ops::Grid segments{wiring.most_samples, static_cast<int>(wiring.segments.size()),
                            lanes_for(slot.most_ids, bags)};
-  context_.launch(ops::DescribeIds{segments, slot.lookups, segments_, received_.rows,
-                                   received_.weights, slot.inputs.piece_rows, slot.inputs.fault,
-                                   sort_.keys[0], sort_.no_key, zero_row_},
-                  stream);
-  sort_.lookups = slot.lookups;
-  sort_.count = slot.lookups.offsets + bags;
+  context_.launch(
+      ops::DescribeIds{segments, slot.lookups, segments_, received_.rows, received_.weights,
+                       slot.inputs.piece_rows, slot.inputs.fault, keys_, slot.positions},
+      stream);
+  context_.end_stage(Stage::kRoute, stream);
+}
+
+void Router::index(Slot& slot) {
+  Stream stream = context_.input_stream;
+  const ops::Lookups& lookups = slot.lookups;
+  sort_.lookups = lookups;
+  sort_.count = lookups.offsets + context_.wiring.received_bags.back();
   sort_.most = slot.most_ids;
+  if (ledgers_.any()) {
+    context_.launch(
+        ops::MapIds{
+            {sort_.most, 1, 1, sort_.count}, lookups, ledgers_.on_device(), slot.positions, keys_},
+        stream);
+  }
   context_.launch(sort_, stream);
-  context_.launch(ops::TallyRuns{{shards_.count()}, slot.lookups, shards_.summary().cached_shards},
-                  stream);
+  context_.launch(
+      ops::TallyRuns{
+          {shards_.count()}, lookups, shards_.summary().cached_shards, ledgers_.reassigned()},
+      stream);
+  if (ledgers_.any()) {
+    context_.launch(
+        ops::CountShared{{sort_.most, 1, 1, &lookups.totals->runs}, lookups, ledgers_.on_device()},
+        stream);
+  }
   if (shards_.summary().cached_shards == 0) slot.publish_tallies(context_, shards_.count(), stream);
   context_.device.record(slot.indexed, stream);
   context_.end_stage(Stage::kRoute, stream);

@@ -5,16 +5,18 @@
 namespace rowstow::runtime {
 
 /// The stages on the input stream, which bring a batch's ids to their shards. The buffers between
-/// the two are not per batch, so each batch is indexed before the next is routed.
+/// them are not per batch, so each batch is received before the next is routed. It is also indexed
+/// by then, except on a rank with pruned shards, whose slots keep the ids.
 class Router {
  public:
-  Router(Context& context, const Shards& shards);
+  Router(Context& context, const Shards& shards, const Ledgers& ledgers);
 
   /// Checks the batch, sorts its ids into pieces, tells the owners their sizes, and records
   /// `routed` once the host may read the sizes and every rank's verdict.
   void route(Slot& slot);
-  /// Sends the ids, de-duplicates them and records `indexed`. With several ranks the host must
-  /// have seen `routed`.
+  /// Sends the ids. With several ranks the host must have seen `routed`.
+  void receive(Slot& slot);
+  /// Maps the ids to rows, de-duplicates these and records `indexed`.
   void index(Slot& slot);
   /// Makes later batches acceptable again after a refused one.
   void forgive();
@@ -35,12 +37,13 @@ class Router {
 
   Context& context_;
   const Shards& shards_;
+  const Ledgers& ledgers_;
   /// The fields that all batches share.
   ops::Inputs views_{};
   const ops::ArrivalView* arrivals_;
   const ops::SegmentView* segments_;
   ops::Findings* findings_;
-  const std::byte* zero_row_ = nullptr;
+  ops::RowKeys keys_{};
 
   /// With one rank, what is received is what was sent.
   struct Ids {
@@ -49,6 +52,7 @@ class Router {
     float* weights;
   };
   Ids sent_{}, received_{};
+  float* sent_scores_ = nullptr;
   std::uint32_t* sent_offsets_ = nullptr;
   ops::Deduplicate sort_{};
   std::int64_t most_parts_ = 1;

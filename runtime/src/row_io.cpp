@@ -10,9 +10,10 @@ namespace rowstow::runtime {
 
 using std::int64_t;
 
-RowIo::RowIo(Context& context, const Shards& shards)
+RowIo::RowIo(Context& context, const Shards& shards, const Ledgers& ledgers)
     : context_(context),
       shards_(shards),
+      ledgers_(ledgers),
       buffer_(context.arena.on_host<std::byte>(&TierBytes::workspace, kRowStagingBytes)),
       sum_(context.arena.on_device<std::uint64_t>(&TierBytes::workspace, 1)) {}
 
@@ -50,22 +51,84 @@ void RowIo::transfer(const StagedRows& staged, bool write) {
 void RowIo::read(const StagedRows& staged) { transfer(staged, false); }
 void RowIo::write(const StagedRows& staged) { transfer(staged, true); }
 
-void RowIo::check_rows(int table, std::span<const int64_t> ids, std::size_t values) const {
+StagedLedger RowIo::stage_ledger(int64_t count) const {
+  return {count, reinterpret_cast<std::uint64_t*>(buffer_),
+          reinterpret_cast<std::uint32_t*>(buffer_ + 8 * StagedLedger::kCapacity),
+          reinterpret_cast<std::uint8_t*>(buffer_ + 12 * StagedLedger::kCapacity)};
+}
+
+StagedLedger RowIo::read_ledger(int shard, int64_t first) {
+  const ops::Ledger& ledger = ledgers_[shard];
+  const StagedLedger staged =
+      stage_ledger(std::min(ledger.positions - first, StagedLedger::kCapacity));
+  Stream stream = context_.input_stream;
+  if (ledger.scores != nullptr) {
+    context_.copy_array(staged.scores, ledger.scores + first, staged.count, stream);
+  }
+  context_.copy_array(staged.utilities, ledger.utilities + first, staged.count, stream);
+  context_.copy_array(staged.map, ledger.map + first, staged.count, stream);
+  context_.exchanger.finish(stream);
+  return staged;
+}
+
+void RowIo::write_ledger(int shard, int64_t first, const StagedLedger& staged) {
+  const ops::Ledger& ledger = ledgers_[shard];
+  Stream stream = context_.input_stream;
+  if (ledger.scores != nullptr) {
+    context_.copy_array(ledger.scores + first, staged.scores, staged.count, stream);
+  }
+  context_.copy_array(ledger.utilities + first, staged.utilities, staged.count, stream);
+  context_.copy_array(ledger.map + first, staged.map, staged.count, stream);
+  context_.exchanger.finish(stream);
+}
+
+void RowIo::check_values(int table, std::size_t ids, std::size_t values) const {
   const TableGrid& grid = context_.model.tables[table];
   const auto columns = static_cast<std::size_t>(grid.table->embedding_dim);
-  if (values != ids.size() * columns) {
-    throw InputError(fmt::format("{} rows of table {} are {} values, not {}", ids.size(), grid.name,
-                                 ids.size() * columns, values));
-  }
+  if (values == ids * columns) return;
+  throw InputError(fmt::format("{} rows of table {} are {} values, not {}", ids, grid.name,
+                               ids * columns, values));
+}
+
+std::vector<int64_t> RowIo::rows_of(int table, std::span<const int64_t> ids) {
+  const TableGrid& grid = context_.model.tables[table];
+  std::vector<int64_t> positions(ids.size()), rows(ids.size(), -1);
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (ids[i] >= 0 && ids[i] < grid.table->num_embeddings) continue;
-    throw InputError(fmt::format("ids[{}] is {}, but table {} has {} rows", i, ids[i], grid.name,
-                                 grid.table->num_embeddings));
+    if (ids[i] < 0 || ids[i] >= grid.table->num_embeddings) {
+      throw InputError(fmt::format("ids[{}] is {}, but table {} has {} rows", i, ids[i], grid.name,
+                                   grid.table->num_embeddings));
+    }
+    positions[i] = context_.wiring.tables[table].map.position_of(ids[i]);
   }
+  auto* listed = reinterpret_cast<int64_t*>(buffer_);
+  for (int shard = 0; shard < shards_.count(); ++shard) {
+    const ShardId id = context_.model.local_shards()[shard];
+    if (id.table != table) continue;
+    const int64_t first = grid.first_position(id.block);
+    const int64_t end = grid.first_position(id.block + 1);
+    for (std::size_t next = 0; next < ids.size();) {
+      std::vector<std::size_t> indices;
+      for (; next < ids.size() && indices.size() < kRowStagingBytes / 8; ++next) {
+        if (positions[next] < first || positions[next] >= end) continue;
+        listed[indices.size()] = positions[next] - first;
+        indices.push_back(next);
+      }
+      if (grid.table->pruning) {
+        context_.launch(
+            ops::MapPositions{{std::ssize(indices)}, ledgers_.on_device() + shard, listed},
+            context_.input_stream);
+        context_.exchanger.finish(context_.input_stream);
+      }
+      for (std::size_t i = 0; i < indices.size(); ++i) {
+        rows[indices[i]] = shards_[shard].first_row + listed[i];
+      }
+    }
+  }
+  return rows;
 }
 
 template <class Move>
-void RowIo::for_held_rows(int table, std::span<const int64_t> ids,
+void RowIo::for_held_rows(int table, std::span<const int64_t> rows,
                           std::span<const std::size_t> indices, Move move) {
   for (int shard = 0; shard < shards_.count(); ++shard) {
     const ops::ShardView& view = shards_[shard];
@@ -78,7 +141,7 @@ void RowIo::for_held_rows(int table, std::span<const int64_t> ids,
       listed.clear();
     };
     for (const std::size_t index : indices) {
-      const int64_t row = view.map.position_of(ids[index]) - view.first_row;
+      const int64_t row = rows[index] - view.first_row;
       if (row < 0 || row >= view.rows) continue;
       staged.rows[staged.count++] = row;
       listed.push_back(index);
@@ -89,10 +152,11 @@ void RowIo::for_held_rows(int table, std::span<const int64_t> ids,
 }
 
 void RowIo::read_rows(int table, std::span<const int64_t> ids, std::span<float> values) {
-  check_rows(table, ids, values.size());
+  check_values(table, ids.size(), values.size());
+  const std::vector<int64_t> rows = rows_of(table, ids);
   std::vector<std::size_t> indices(ids.size());
   std::iota(indices.begin(), indices.end(), 0);
-  for_held_rows(table, ids, indices, [&](const StagedRows& staged, const auto& listed) {
+  for_held_rows(table, rows, indices, [&](const StagedRows& staged, const auto& listed) {
     read(staged);
     const ops::ShardView& view = shards_[staged.shard];
     for (int64_t i = 0; i < staged.count; ++i) {
@@ -105,14 +169,15 @@ void RowIo::read_rows(int table, std::span<const int64_t> ids, std::span<float> 
 }
 
 void RowIo::write_rows(int table, std::span<const int64_t> ids, std::span<const float> values) {
-  check_rows(table, ids, values.size());
-  // The last index of each id.
+  check_values(table, ids.size(), values.size());
+  const std::vector<int64_t> rows = rows_of(table, ids);
+  // The last index of each row.
   std::vector<std::size_t> indices(ids.size());
   std::iota(indices.rbegin(), indices.rend(), 0);
-  const auto id_at = [&](std::size_t index) { return ids[index]; };
-  std::ranges::stable_sort(indices, {}, id_at);
-  indices.erase(std::ranges::unique(indices, {}, id_at).begin(), indices.end());
-  for_held_rows(table, ids, indices, [&](const StagedRows& staged, const auto& listed) {
+  const auto row_at = [&](std::size_t index) { return rows[index]; };
+  std::ranges::stable_sort(indices, {}, row_at);
+  indices.erase(std::ranges::unique(indices, {}, row_at).begin(), indices.end());
+  for_held_rows(table, rows, indices, [&](const StagedRows& staged, const auto& listed) {
     const ops::ShardView& view = shards_[staged.shard];
     for (int64_t i = 0; i < staged.count; ++i) {
       const float* row = &values[listed[i] * view.table_columns + view.first_column];

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "shards.hpp"
+#include "ledgers.hpp"
 
 namespace rowstow::runtime {
 
@@ -20,11 +20,20 @@ struct StagedRows {
   ops::Store values{};
 };
 
+/// Neighbouring positions of one ledger, in the same buffer.
+struct StagedLedger {
+  static constexpr std::int64_t kCapacity = kRowStagingBytes / 16;
+  std::int64_t count = 0;
+  std::uint64_t* scores = nullptr;
+  std::uint32_t* utilities = nullptr;
+  std::uint8_t* map = nullptr;
+};
+
 /// Moves rows between the shards and the host through one bounded buffer. The pipeline must have
 /// settled.
 class RowIo {
  public:
-  RowIo(Context& context, const Shards& shards);
+  RowIo(Context& context, const Shards& shards, const Ledgers& ledgers);
 
   /// An empty list in the buffer, which ends any earlier one.
   StagedRows stage(int shard, int first_column, int columns, bool with_state) const;
@@ -32,6 +41,12 @@ class RowIo {
   void read(const StagedRows& staged);
   void write(const StagedRows& staged);
 
+  StagedLedger stage_ledger(std::int64_t count) const;
+  /// As many positions from `first` as fit. Scores move only if the ledger has any.
+  StagedLedger read_ledger(int shard, std::int64_t first);
+  void write_ledger(int shard, std::int64_t first, const StagedLedger& staged);
+
+  std::vector<std::int64_t> rows_of(int table, std::span<const std::int64_t> ids);
   void read_rows(int table, std::span<const std::int64_t> ids, std::span<float> values);
   void write_rows(int table, std::span<const std::int64_t> ids, std::span<const float> values);
   /// Of this rank's shards; replicas count on rank 0.
@@ -39,14 +54,15 @@ class RowIo {
 
  private:
   void transfer(const StagedRows& staged, bool write);
-  /// Calls `move(staged, indices)` for lists of the rows that each shard holds of `ids[indices]`.
+  /// Calls `move(staged, indices)` for lists of those of `rows[indices]` that each shard holds.
   template <class Move>
-  void for_held_rows(int table, std::span<const std::int64_t> ids,
+  void for_held_rows(int table, std::span<const std::int64_t> rows,
                      std::span<const std::size_t> indices, Move move);
-  void check_rows(int table, std::span<const std::int64_t> ids, std::size_t values) const;
+  void check_values(int table, std::size_t ids, std::size_t values) const;
 
   Context& context_;
   const Shards& shards_;
+  const Ledgers& ledgers_;
   std::byte* buffer_;
   std::uint64_t* sum_;
 };

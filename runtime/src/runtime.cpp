@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "checkpoint/checkpointer.hpp"
+#include "observer.hpp"
 #include "pipeline.hpp"
 #include "row_io.hpp"
 
@@ -47,10 +48,14 @@ struct Runtime::Parts {
     return call(body);
   }
 
+  runtime::SettledRank rank() { return {context, shards, ledgers, rows}; }
+
   runtime::Context context;
   runtime::Shards shards{context};
-  runtime::RowIo rows{context, shards};
-  runtime::Pipeline pipeline{context, shards};
+  runtime::Ledgers ledgers{context, shards};
+  runtime::RowIo rows{context, shards, ledgers};
+  runtime::Observer observer{context, shards, ledgers, rows};
+  runtime::Pipeline pipeline{context, shards, ledgers};
   std::atomic<bool> busy = false;
   std::optional<EnvironmentError> failure;
 };
@@ -116,6 +121,10 @@ Counters Runtime::counters() {
   });
 }
 
+void Runtime::take_scores(const std::function<void(const ScoreBlock&)>& visit) {
+  parts_->call([&] { parts_->pipeline.take_scores(visit); });
+}
+
 void Runtime::set_frozen(const std::string& table, bool frozen) {
   parts_->settled([&] {
     const int index = parts_->context.model.table_named(table);
@@ -139,6 +148,22 @@ void Runtime::write_rows(const std::string& table, std::span<const std::int64_t>
       [&] { parts_->rows.write_rows(parts_->context.model.table_named(table), ids, values); });
 }
 
+std::vector<std::int64_t> Runtime::rows_of(const std::string& table,
+                                           std::span<const std::int64_t> ids) {
+  return parts_->settled(
+      [&] { return parts_->rows.rows_of(parts_->context.model.table_named(table), ids); });
+}
+
+Spec Runtime::observed_spec() {
+  Spec spec;
+  parts_->step([&] {
+    parts_->pipeline.settle();
+    parts_->pipeline.collect_finished();
+    spec = parts_->observer.observed_spec();
+  });
+  return spec;
+}
+
 std::uint64_t Runtime::weights_checksum() {
   const std::uint64_t own = parts_->settled([&] { return parts_->rows.checksum(); });
   std::uint64_t sum = 0;
@@ -158,10 +183,7 @@ std::vector<std::string> Runtime::all_gather(const std::string& bytes) {
 }
 
 void Runtime::save(const std::filesystem::path& folder, const Metadata& metadata) {
-  parts_->settled([&] {
-    runtime::save_checkpoint({parts_->context, parts_->shards, parts_->rows}, folder, step(),
-                             metadata);
-  });
+  parts_->settled([&] { runtime::save_checkpoint(parts_->rank(), folder, step(), metadata); });
 }
 
 CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOptions& options) {
@@ -169,9 +191,8 @@ CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOpti
     if (parts_->pipeline.awaits_gradient()) {
       throw InputError("load: a batch is waiting for its gradient", "call backward or skip first");
     }
-    CheckpointInfo info =
-        runtime::load_checkpoint({parts_->context, parts_->shards, parts_->rows}, folder, options);
-    if (!options.weights_only) parts_->pipeline.set_step(info.step);
+    CheckpointInfo info = runtime::load_checkpoint(parts_->rank(), folder, options);
+    parts_->pipeline.resume_at(options.weights_only ? step() : info.step);
     return info;
   });
 }

@@ -19,9 +19,11 @@ std::uint64_t table_key(const std::string& name, std::uint64_t seed) {
   return ops::mix(hash_of(name) + ops::mix(seed));
 }
 
-Initializer initializer_of(const Table& table, const RuntimeOptions& options) {
+ops::FirstValues first_values_of(const Table& table, const RuntimeOptions& options) {
   const auto bound = static_cast<float>(1 / std::sqrt(table.num_embeddings));
-  return options_of(table, options).initializer.value_or(Initializer::uniform(-bound, bound));
+  const Initializer first =
+      options_of(table, options).initializer.value_or(Initializer::uniform(-bound, bound));
+  return {first.is_normal, first.shift, first.scale};
 }
 
 Shards::Shards(Context& context) : context_(context) {
@@ -54,7 +56,7 @@ ops::ShardView Shards::describe(int shard) const {
   const Table& table = *grid.table;
   const Optimizer& optimizer = optimizer_of(context_.model.spec, table);
   const int columns = grid.columns_of(id.part);
-  return {.map = wiring.tables[id.table].map,
+  return {.map = table.pruning ? RowMap() : wiring.tables[id.table].map,
           .table_key = table_key(grid.name, context_.options.seed),
           .rows = grid.rows_of(id.block),
           .first_row = grid.row_starts[id.block],
@@ -138,11 +140,9 @@ void Shards::allocate_replica_gradients() {
 }
 
 void Shards::initialise(int shard) {
-  const Initializer first = initializer_of(*table_of(shard).table, context_.options);
+  const ops::FirstValues first = first_values_of(*table_of(shard).table, context_.options);
   const ops::Grid rows{.items = views_[shard].rows, .lanes = views_[shard].columns};
-  context_.launch(
-      ops::Initialise{rows, device_views_ + shard, first.is_normal, first.shift, first.scale},
-      context_.input_stream);
+  context_.launch(ops::Initialise{rows, device_views_ + shard, first}, context_.input_stream);
 }
 
 void Shards::set_frozen(int table, bool frozen) {

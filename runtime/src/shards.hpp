@@ -9,7 +9,7 @@ namespace rowstow::runtime {
 /// What keys a table's random numbers.
 std::uint64_t table_key(const std::string& name, std::uint64_t seed);
 /// The table's own, or the default.
-Initializer initializer_of(const Table& table, const RuntimeOptions& options);
+ops::FirstValues first_values_of(const Table& table, const RuntimeOptions& options);
 
 /// The weights, optimizer state and caches of one rank, in the order of `Model::local_shards`.
 class Shards {

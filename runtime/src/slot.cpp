@@ -2,7 +2,7 @@
 
 namespace rowstow::runtime {
 
-Slot::Slot(Context& context, const Shards& shards)
+Slot::Slot(Context& context, const Shards& shards, const Ledgers& ledgers)
     : copied(make_event(context.device, "batch copied")),
       routed(make_event(context.device, "batch routed")),
       indexed(make_event(context.device, "batch indexed")),
@@ -15,14 +15,17 @@ Slot::Slot(Context& context, const Shards& shards)
   const Model& model = context.model;
   const Wiring& wiring = context.wiring;
   const int64_t weights = model.weighted ? model.id_capacity : 0;
+  const int64_t given_scores = model.scored ? model.id_capacity : 0;
   const int64_t features = std::ssize(wiring.features);
   const int64_t pieces = model.piece_count + std::ssize(wiring.arrivals);
 
   staged = {arena.on_host<int64_t>(kItem, model.id_capacity),
             arena.on_host<int64_t>(kItem, model.bags + 1), arena.on_host<float>(kItem, weights),
+            arena.on_host<float>(kItem, given_scores),
             arena.on_host<uint32_t>(kItem, features + 1)};
   given = {arena.on_device<int64_t>(kItem, model.id_capacity),
            arena.on_device<int64_t>(kItem, model.bags + 1), arena.on_device<float>(kItem, weights),
+           arena.on_device<float>(kItem, given_scores),
            arena.on_device<uint32_t>(kItem, features + 1)};
   faults = context.zeroed<ops::Fault>(kItem, model.world_size);
   host_faults = arena.on_host<ops::Fault>(kItem, model.world_size);
@@ -50,6 +53,10 @@ Slot::Slot(Context& context, const Shards& shards)
              .tallies = context.zeroed<ops::Tally>(kItem, shards.count()),
              .totals = context.zeroed<ops::Totals>(kItem, 1)};
   late_runs = arena.on_device<uint32_t>(kItem, cached_ids);
+  scores = arena.on_device<float>(kItem, model.scored ? ids : 0);
+  if (!ledgers.any()) return;
+  positions = arena.on_device<int64_t>(kItem, ids);
+  added_up = make_event(context.device, "batch added up");
 }
 
 }  // namespace rowstow::runtime

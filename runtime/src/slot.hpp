@@ -1,17 +1,17 @@
 #pragma once
 
-#include "shards.hpp"
+#include "ledgers.hpp"
 
 namespace rowstow::runtime {
 
 /// The buffers and events of one batch in flight.
 struct Slot {
-  Slot(Context& context, const Shards& shards);
+  Slot(Context& context, const Shards& shards, const Ledgers& ledgers);
 
   /// The batch as it was given: in pinned memory, and in device memory.
   struct Given {
     std::int64_t *ids, *offsets;
-    float* weights;
+    float *weights, *scores;
     std::uint32_t* bags;
   };
   Given staged{}, given{};
@@ -20,6 +20,9 @@ struct Slot {
   ops::Inputs inputs{};
   ops::Lookups lookups{};
   std::uint32_t* late_runs = nullptr;
+  /// By received id: its position if this rank has pruned shards, and its score if any table has.
+  std::int64_t* positions = nullptr;
+  float* scores = nullptr;
   /// By rank.
   ops::Fault* faults = nullptr;
 
@@ -29,7 +32,7 @@ struct Slot {
   const std::uint32_t* host_counts = nullptr;
   const ops::Tally* host_tallies = nullptr;
 
-  OwnedEvent copied, routed, indexed, fetched, finished;
+  OwnedEvent copied, routed, indexed, fetched, finished, added_up;
 
   /// The most ids that this rank's shards can have received.
   std::int64_t most_ids = 0;

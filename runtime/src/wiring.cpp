@@ -19,7 +19,8 @@ void describe_tables(const Model& model, Wiring& wiring) {
     const bool merged_sequence = grid.sequence && !grid.direct;
     const bool leaves_trail = table.weighted || merged_sequence;
     const int index = static_cast<int>(wiring.tables.size());
-    wiring.tables.push_back({.map = RowMap(grid.split.row_order, table.num_embeddings, grid.name),
+    const RowOrder order = table.pruning ? RowOrder::kScrambled : grid.split.row_order;
+    wiring.tables.push_back({.map = RowMap(order, table.num_embeddings, grid.name),
                              .rows = table.num_embeddings,
                              .first_block = static_cast<int>(wiring.block_starts.size()),
                              .blocks = grid.blocks(),
@@ -37,9 +38,11 @@ void describe_tables(const Model& model, Wiring& wiring) {
                              .direct = grid.direct,
                              .sequence = grid.sequence,
                              .mean = table.pooling == Pooling::kMean,
-                             .weighted = table.weighted});
-    wiring.block_starts.insert(wiring.block_starts.end(), grid.row_starts.begin(),
-                               grid.row_starts.end() - 1);
+                             .weighted = table.weighted,
+                             .scored = grid.scored});
+    for (int block = 0; block < grid.blocks(); ++block) {
+      wiring.block_starts.push_back(grid.first_position(block));
+    }
     if (leaves_trail) wiring.trail_size += grid.layout->id_capacity();
     if (merged_sequence) wiring.sequence_tables.push_back(index);
     wiring.sent_id_capacity += grid.parts() * grid.layout->id_capacity();
@@ -47,7 +50,7 @@ void describe_tables(const Model& model, Wiring& wiring) {
     auto bag = static_cast<std::uint32_t>(grid.first_bag);
     for (int f = grid.first_feature; f < grid.end_feature; ++f) {
       const auto samples = static_cast<std::uint32_t>(model.batch.features[f].samples);
-      wiring.features.push_back({index, bag, samples});
+      wiring.features.push_back({index, bag, samples, 1});
       wiring.most_samples = std::max<std::int64_t>(wiring.most_samples, samples);
       bag += samples;
     }

@@ -24,9 +24,9 @@ constexpr Bytes kMissRecords = 4 + 16;
 constexpr Bytes kTrail = 8, kTag = 8, kLineUse = 8, kSet = 16, kTally = 64, kFault = 32;
 constexpr Bytes kTableView = 128, kFeatureView = 16, kPieceView = 48, kShardView = 320,
                 kSegmentView = 48, kMergeView = 56, kMergeInput = 16;
-/// Of a pruned table: per id, per row, per id of a batch, per shard and per exported id.
-constexpr Bytes kMapEntry = 1, kUtility = 4, kScore = 8, kFreshFlag = 1, kFreshRun = 4,
-                kLedgerView = 192, kScoreRecord = 16;
+/// Of a pruned table: per id, per row, per shard and per exported id.
+constexpr Bytes kMapEntry = 1, kUtility = 4, kScore = 8, kFreshFlag = 1, kLedgerView = 192,
+                kScoreRecord = 16;
 /// Aligns one matrix of a message.
 constexpr Bytes kMatrixPadding = 32;
 /// Guard and alignment of an array that all tables share.
@@ -244,13 +244,10 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
     const Bytes mapped = buckets_->position_at_cut(size.rows);
     bytes.hbm.pruning = padded_bytes(mapped * kMapEntry) + padded_bytes(mapped * kUtility) +
                         padded_bytes(mapped * score_bytes_) + padded_bytes(size.rows * kFreshFlag);
-    bytes.hbm.pipeline += slots_ * ids * kFreshRun;
-    bytes.hbm.workspace += sources * features_ * kSegmentView;
   }
 
   Bytes& exchange = bytes.hbm.exchange;
-  if (world_size_ > 1)
-    exchange += ids * (kId + 2 * per_id_.weight + per_id_.score) + sources * bags_ * kOffset;
+  if (world_size_ > 1) exchange += ids * (kId + 2 * per_id_.weight) + sources * bags_ * kOffset;
   if (world_size_ > 1 && !replica && sequence_) {
     exchange += ids * size.columns * wire_bytes_ + kMatrixPadding;
   } else if (world_size_ > 1 && !replica) {
@@ -296,7 +293,7 @@ Layout::Layout(const Spec& spec) {
   fixed_.host.workspace = 4 * kArrayPadding + kRowStagingBytes + gather;
   if (per_id.position > 0) {
     fixed_.hbm.pipeline += slots * 4 * kArrayPadding;
-    fixed_.hbm.workspace += 2 * kArrayPadding;
+    fixed_.hbm.workspace += 3 * kArrayPadding;
   }
   if (per_id.score > 0) {
     fixed_.hbm.pruning = fixed_.host.pruning =

@@ -109,6 +109,31 @@ TEST_CASE("run reads a trace to its short last batch, and counts cold misses apa
   CHECK_THAT(one_column.err, mentions("ids are drawn for features in no trace: user"));
 }
 
+TEST_CASE("run prunes, and writes a spec that can be planned again from the old plan") {
+  const ScratchFolder files;
+  const std::string spec = files.write("spec.json", R"({
+    "topology": {"hardware": "h100-80gb", "world_size": 2},
+    "training": {"batch_size": 500, "pipeline": "prefetch"},
+    "tables": [{"name": "user", "num_embeddings": 20000, "embedding_dim": 4, "access": {"zipf": 1.1},
+                "pruning": {"physical_rows": 2000, "interval": 10, "sample_interval": 2, "keep_scores": true}}]})");
+  const std::string plan = files.path("plan.json"), observed = files.path("observed.json");
+  REQUIRE(run_rowstow({"plan", spec, "-o", plan}).status == 0);
+  const CommandResult result =
+      run_rowstow({"run", spec, plan, "--backend", "cpu", "--warmup", "30", "--steps", "10",
+                   "--verify", "--write-spec", observed, "--json"});
+  REQUIRE(result.status == 0);
+  const json report = json::parse(result.out);
+  CHECK(report["shared_lookups"] < 300);
+  CHECK(report["reassigned_rows"] > 0);
+  CHECK(report["host_waits"] == 0);
+  CHECK(json::parse(read_text(observed))["tables"][0]["access"]["zipf"] ==
+        Approx(1.1).margin(0.03));
+  CHECK(run_rowstow({"plan", observed, "--from", plan}).status == 0);
+  CHECK_THAT(run_rowstow({"run", observed, plan, "--steps", "1"}).out,
+             mentions("Lookups with their own row"));
+  CHECK(run_rowstow({"run", spec, plan, "--steps", "1", "--write-spec", spec}).status == 2);
+}
+
 TEST_CASE("run refuses bad input with a remedy") {
   const Files files;
   const auto [words, status, message] = GENERATE_REF(table<Words, int, std::string>(

@@ -16,7 +16,8 @@ target_link_options(rowstow_file_calls INTERFACE LINKER:--wrap=pread,--wrap=pwri
 rowstow_executable(runtime_child SOURCES child.cpp
                    LIBRARIES rowstow_runtime_support rowstow_file_calls)
 
-rowstow_test(runtime SOURCES cache_test.cpp checkpoint_test.cpp faults_test.cpp training_test.cpp
+rowstow_test(runtime SOURCES cache_test.cpp checkpoint_test.cpp faults_test.cpp pruning_test.cpp
+                             training_test.cpp
              LIBRARIES rowstow_runtime_support rowstow_file_calls hwy::hwy LABELS runtime)
 rowstow_test(runtime_ranks SOURCES exchange_test.cpp ordering_test.cpp random_plans_test.cpp
              LIBRARIES rowstow_runtime_support LABELS runtime)

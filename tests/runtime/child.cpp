@@ -18,16 +18,20 @@ using namespace rowstow::testing;
 
 namespace {
 
-/// Small caches that turn over all the time, or none; on one rank and on three.
+/// Small caches that turn over all the time, or none; pruned or not; on one rank and on three.
 Case busy_case(int variant) {
   const int ranks = variant % 2 == 0 ? 1 : 3;
   Spec spec = spec_of({small_table("a", 300, 4, 6), small_table("b", 40, 4)}, 4,
                       OptimizerType::kRowwiseAdagrad, ranks);
   spec.tables[1].pooling = Pooling::kNone;
+  if (variant % 5 >= 3) {
+    spec.tables[0].pruning = {100, 1 + variant % 3, 1, 0.5, EvictBy::kScores, true, 10};
+  }
   spec.training.prefetch_depth = 1 + variant / 8 % 2;
   if (variant / 4 % 2 == 1) spec.training.lookahead = 4;
-  Case problem{spec, {.tables = {grid_of(spec.tables[0], 2, {0, ranks - 1}),
-                                 grid_of(spec.tables[1], 1, {ranks / 2, 0})}}};
+  Case problem{spec,
+               {.tables = {grid_of(spec.tables[0], 2, {0, ranks - 1}),
+                           grid_of(spec.tables[1], 1, {ranks / 2, 0})}}};
   if (variant / 2 % 2 == 1) return problem;
   problem.plan.tables[0].compute_kernel = ComputeKernel::kFusedUvmCaching;
   problem.plan.tables[0].cache_load_factor = 0.1;
@@ -53,7 +57,7 @@ int train_without(const std::string& dropped) {
     const Outcome found = train(problem, script, setup);
     const Outcome right = train(problem, script, {});
     if (found.weights() != right.weights() || found.outputs() != right.outputs() ||
-        found.totals() != right.totals()) {
+        found.totals() != right.totals() || !found.mismatch().empty()) {
       return 1;
     }
     for (const auto& spy : spies) waits.merge(spy->waits);

@@ -38,14 +38,21 @@ std::vector<std::string> errors_of(int ranks, Body body, Timeout timeout = Timeo
 /// How many of a table's ids in a batch fall into a shard.
 Bytes ids_in(const Spec& spec, const Table& table, const TablePlan& plan, const Shard& shard,
              const HostBatch& batch) {
-  const RowMap map(plan.row_order, table.num_embeddings, qualified_name(table));
+  std::int64_t first = shard.offset.rows, end = first + shard.size.rows;
+  if (table.pruning) {
+    const Buckets buckets(table.num_embeddings, *table.pruning);
+    first = buckets.position_at_cut(first);
+    end = buckets.position_at_cut(end);
+  }
+  const RowMap map(table.pruning ? RowOrder::kScrambled : plan.row_order, table.num_embeddings,
+                   qualified_name(table));
   Bytes count = 0;
   std::int64_t bag = 0;
   for (const FeatureLayout& feature : batch_layout(spec).features) {
     for (auto i = batch.offsets[bag]; i < batch.offsets[bag + feature.samples]; ++i) {
       if (&spec.tables[feature.table] != &table) break;
-      const std::int64_t row = map.position_of(batch.ids[i]) - shard.offset.rows;
-      count += row >= 0 && row < shard.size.rows;
+      const std::int64_t position = map.position_of(batch.ids[i]);
+      count += position >= first && position < end;
     }
     bag += feature.samples;
   }
@@ -56,7 +63,8 @@ Bytes ids_in(const Spec& spec, const Table& table, const TablePlan& plan, const 
 void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>& sent) {
   const Spec& spec = problem.spec;
   const int ranks = spec.topology.world_size;
-  const Bytes id_bytes = std::ranges::any_of(spec.tables, &Table::weighted) ? 12 : 8;
+  const Bytes id_bytes =
+      (std::ranges::any_of(spec.tables, &Table::weighted) ? 12 : 8) + (keeps_scores(spec) ? 4 : 0);
   const auto quads = [](Bytes floats) { return (floats + 3) / 4 * 4; };
   Bytes replicated = 0;
   for (std::size_t t = 0; t < spec.tables.size(); ++t) {

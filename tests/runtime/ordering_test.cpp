@@ -17,5 +17,5 @@ TEST_CASE("leaving out any one kind of wait for an event is noticed", "[no-gpu]"
     // A wrong result, an error, a sanitizer's report or a crash.
     CHECK(run_child({"train-without", wait}).status != 0);
   }
-  CHECK(waits >= 13);
+  CHECK(waits >= 22);
 }

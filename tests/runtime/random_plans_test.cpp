@@ -46,7 +46,10 @@ TEST_CASE("the planned bytes are the allocator's peak, on each rank and tier", "
   // Sizes at which the layout's allowance for padding no longer hides a missing term.
   const bool large = seed % 5 == 0;
   if (large) problem.spec.training.batch_size = 3000;
-  for (Table& table : problem.spec.tables) table.num_embeddings *= large ? 20 : 1;
+  for (Table& table : problem.spec.tables) {
+    table.num_embeddings *= large ? 20 : 1;
+    if (table.pruning) table.pruning->physical_rows *= large ? 20 : 1;
+  }
   problem.plan = random_plan(problem.spec, seed);
   INFO("seed " << seed << "\n" << to_json(problem.spec) << to_json(problem.plan));
 

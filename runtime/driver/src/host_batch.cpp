@@ -32,15 +32,14 @@ HostMatrix made_up_gradient(const BatchLayout& layout, std::uint64_t seed) {
 }
 
 void initial_row(const Table& table, const RuntimeOptions& options, std::int64_t id,
-                 std::span<float> row) {
+                 std::int64_t step, std::span<float> row) {
   std::vector<float> stored(row.size());
   const ops::ShardView shard{.home = {reinterpret_cast<std::byte*>(stored.data()), nullptr},
                              .table_key = runtime::table_key(qualified_name(table), options.seed),
                              .first_row = id,
                              .columns = static_cast<int>(row.size()),
                              .type = table.data_type};
-  const Initializer first = runtime::initializer_of(table, options);
-  ops::Initialise{{1}, &shard, first.is_normal, first.shift, first.scale}(0, 0, ops::OnlyLane{});
+  runtime::first_values_of(table, options).write(shard, 0, step, ops::OnlyLane{});
   for (std::size_t i = 0; i < row.size(); ++i) {
     row[i] = ops::load(stored.data(), table.data_type, static_cast<std::int64_t>(i));
   }

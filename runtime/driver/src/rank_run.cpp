@@ -67,6 +67,8 @@ class RankRun {
       train(*round);
       done = round->end;
       if (done <= options_.warmup) warm = runtime_.counters();
+      // This starts the statistics afresh.
+      if (done == options_.warmup && options_.observe) runtime_.observed_spec();
       if (options_.progress && runtime_.rank() == 0) options_.progress(done, round->share_done);
     }
     if (done <= options_.warmup) {
@@ -112,6 +114,8 @@ class RankRun {
       }
       runtime_.forward(output_.data(), stream_);
       runtime_.backward(gradient_.data(), {}, stream_);
+      // Taking them keeps the export going, so that its cost is measured.
+      runtime_.take_scores([](const ScoreBlock&) {});
       if (!measured) continue;
       const Clock::time_point now = Clock::now();
       step_ms_.push_back(ms_between(std::exchange(last, now), now));
@@ -181,6 +185,7 @@ class RankRun {
     report.last_step = runtime_.step();
     if (options_.checksum) report.weights_checksum = runtime_.weights_checksum();
     if (feed_.reference() != nullptr) report.deviation = worst_deviation();
+    if (options_.observe) report.observed = runtime_.observed_spec();
     report.notes = feed_.notes();
     return report;
   }

@@ -58,24 +58,54 @@ Reference::Reference(Spec spec, const RuntimeOptions& options)
                .tables = options.tables,
                .average_gradients = options.average_gradients},
       layout_(batch_layout(spec_)),
+      ledgers_(spec_.tables.size()),
+      used_(spec_.tables.size()),
       rows_(spec_.tables.size()),
-      gradients_(spec_.tables.size()) {}
+      gradients_(spec_.tables.size()) {
+  for (std::size_t t = 0; t < spec_.tables.size(); ++t) {
+    options_.tables.try_emplace(qualified_name(spec_.tables[t]));
+    if (spec_.tables[t].pruning) ledgers_[t].emplace(spec_.tables[t]);
+  }
+}
 
-Reference::Row& Reference::row(std::size_t table, int64_t id) {
-  const auto [entry, fresh] = rows_[table].try_emplace(id);
-  Row& found = entry->second;
-  if (!fresh) return found;
+const TableOptions& Reference::options_of(std::size_t table) const {
+  return options_.tables.at(qualified_name(spec_.tables[table]));
+}
+
+bool Reference::trains(std::size_t table) const {
+  return !options_of(table).frozen &&
+         optimizer_of(spec_, spec_.tables[table]).type != OptimizerType::kNone;
+}
+
+double Reference::score_of(const HostBatch& batch, const Lookup& lookup) const {
+  if (!batch.scores.empty()) return batch.scores[lookup.position];
+  const FeatureLayout& feature = layout_.features[lookup.feature];
+  const auto& constants = options_of(feature.table).feature_scores;
+  return constants.contains(feature.name) ? constants.at(feature.name) : 1;
+}
+
+int64_t Reference::row_of(std::size_t table, int64_t id) {
+  if (!ledgers_[table]) return id;
+  used_[table].insert(id);
+  return ledgers_[table]->row_of(id);
+}
+
+Reference::Row Reference::first_row(std::size_t table, int64_t index, int64_t step) const {
   const Table& described = spec_.tables[table];
   std::vector<float> first(described.embedding_dim);
-  initial_row(described, options_, id, first);
-  found.weights.assign(first.begin(), first.end());
+  initial_row(described, options_, index, step, first);
+  Row fresh{{first.begin(), first.end()}};
   // A GPU's logarithm and cosine differ from the host's in the last places.
-  const auto own = options_.tables.find(qualified_name(described));
-  if (own != options_.tables.end() && own->second.initializer &&
-      own->second.initializer->is_normal) {
-    found.drift = (kArithmetic + last_place(described.data_type)) * largest(found.weights);
+  if (options_of(table).initializer.value_or(Initializer{}).is_normal) {
+    fresh.drift = (kArithmetic + last_place(described.data_type)) * largest(fresh.weights);
   }
-  return found;
+  return fresh;
+}
+
+Reference::Row& Reference::row(std::size_t table, int64_t index) {
+  const auto [entry, fresh] = rows_[table].try_emplace(index);
+  if (fresh) entry->second = first_row(table, index, 0);
+  return entry->second;
 }
 
 double Reference::wire_error(const Table& table, bool forward) const {
@@ -86,7 +116,7 @@ double Reference::wire_error(const Table& table, bool forward) const {
 }
 
 template <class Visit>
-void Reference::for_output_rows(const HostBatch& batch, Visit bag) const {
+void Reference::for_output_rows(const HostBatch& batch, Visit bag) {
   std::size_t first_bag = 0;
   int64_t table_start = 0;
   std::vector<Lookup> lookups;
@@ -106,7 +136,8 @@ void Reference::for_output_rows(const HostBatch& batch, Visit bag) const {
       for (int64_t i = begin; i < end; ++i) {
         const int64_t output_row = feature.sequence ? i - table_start : sample;
         if (batch.ids[i] >= 0 && batch.ids[i] < table.num_embeddings) {
-          lookups.push_back({f, static_cast<std::size_t>(i), batch.ids[i], output_row,
+          lookups.push_back({f, static_cast<std::size_t>(i), batch.ids[i],
+                             row_of(feature.table, batch.ids[i]), output_row,
                              table.weighted ? batch.weights[i] : 1.0, share});
         }
         if (!feature.sequence) continue;
@@ -128,7 +159,7 @@ std::vector<Reference::Expected> Reference::forward(const HostBatch& batch) {
     const double error =
         wire_error(spec_.tables[t], true) + 0x1p-24 * static_cast<double>(ids.size());
     for (const Lookup& lookup : ids) {
-      const Row& found = row(t, lookup.id);
+      const Row& found = row(t, lookup.row);
       const double scale = lookup.weight * lookup.share;
       for (std::size_t i = 0; i < sum.values.size(); ++i) sum.values[i] += scale * found.weights[i];
       sum.slack +=
@@ -147,7 +178,7 @@ std::vector<Reference::Expected> Reference::weight_gradients(const HostBatch& ba
     const std::size_t t = layout_.features[f].table;
     if (!spec_.tables[t].weighted) return;
     for (const Lookup& lookup : ids) {
-      const Row& found = row(t, lookup.id);
+      const Row& found = row(t, lookup.row);
       Expected& dot = expected[lookup.position];
       dot.feature = f;
       for (int64_t i = 0; i < std::ssize(found.weights); ++i) {
@@ -165,7 +196,10 @@ void Reference::backward(const HostBatch& batch, const HostMatrix& gradient) {
   for_output_rows(batch, [&](std::size_t f, int64_t, const std::vector<Lookup>& ids) {
     const FeatureLayout& feature = layout_.features[f];
     for (const Lookup& lookup : ids) {
-      std::vector<double>& sum = gradients_[feature.table][lookup.id];
+      if (auto& ledger = ledgers_[feature.table]; ledger && trains(feature.table)) {
+        ledger->add(lookup.id, score_of(batch, lookup), step_ + 1);
+      }
+      std::vector<double>& sum = gradients_[feature.table][lookup.row];
       sum.resize(feature.columns);
       for (int64_t i = 0; i < feature.columns; ++i) {
         sum[i] += lookup.weight * lookup.share * gradient.get(f, lookup.output_row, i);
@@ -182,17 +216,18 @@ void Reference::update(const StepOptions& options) {
   for (std::size_t t = 0; t < spec_.tables.size(); ++t) {
     const Table& table = spec_.tables[t];
     const Optimizer& optimizer = optimizer_of(spec_, table);
-    const auto own = options_.tables.find(qualified_name(table));
-    const bool frozen = own != options_.tables.end() && own->second.frozen;
+    const bool trained = trains(t);
     const double rate =
         options.learning_rate_factor * options.learning_rate.value_or(optimizer.learning_rate);
-    for (auto& [id, gradient] : gradients_[t]) {
+    for (auto& [index, gradient] : gradients_[t]) {
       for (double& value : gradient) value = std::clamp(value / divisor, -limit, limit);
-      Row& found = row(t, id);
-      if (frozen || optimizer.type == OptimizerType::kNone) continue;
-      update_row(table, optimizer, rate, found, gradient);
+      Row& found = row(t, index);
+      if (trained) update_row(table, optimizer, rate, found, gradient);
     }
     gradients_[t].clear();
+    if (!trained || !ledgers_[t]) continue;
+    for (const int64_t index : ledgers_[t]->end_step(step_))
+      rows_[t][index] = first_row(t, index, step_);
   }
 }
 
@@ -269,6 +304,23 @@ Deviation Reference::compare(const std::vector<Expected>& expected,
   return worst;
 }
 
+Deviation Reference::compare(const ScoreBlock& block) const {
+  Deviation worst;
+  for (int64_t i = 0; i < std::ssize(block.rows); ++i) {
+    const RowScore found = block.rows[i];
+    const RowScore expected = ledgers_[block.table]->scores_of(block.first_row + i);
+    const auto where = [&] {
+      return fmt::format("the owner, score or utility of row {} of table {} at step {}",
+                         block.first_row + i, qualified_name(spec_.tables[block.table]),
+                         block.step);
+    };
+    note(worst, static_cast<double>(found.id), static_cast<double>(expected.id), 0, where);
+    note(worst, found.score, expected.score, 0, where);
+    note(worst, found.utility, expected.utility, 0, where);
+  }
+  return worst;
+}
+
 Deviation Reference::compare_weights(Runtime& runtime) const {
   // A NaN that no weight can be: it marks what this rank does not hold.
   constexpr std::uint32_t kNotHeld = 0x7FD5A5A5;
@@ -276,12 +328,15 @@ Deviation Reference::compare_weights(Runtime& runtime) const {
   for (std::size_t t = 0; t < spec_.tables.size(); ++t) {
     const std::string name = qualified_name(spec_.tables[t]);
     const auto columns = static_cast<std::size_t>(spec_.tables[t].embedding_dim);
-    std::vector<int64_t> ids;
-    for (const auto& [id, row] : rows_[t]) ids.push_back(id);
+    std::vector<int64_t> ids(used_[t].begin(), used_[t].end());
+    if (!ledgers_[t]) {
+      for (const auto& [id, row] : rows_[t]) ids.push_back(id);
+    }
     std::vector<float> found(ids.size() * columns, std::bit_cast<float>(kNotHeld));
     runtime.read_rows(name, ids, found);
     for (std::size_t r = 0; r < ids.size(); ++r) {
-      const Row& expected = rows_[t].at(ids[r]);
+      const int64_t index = ledgers_[t] ? ledgers_[t]->row_of(ids[r]) : ids[r];
+      const Row expected = rows_[t].contains(index) ? rows_[t].at(index) : first_row(t, index, 0);
       for (std::size_t i = 0; i < columns; ++i) {
         if (std::bit_cast<std::uint32_t>(found[r * columns + i]) == kNotHeld) continue;
         note(worst, found[r * columns + i], expected.weights[i], expected.slack(),

@@ -9,6 +9,7 @@ namespace rowstow::runtime {
 struct SettledRank {
   Context& context;
   const Shards& shards;
+  const Ledgers& ledgers;
   RowIo& rows;
 };
 

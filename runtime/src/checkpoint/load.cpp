@@ -6,9 +6,7 @@
 #include <cstring>
 #include <optional>
 
-#include "checkpoint/checkpointer.hpp"
-#include "checkpoint/shard_file.hpp"
-#include "checkpoint/together.hpp"
+#include "checkpoint/ledger_file.hpp"
 #include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::runtime {
@@ -16,6 +14,10 @@ namespace {
 
 namespace fs = std::filesystem;
 using std::int64_t;
+
+std::string pruning_in_words(int64_t ids, int64_t rows, int64_t bucket_rows) {
+  return fmt::format("pruned from {} ids to {} rows in buckets of {}", ids, rows, bucket_rows);
+}
 
 const SavedTable& match(const Manifest& manifest, const TableGrid& grid, const fs::path& folder,
                         bool weights_only) {
@@ -28,8 +30,20 @@ const SavedTable& match(const Manifest& manifest, const TableGrid& grid, const f
                  "load a subset of its tables: " + internal::listed(info_of(manifest).tables));
   }
   const Table& table = *grid.table;
+  const std::string ours = !table.pruning
+                               ? "unpruned"
+                               : pruning_in_words(table.num_embeddings, physical_rows(table),
+                                                  table.pruning->bucket_rows);
+  const std::string theirs =
+      !saved->pruning
+          ? "unpruned"
+          : pruning_in_words(saved->pruning->ids, saved->size.rows, saved->pruning->bucket_rows);
+  if (ours != theirs) {
+    throw refuse(fmt::format("is {}, and was saved {}", ours, theirs),
+                 "keep these three sizes, or carry rows over with read_rows and write_rows");
+  }
   if (saved->size.columns != table.embedding_dim || saved->size.rows > table.num_embeddings) {
-    throw refuse(fmt::format("is {} x {}, and was saved as {} x {}", table.num_embeddings,
+    throw refuse(fmt::format("is {} x {}, and was saved as {} x {}", physical_rows(table),
                              table.embedding_dim, saved->size.rows, saved->size.columns),
                  "a table may gain rows, but not lose any or change its width");
   }
@@ -49,7 +63,7 @@ class Overlap {
       : view_(view),
         table_(table),
         saved_(saved),
-        shape_(table, saved),
+        shape_(row_tensors(table, saved), saved),
         saved_map_(table.row_order, table.size.rows, table.name),
         same_order_(table.row_order == grid.split.row_order &&
                     (table.row_order == RowOrder::kIdentity ||
@@ -79,7 +93,7 @@ class Overlap {
       for (; first < stop; ++first) {
         const int64_t row = local_row(first);
         if (row < 0 || row >= view_.rows) continue;
-        if (!reader) reader.emplace(folder, table_, saved_);
+        if (!reader) reader.emplace(folder, row_tensors(table_, saved_), saved_);
         if (!bytes) bytes = reader->read(block);
         if (!apply) break;
         append(staged, row, *bytes, first - shape_.first_row(block));
@@ -168,6 +182,8 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
           Overlap(rank.shards[s], rank.shards.table_of(s), *table, table->shards[i])
               .visit(rank, s, together, folder / manifest.generation, apply, !options.weights_only);
         }
+        if (table == nullptr || !table->pruning) continue;
+        load_ledger(rank, s, together, folder / manifest.generation, *table->pruning, apply);
       }
       return std::string();
     });

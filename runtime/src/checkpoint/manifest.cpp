@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 #include <random>
 #include <set>
@@ -62,10 +63,10 @@ SavedShard read_shard(const Node& node) {
   return shard;
 }
 
-bool shards_tile(const SavedTable& table) {
+bool shards_tile(const std::vector<SavedShard>& shards, Extent whole) {
   using Interval = std::pair<std::int64_t, std::int64_t>;
   std::set<Interval> rows, columns, corners;
-  for (const SavedShard& shard : table.shards) {
+  for (const SavedShard& shard : shards) {
     rows.emplace(shard.offset.rows, shard.size.rows);
     columns.emplace(shard.offset.columns, shard.size.columns);
     corners.emplace(shard.offset.rows, shard.offset.columns);
@@ -75,8 +76,29 @@ bool shards_tile(const SavedTable& table) {
     for (const auto& [offset, size] : intervals) end = offset == end ? end + size : -1;
     return end;
   };
-  return Extent{covered(rows), covered(columns)} == table.size &&
-         corners.size() == table.shards.size() && corners.size() == rows.size() * columns.size();
+  return Extent{covered(rows), covered(columns)} == whole && corners.size() == shards.size() &&
+         corners.size() == rows.size() * columns.size();
+}
+
+std::vector<SavedShard> read_shards(const Node& node, Extent whole) {
+  std::vector<SavedShard> shards;
+  for (const Node& shard : node.elements()) shards.push_back(read_shard(shard));
+  if (!shards_tile(shards, whole)) node.fail("must cover the table exactly once");
+  std::ranges::stable_sort(shards, {}, [](const SavedShard& shard) { return shard.offset.rows; });
+  return shards;
+}
+
+Json shards_value(const std::vector<SavedShard>& shards) {
+  Json value = Json::array();
+  for (const SavedShard& shard : shards) {
+    value.push_back({{"file", shard.file},
+                     {"offset", {shard.offset.rows, shard.offset.columns}},
+                     {"size", {shard.size.rows, shard.size.columns}},
+                     {"rows_per_block", shard.rows_per_block},
+                     {"header_bytes", shard.header_bytes},
+                     {"checksum", hex(shard.checksum)}});
+  }
+  return value;
 }
 
 Manifest read_document(Json document) {
@@ -106,10 +128,13 @@ Manifest read_document(Json document) {
                      node.require("data_type").as<DataType>(),
                      node.require("optimizer").as<OptimizerType>(),
                      node.require("row_order").as<RowOrder>()};
-    for (const Node& shard : node.require("shards").elements()) {
-      table.shards.push_back(read_shard(shard));
+    table.shards = read_shards(node.require("shards"), table.size);
+    if (const auto pruning = node.find("pruning")) {
+      const std::int64_t ids = within(pruning->require("ids"), table.size.rows, kMostRows);
+      table.pruning = {ids, within(pruning->require("bucket_rows"), 2, 256),
+                       pruning->require("has_scores").boolean(),
+                       read_shards(pruning->require("ledgers"), {ids, 1})};
     }
-    if (!shards_tile(table)) node.require("shards").fail("must cover the table exactly once");
     manifest.tables.push_back(std::move(table));
   }
   return manifest;
@@ -120,21 +145,17 @@ Manifest read_document(Json document) {
 std::string manifest_text(const Manifest& manifest) {
   Json tables = Json::array();
   for (const SavedTable& table : manifest.tables) {
-    Json shards = Json::array();
-    for (const SavedShard& shard : table.shards) {
-      shards.push_back({{"file", shard.file},
-                        {"offset", {shard.offset.rows, shard.offset.columns}},
-                        {"size", {shard.size.rows, shard.size.columns}},
-                        {"rows_per_block", shard.rows_per_block},
-                        {"header_bytes", shard.header_bytes},
-                        {"checksum", hex(shard.checksum)}});
-    }
     tables.push_back({{"name", table.name},
                       {"size", {table.size.rows, table.size.columns}},
                       {"data_type", name_of(table.data_type)},
                       {"optimizer", name_of(table.optimizer)},
                       {"row_order", name_of(table.row_order)},
-                      {"shards", std::move(shards)}});
+                      {"shards", shards_value(table.shards)}});
+    if (!table.pruning) continue;
+    tables.back()["pruning"] = {{"ids", table.pruning->ids},
+                                {"bucket_rows", table.pruning->bucket_rows},
+                                {"has_scores", table.pruning->has_scores},
+                                {"ledgers", shards_value(table.pruning->ledgers)}};
   }
   Json document{{"format", kManifestFormat},     {"version", kVersion},
                 {"step", manifest.step},         {"metadata", manifest.metadata},

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,13 @@ struct SavedShard {
   std::uint64_t checksum = 0;
 };
 
+struct SavedPruning {
+  std::int64_t ids = 0, bucket_rows = 0;
+  bool has_scores = false;
+  /// In order; their rows are positions, and they have one column.
+  std::vector<SavedShard> ledgers;
+};
+
 struct SavedTable {
   std::string name;
   Extent size;
@@ -30,6 +38,7 @@ struct SavedTable {
   OptimizerType optimizer = OptimizerType::kNone;
   RowOrder row_order = RowOrder::kIdentity;
   std::vector<SavedShard> shards;
+  std::optional<SavedPruning> pruning;
 };
 
 struct Manifest {

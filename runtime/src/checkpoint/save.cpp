@@ -6,9 +6,7 @@
 
 #include <sstream>
 
-#include "checkpoint/checkpointer.hpp"
-#include "checkpoint/shard_file.hpp"
-#include "checkpoint/together.hpp"
+#include "checkpoint/ledger_file.hpp"
 #include "rowstow/spec/internal/files.hpp"
 
 namespace rowstow::runtime {
@@ -17,11 +15,23 @@ namespace {
 namespace fs = std::filesystem;
 using std::int64_t;
 
+SavedPruning describe_pruning(const TableGrid& grid, std::size_t index) {
+  SavedPruning pruning{grid.table->num_embeddings, grid.table->pruning->bucket_rows, grid.scored};
+  // Only the last blocks can be without ids, so a ledger's index is its block's.
+  for (int block = 0; block < grid.blocks() && grid.first_position(block) < pruning.ids; ++block) {
+    const int64_t first = grid.first_position(block);
+    pruning.ledgers.push_back({fmt::format("ledger-{}-{}.safetensors", index, block),
+                               {first, 0},
+                               {grid.first_position(block + 1) - first, 1}});
+  }
+  return pruning;
+}
+
 Manifest describe(const Model& model, int64_t step, const Metadata& metadata) {
   Manifest manifest{step, metadata};
   for (const TableGrid& grid : model.tables) {
     SavedTable table{grid.name,
-                     {grid.table->num_embeddings, grid.table->embedding_dim},
+                     {physical_rows(*grid.table), grid.table->embedding_dim},
                      grid.table->data_type,
                      grid.optimizer,
                      grid.split.row_order};
@@ -33,6 +43,7 @@ Manifest describe(const Model& model, int64_t step, const Metadata& metadata) {
              {grid.rows_of(block), grid.columns_of(part)}});
       }
     }
+    if (grid.table->pruning) table.pruning = describe_pruning(grid, manifest.tables.size());
     manifest.tables.push_back(std::move(table));
   }
   return manifest;
@@ -80,7 +91,7 @@ void write_shard(SettledRank rank, Together& together, int s, const fs::path& fo
   const ops::ShardView& view = rank.shards[s];
   StagedRows staged = rank.rows.stage(s, 0, view.columns, /*with_state=*/true);
   saved.rows_per_block = staged.capacity;
-  ShardWriter writer(folder, table, saved);
+  ShardWriter writer(folder, row_tensors(table, saved), saved);
   std::vector<int64_t> ids(staged.capacity);
   for (int64_t block = 0; block < writer.shape().blocks(); ++block) {
     staged.count = writer.shape().rows_in(block);
@@ -95,7 +106,8 @@ void write_shard(SettledRank rank, Together& together, int s, const fs::path& fo
   writer.finish();
 }
 
-/// Returns a line for each file, with what only its writer knows.
+/// Returns a line for each file, with what only its writer knows. A table's ledgers are numbered
+/// after its shards.
 std::string write_shards(SettledRank rank, Together& together, const fs::path& folder,
                          Manifest& manifest) {
   const Model& model = rank.context.model;
@@ -105,11 +117,17 @@ std::string write_shards(SettledRank rank, Together& together, const fs::path& f
     const TableGrid& grid = model.tables[id.table];
     if (grid.replicated && id.table % model.world_size != model.rank) continue;
     SavedTable& table = manifest.tables[id.table];
+    const auto note = [&](std::size_t index, const SavedShard& saved) {
+      lines += fmt::format("{} {} {} {} {}\n", id.table, index, saved.rows_per_block,
+                           saved.header_bytes, saved.checksum);
+    };
     const int index = id.block * grid.parts() + id.part;
-    SavedShard& saved = table.shards[index];
-    write_shard(rank, together, s, folder, table, saved);
-    lines += fmt::format("{} {} {} {} {}\n", id.table, index, saved.rows_per_block,
-                         saved.header_bytes, saved.checksum);
+    write_shard(rank, together, s, folder, table, table.shards[index]);
+    note(index, table.shards[index]);
+    if (!table.pruning || id.part != 0 || rank.ledgers[s].positions == 0) continue;
+    SavedShard& ledger = table.pruning->ledgers[id.block];
+    save_ledger(rank, s, together, folder, *table.pruning, ledger);
+    note(table.shards.size() + id.block, ledger);
   }
   return lines;
 }
@@ -118,11 +136,16 @@ void commit(const fs::path& folder, Manifest& manifest, const std::vector<std::s
             Together& together) {
   for (const std::string& lines : written) {
     std::istringstream words(lines);
-    for (std::size_t table = 0, index = 0; words >> table >> index;) {
-      SavedShard& saved = manifest.tables[table].shards[index];
+    for (std::size_t t = 0, index = 0; words >> t >> index;) {
+      SavedTable& table = manifest.tables[t];
+      const bool is_ledger = index >= table.shards.size();
+      SavedShard& saved =
+          is_ledger ? table.pruning->ledgers[index - table.shards.size()] : table.shards[index];
       words >> saved.rows_per_block >> saved.header_bytes >> saved.checksum;
       // Opening it proves that this rank sees what the others wrote.
-      const ShardReader reader(folder / manifest.generation, manifest.tables[table], saved);
+      const ShardReader reader(
+          folder / manifest.generation,
+          is_ledger ? ledger_tensors(*table.pruning) : row_tensors(table, saved), saved);
       together.beat();
     }
   }

@@ -18,12 +18,12 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
-enum Tensor { kIds, kState, kWeights, kEnd };
+constexpr int kEnd = std::tuple_size_v<Tensors>;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
 /// Its length in 8 bytes, and then JSON padded to a multiple of 8.
-std::string header_of(const SavedTable& table, const SavedShard& shard,
+std::string header_of(const Tensors& tensors, const SavedShard& shard,
                       const ShardFileShape& shape) {
   std::string json =
       fmt::format(R"({{"__metadata__":{{"format":"pt","first_row":"{}","first_column":"{}"}})",
@@ -34,14 +34,12 @@ std::string header_of(const SavedTable& table, const SavedShard& shard,
     json += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", name, type,
                         extent, begin, end);
   };
-  const std::int64_t rows = shard.size.rows;
-  constexpr std::array kTypeNames{"F32", "F16", "BF16"};
-  add("checksums", "I64", std::to_string(shape.blocks()), 0, shape.start(kIds));
-  add("ids", "I64", std::to_string(rows), shape.start(kIds), shape.start(kState));
-  add("optimizer_state", "F32", fmt::format("{},{}", rows, shape.row_bytes(kState) / 4),
-      shape.start(kState), shape.start(kWeights));
-  add("weights", kTypeNames[static_cast<std::size_t>(table.data_type)],
-      fmt::format("{},{}", rows, shard.size.columns), shape.start(kWeights), shape.start(kEnd));
+  add("checksums", "I64", std::to_string(shape.blocks()), 0, shape.start(0));
+  for (int i = 0; i < kEnd; ++i) {
+    std::string extent = std::to_string(shard.size.rows);
+    if (tensors[i].columns > 0) extent += fmt::format(",{}", tensors[i].columns);
+    add(tensors[i].name, tensors[i].type, extent, shape.start(i), shape.start(i + 1));
+  }
   json += '}';
   json.resize((json.size() + 7) / 8 * 8, ' ');
   const std::uint64_t length = json.size();
@@ -54,12 +52,20 @@ std::uint64_t checksum_of(const std::string& header, const std::vector<std::uint
 
 }  // namespace
 
-ShardFileShape::ShardFileShape(const SavedTable& table, const SavedShard& shard)
+Tensors row_tensors(const SavedTable& table, const SavedShard& shard) {
+  constexpr std::array kTypeNames{"F32", "F16", "BF16"};
+  const std::int64_t columns = shard.size.columns;
+  const std::int64_t state = state_floats(table.optimizer, columns);
+  return {{{"ids", "I64", table.row_order == RowOrder::kIdentity ? 0 : 8},
+           {"optimizer_state", "F32", 4 * state, state},
+           {"weights", kTypeNames[static_cast<std::size_t>(table.data_type)],
+            columns * size_of(table.data_type), columns}}};
+}
+
+ShardFileShape::ShardFileShape(const Tensors& tensors, const SavedShard& shard)
     : rows_(shard.size.rows),
       rows_per_block_(shard.rows_per_block),
-      row_bytes_{table.row_order == RowOrder::kIdentity ? 0 : 8,
-                 4 * state_floats(table.optimizer, shard.size.columns),
-                 shard.size.columns * size_of(table.data_type)} {}
+      row_bytes_{tensors[0].row_bytes, tensors[1].row_bytes, tensors[2].row_bytes} {}
 
 std::int64_t ShardFileShape::rows_in(std::int64_t block) const {
   return std::min(rows_per_block_, rows_ - first_row(block));
@@ -130,11 +136,11 @@ void File::fail_to_write() const {
                          "second checkpoint; the previous one is whole");
 }
 
-ShardWriter::ShardWriter(const std::filesystem::path& folder, const SavedTable& table,
+ShardWriter::ShardWriter(const std::filesystem::path& folder, const Tensors& tensors,
                          SavedShard& shard)
     : shard_(shard),
-      shape_(table, shard),
-      header_(header_of(table, shard, shape_)),
+      shape_(tensors, shard),
+      header_(header_of(tensors, shard, shape_)),
       checksums_(shape_.blocks()),
       file_(folder / shard.file, O_WRONLY | O_CREAT | O_EXCL) {
   shard.header_bytes = std::ssize(header_);
@@ -156,14 +162,14 @@ void ShardWriter::write(std::int64_t block, const Block& bytes) {
 
 void ShardWriter::finish() {
   file_.write(header_.data(), shard_.header_bytes, 0);
-  file_.write(checksums_.data(), shape_.start(kIds), shard_.header_bytes);
+  file_.write(checksums_.data(), shape_.start(0), shard_.header_bytes);
   file_.sync();
   shard_.checksum = checksum_of(header_, checksums_);
 }
 
-ShardReader::ShardReader(const std::filesystem::path& folder, const SavedTable& table,
+ShardReader::ShardReader(const std::filesystem::path& folder, const Tensors& tensors,
                          const SavedShard& shard)
-    : shape_(table, shard),
+    : shape_(tensors, shard),
       header_bytes_(shard.header_bytes),
       file_(folder / shard.file, O_RDONLY | O_NONBLOCK) {
   const Bytes expected = header_bytes_ + shape_.start(kEnd);
@@ -174,7 +180,7 @@ ShardReader::ShardReader(const std::filesystem::path& folder, const SavedTable& 
   std::string header(header_bytes_, '\0');
   checksums_.resize(shape_.blocks());
   file_.read(header.data(), header_bytes_, 0);
-  file_.read(checksums_.data(), shape_.start(kIds), header_bytes_);
+  file_.read(checksums_.data(), shape_.start(0), header_bytes_);
   if (checksum_of(header, checksums_) != shard.checksum) {
     file_.refuse("the header's checksum does not match: the file was altered or replaced");
   }

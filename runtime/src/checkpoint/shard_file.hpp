@@ -1,7 +1,7 @@
 #pragma once
 
-// One shard as a safetensors file, with the tensors `checksums` (one for each block of rows), `ids`
-// (unless the rows are in the order of their ids), `optimizer_state` (if any) and `weights`.
+// One shard as a safetensors file: `checksums`, one for each block of rows, and up to three
+// tensors with the same rows.
 
 #include <array>
 #include <filesystem>
@@ -11,13 +11,26 @@
 
 namespace rowstow::runtime {
 
-/// The bytes of a block's ids, optimizer state and weights.
+struct Tensor {
+  const char *name, *type;
+  /// 0 if the file lacks it.
+  Bytes row_bytes;
+  /// 0 for a vector.
+  std::int64_t columns = 0;
+};
+/// With the widest elements first, which keeps all aligned.
+using Tensors = std::array<Tensor, 3>;
+
+/// `ids` (unless the rows are in the order of their ids), `optimizer_state` (if any) and `weights`.
+Tensors row_tensors(const SavedTable& table, const SavedShard& shard);
+
+/// The bytes of one block in each tensor.
 using Block = std::array<const void*, 3>;
 
 /// Where the blocks lie.
 class ShardFileShape {
  public:
-  ShardFileShape(const SavedTable& table, const SavedShard& shard);
+  ShardFileShape(const Tensors& tensors, const SavedShard& shard);
 
   std::int64_t blocks() const { return (rows_ + rows_per_block_ - 1) / rows_per_block_; }
   std::int64_t first_row(std::int64_t block) const { return block * rows_per_block_; }
@@ -56,7 +69,7 @@ class File {
 
 class ShardWriter {
  public:
-  ShardWriter(const std::filesystem::path& folder, const SavedTable& table, SavedShard& shard);
+  ShardWriter(const std::filesystem::path& folder, const Tensors& tensors, SavedShard& shard);
 
   const ShardFileShape& shape() const { return shape_; }
   void write(std::int64_t block, const Block& bytes);
@@ -75,8 +88,7 @@ class ShardWriter {
 /// Throws InputError for a missing, truncated or altered file.
 class ShardReader {
  public:
-  ShardReader(const std::filesystem::path& folder, const SavedTable& table,
-              const SavedShard& shard);
+  ShardReader(const std::filesystem::path& folder, const Tensors& tensors, const SavedShard& shard);
 
   /// Valid until the next call.
   Block read(std::int64_t block);

@@ -85,7 +85,8 @@ class CpuDevice final : public Device {
     constexpr int64_t kGrain = 8192;
     const ops::Grid& grid = op.grid;
     const int64_t items = grid.count != nullptr ? *grid.count : grid.items;
-    const int64_t grain = std::max<int64_t>(kGrain / std::max<int64_t>(grid.lanes, 4), 1);
+    int64_t grain = std::max<int64_t>(kGrain / std::max<int64_t>(grid.lanes, 4), 1);
+    if constexpr (requires { Op::kGrain; }) grain = Op::kGrain;
     pool_.for_ranges(items * grid.groups, grain, [&](int64_t begin, int64_t end) {
       while (begin < end) {
         const int64_t first = begin % items;

@@ -20,6 +20,20 @@ struct Scan {
   SortWorkspace workspace;
 };
 
+/// What the de-duplication sorts.
+struct RowKeys {
+  uint64_t* keys;
+  /// The key and the address of an id that is skipped or refused, whose row is -1.
+  uint64_t no_key;
+  const std::byte* zero_row;
+
+  ROWSTOW_SHARED void set(const Lookups& lookups, uint32_t i, const ShardView& shard,
+                          int64_t row) const {
+    keys[i] = row < 0 ? no_key : shard.first_key + row;
+    lookups.addresses[i] = row < 0 ? zero_row : shard.weights_in(shard.home, row);
+  }
+};
+
 /// By segment and sample: each received id's key, use and address in its home.
 struct DescribeIds {
   Grid grid;
@@ -30,10 +44,9 @@ struct DescribeIds {
   /// Of the sent pieces, and then of the arrivals.
   const uint32_t* piece_rows;
   const Fault* fault;
-  uint64_t* keys;
-  /// The key and the address of an id that is skipped or refused.
-  uint64_t no_key;
-  const std::byte* zero_row;
+  RowKeys keys;
+  /// On a rank with pruned shards, keeps the ids for MapIds instead.
+  int64_t* positions;
 
   template <class Lane>
   ROWSTOW_SHARED void operator()(int group, int64_t sample, Lane lane) const {
@@ -54,13 +67,13 @@ struct DescribeIds {
           (int64_t{piece_rows[segment.piece]} - lookups.offsets[segment.piece_first_bag]) * step;
     }
     const bool refused = fault->kind != FaultKind::kNone;
-    const std::byte* home = shard.home.weights;
-    const int64_t row_bytes = shard.row_bytes;
-    const int64_t first_key = shard.first_key;
     for (uint32_t i = begin + lane.index; i < end; i += lane.count) {
       const int64_t row = refused ? -1 : rows[i];
-      keys[i] = row < 0 ? no_key : first_key + row;
-      lookups.addresses[i] = row < 0 ? zero_row : home + row * row_bytes;
+      if (positions != nullptr) {
+        positions[i] = row;
+      } else {
+        keys.set(lookups, i, shard, row);
+      }
       lookups.uses[i] = {first + i * step, weights != nullptr ? weights[i] * share : share,
                          segment.shard};
     }
@@ -89,6 +102,8 @@ struct TallyRuns {
   Grid grid;
   Lookups lookups;
   int cached_shards;
+  /// By shard, if any is pruned: counts that the tallies take over.
+  uint32_t* reassigned;
 
   template <class Lane>
   ROWSTOW_SHARED void operator()(int, int64_t s, Lane) const {
@@ -98,6 +113,10 @@ struct TallyRuns {
     const uint32_t end = first_not(all, [&](uint32_t run) { return runs[run].shard <= s; });
     lookups.tallies[s] = {first, runs[first].begin, runs[end].begin - runs[first].begin,
                           end - first};
+    if (reassigned != nullptr) {
+      lookups.tallies[s].reassigned = reassigned[s];
+      reassigned[s] = 0;
+    }
     if (s + 1 != cached_shards) return;
     lookups.totals->cached_runs = end;
     lookups.totals->cached_ids = runs[end].begin;

@@ -26,7 +26,7 @@ ROWSTOW_SHARED uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
-/// Step 0 is initialisation.
+/// First values have step 0, or minus the step after which their row was reassigned.
 ROWSTOW_SHARED uint64_t row_key(uint64_t table_key, int64_t id, int64_t step) {
   return mix(mix(table_key + static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15) +
              static_cast<uint64_t>(step));

@@ -5,6 +5,7 @@
 #include "ops/assemble.hpp"
 #include "ops/cache.hpp"
 #include "ops/index.hpp"
+#include "ops/ledger.hpp"
 #include "ops/rows.hpp"
 #include "ops/update.hpp"
 
@@ -16,7 +17,8 @@ struct Operation {
                DescribeIds, Deduplicate, TallyRuns, Foresee, Probe, Reserve, MoveLines, FillLate,
                PointAtLines, Pool, Gather, MergeBags, MergeSequences, WeighGradients,
                MergeWeightGradients, PrepareRates, SumGroups, Update, SumSlices, Initialise,
-               TransferRows, Checksum>
+               TransferRows, Checksum, StartLedger, MapPositions, MapIds, CountShared, AddUp,
+               Reassign, DropLines, RenewRows, ListScores>
       value;
 };
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__CUDACC__)
 #define ROWSTOW_SHARED __host__ __device__ __forceinline__
@@ -19,6 +20,7 @@ using std::int64_t;
 using std::uint16_t;
 using std::uint32_t;
 using std::uint64_t;
+using std::uint8_t;
 
 /// An operation is called as `(group, item, lane)` for every group and item, in any order.
 struct Grid {
@@ -42,6 +44,15 @@ struct OnlyLane {
 template <class Value>
 ROWSTOW_SHARED Value smaller(Value a, Value b) {
   return b < a ? b : a;
+}
+
+/// Of a value that is not 0.
+ROWSTOW_SHARED int bit_width(uint64_t value) {
+#if defined(__CUDA_ARCH__)
+  return 64 - __clzll(static_cast<long long>(value));
+#else
+  return 64 - __builtin_clzll(value);
+#endif
 }
 
 // Relaxed atomics, which return the old value.
@@ -76,6 +87,20 @@ ROWSTOW_SHARED uint64_t atomic_max(uint64_t* target, uint64_t value) {
 #else
   uint64_t seen = __atomic_load_n(target, __ATOMIC_RELAXED);
   while (seen < value && !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+  return seen;
+#endif
+}
+
+template <class Unsigned>
+ROWSTOW_SHARED Unsigned atomic_min(Unsigned* target, Unsigned value) {
+#if defined(__CUDA_ARCH__)
+  using Native = std::conditional_t<sizeof(Unsigned) == 8, unsigned long long, unsigned>;
+  return atomicMin(reinterpret_cast<Native*>(target), Native{value});
+#else
+  Unsigned seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  while (seen > value && !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED,
                                                       __ATOMIC_RELAXED)) {
   }
   return seen;

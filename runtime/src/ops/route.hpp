@@ -2,7 +2,9 @@
 
 // On the source: check a batch, and sort its ids into pieces, keeping their order within a bag.
 
+#include "ops/numbers.hpp"
 #include "ops/views.hpp"
+#include "rowstow/runtime/scores.hpp"
 
 namespace rowstow::ops {
 
@@ -41,7 +43,8 @@ struct Inputs {
   int feature_count;
 
   Integers ids, given_offsets;
-  const float* weights;
+  /// The scores are null if the batch has none.
+  const float *weights, *scores;
   int64_t id_count;
   /// Each feature's first bag as given, and the number of bags.
   const uint32_t* given_bags;
@@ -132,7 +135,7 @@ struct CountIds {
   }
 };
 
-/// By feature and sample: writes each id's row within its shard, or -1 for a bad id.
+/// By feature and sample: writes each id's position within its shard, or -1 for a bad id.
 struct RouteIds {
   Grid grid;
   Inputs in;
@@ -142,7 +145,7 @@ struct RouteIds {
   uint32_t* lengths;
   const uint32_t* sent_offsets;
   int64_t* rows;
-  float* weights;
+  float *weights, *scores;
 
   template <class Lane>
   ROWSTOW_SHARED void operator()(int f, int64_t sample, Lane lane) const {
@@ -159,12 +162,14 @@ struct RouteIds {
         const uint32_t first = sent_offsets[first_bag + (bag - table.first_bag)];
         for (uint32_t i = begin + lane.index; i < end; i += lane.count) {
           const bool good = part == 0 ? check(table, i) : in_range(table, i);
-          write(table, i, first + (i - begin), good ? table.map.position_of(in.ids[i]) : -1);
+          write(table, feature, i, first + (i - begin),
+                good ? table.map.position_of(in.ids[i]) : -1);
           if (table.first_trail >= 0) in.trail_of(table, i) = {0, i - in.offsets[table.first_bag]};
         }
       }
     } else if (lane.index == 0) {
-      for (uint32_t i = begin; i < end; ++i) route_to_block(table, bag - table.first_bag, i);
+      for (uint32_t i = begin; i < end; ++i)
+        route_to_block(table, feature, bag - table.first_bag, i);
     }
   }
 
@@ -174,6 +179,10 @@ struct RouteIds {
   }
 
   ROWSTOW_SHARED bool check(const TableView& table, uint32_t i) const {
+    if (table.scored && in.scores != nullptr &&
+        !(in.scores[i] >= 0 && in.scores[i] <= kLargestScore)) {
+      report(&findings->in_ids, FaultKind::kBadScore, i);
+    }
     if (in_range(table, i)) return true;
     if (skip_bad_ids) {
       atomic_add(&findings->skipped_ids, 1U);
@@ -183,12 +192,15 @@ struct RouteIds {
     return false;
   }
 
-  ROWSTOW_SHARED void write(const TableView& table, uint32_t i, uint32_t to, int64_t row) const {
+  ROWSTOW_SHARED void write(const TableView& table, const FeatureView& feature, uint32_t i,
+                            uint32_t to, int64_t row) const {
     rows[to] = row;
     if (weights != nullptr) weights[to] = table.weighted ? in.weights[i] : 1.0F;
+    if (scores != nullptr) scores[to] = in.scores != nullptr ? in.scores[i] : feature.score;
   }
 
-  ROWSTOW_SHARED void route_to_block(const TableView& table, uint32_t bag, uint32_t i) const {
+  ROWSTOW_SHARED void route_to_block(const TableView& table, const FeatureView& feature,
+                                     uint32_t bag, uint32_t i) const {
     const int64_t position = in.position_of(table, in.ids[i]);
     const int block = in.block_of(table, position);
     const int64_t row =
@@ -198,7 +210,7 @@ struct RouteIds {
     const uint32_t index =
         sent_offsets[first_bag + bag + 1] - sent_offsets[first_bag] - lengths[first_bag + bag]--;
     for (int part = 0; part < table.column_parts; ++part) {
-      write(table, i, sent_offsets[pieces[part].first_bag] + index, row);
+      write(table, feature, i, sent_offsets[pieces[part].first_bag] + index, row);
     }
     if (table.first_trail >= 0) in.trail_of(table, i) = {block, index};
   }
@@ -281,11 +293,12 @@ struct Judge {
       fault.subject = static_cast<int32_t>(at);
       const int end = in.tables[in.features[at].table].end_feature;
       fault.value = in.given_offsets[in.given_bags[end]] - in.given_offsets[in.given_bags[at]];
-    } else if (fault.kind == FaultKind::kBadId) {
+    } else if (fault.kind == FaultKind::kBadId || fault.kind == FaultKind::kBadScore) {
       fault.subject = static_cast<int32_t>(first_not(in.feature_count - 1, [&](uint32_t f) {
         return in.offsets[in.features[f + 1].first_bag] <= at;
       }));
-      fault.value = in.ids[at];
+      fault.value =
+          fault.kind == FaultKind::kBadId ? in.ids[at] : same_bits<uint32_t>(in.scores[at]);
     } else {
       fault.subject = static_cast<int32_t>(
           first_not(in.feature_count - 1, [&](uint32_t f) { return in.given_bags[f + 1] < at; }));

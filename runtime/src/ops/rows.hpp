@@ -8,20 +8,19 @@
 
 namespace rowstow::ops {
 
-/// By row of one shard.
-struct Initialise {
-  Grid grid;
-  const ShardView* shard;
+/// What a row starts with: `shift + scale * x`, and no optimizer state.
+struct FirstValues {
   bool is_normal;
   float shift, scale;
 
+  /// Into its home. `step` is 0, or the one after which the row was reassigned.
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t row, Lane lane) const {
-    const uint64_t key = row_key(shard->table_key, shard->map.id_at(shard->first_row + row), 0);
-    std::byte* weights = shard->weights_in(shard->home, row);
-    const DataType type = shard->type;
-    const int columns = shard->columns;
-    const int first_column = shard->first_column;
+  ROWSTOW_SHARED void write(const ShardView& shard, int64_t row, int64_t step, Lane lane) const {
+    const uint64_t key = row_key(shard.table_key, shard.map.id_at(shard.first_row + row), -step);
+    std::byte* weights = shard.weights_in(shard.home, row);
+    const DataType type = shard.type;
+    const int columns = shard.columns;
+    const int first_column = shard.first_column;
     for (int column = lane.index; column < columns; column += lane.count) {
       float x = unit(key, first_column + column);
       if (is_normal) {
@@ -30,8 +29,8 @@ struct Initialise {
       }
       store(weights, type, column, shift + scale * x);
     }
-    float* state = shard->state_in(shard->home, row);
-    for (int i = lane.index; i < shard->state_floats; i += lane.count) state[i] = 0;
+    float* state = shard.state_in(shard.home, row);
+    for (int i = lane.index; i < shard.state_floats; i += lane.count) state[i] = 0;
   }
 
  private:
@@ -44,6 +43,19 @@ struct Initialise {
 #else
     return cosf(6.2831853F * turns);
 #endif
+  }
+};
+
+/// By row of one shard.
+struct Initialise {
+  Grid grid;
+  const ShardView* shard;
+  FirstValues values;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t row, Lane lane) const {
+    const FirstValues own = values;  // a copy, which the stores cannot alias
+    own.write(*shard, row, 0, lane);
   }
 };
 

@@ -26,6 +26,7 @@ struct Matrices {
 };
 
 struct TableView {
+  /// Of its ids; a pruned table has fewer rows than that.
   RowMap map;
   int64_t rows;
   /// Into the first positions of row blocks; empty blocks are left out.
@@ -41,13 +42,15 @@ struct TableView {
   /// Of a sequence table in the caller's buffer.
   Place output;
   DataType output_type, forward_type, backward_type;
-  bool direct, sequence, mean, weighted;
+  bool direct, sequence, mean, weighted, scored;
 };
 
 struct FeatureView {
   int table;
   /// In the batch.
   uint32_t first_bag, samples;
+  /// Of ids that bring none.
+  float score;
 };
 
 /// A piece as its source sees it.
@@ -186,6 +189,7 @@ struct Tally {
   uint32_t first_run, first_position;
   uint32_t lookups, runs;
   uint32_t misses, evictions, write_backs, overflows, overflow_lookups;
+  uint32_t shared_lookups, reassigned;
 };
 
 struct Totals {
@@ -219,6 +223,8 @@ enum class FaultKind : int32_t {
   kLastOffset,
   kTooManyIds,
   kBadId,
+  /// Its value is the bits of a float.
+  kBadScore,
   kShardFull,
   /// An earlier batch was refused.
   kEarlier

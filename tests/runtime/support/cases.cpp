@@ -50,6 +50,17 @@ Table random_table(Dice& dice, int index) {
   return table;
 }
 
+Pruning random_pruning(Dice& dice, int64_t ids) {
+  const int interval = dice.pick({1, 2, 3, 5});
+  return {std::max<int64_t>(ids * dice.pick({1, 3, 9, 10}) / 10, 1),
+          interval,
+          1 + dice.below(std::min(interval, 2)),
+          dice.pick({0.0, 0.5, 0.9, 1.0}),
+          static_cast<EvictBy>(dice.below(2)),
+          dice.one_in(3),
+          dice.pick({2, 5, 16, 256})};
+}
+
 /// Cut points from 0 to `size`.
 std::vector<int64_t> random_cuts(Dice& dice, int64_t size, int parts, bool may_be_empty) {
   std::vector<int64_t> cuts{0, size};
@@ -62,6 +73,7 @@ std::vector<int64_t> random_cuts(Dice& dice, int64_t size, int parts, bool may_b
 TablePlan random_placement(Dice& dice, const Topology& topology, const Table& table) {
   using enum ShardingType;
   const auto type = static_cast<ShardingType>(dice.below(7));
+  if (type == kDataParallel && table.pruning) return random_placement(dice, topology, table);
   TablePlan plan{table.name, table.module, type, ComputeKernel::kDense};
   if (type == kDataParallel) {
     for (int rank = 0; rank < topology.world_size; ++rank) {
@@ -75,14 +87,16 @@ TablePlan random_placement(Dice& dice, const Topology& topology, const Table& ta
   if (plan.compute_kernel == ComputeKernel::kFusedUvmCaching) {
     plan.cache_load_factor = dice.pick({0.001, 0.2, 0.9});
   }
-  if (dice.one_in(2)) plan.row_order = RowOrder::kScrambled;
+  if (dice.one_in(2) && !table.pruning) plan.row_order = RowOrder::kScrambled;
   const bool by_row = type == kRowWise || type == kTableRowWise || type == kGridShard;
   const bool by_column = type == kColumnWise || type == kTableColumnWise || type == kGridShard;
   const bool one_host = type == kTableRowWise || type == kTableColumnWise;
   const int ranks = one_host ? topology.local_world_size : topology.world_size;
   const int first = one_host ? dice.below(topology.host_count()) * ranks : 0;
-  const auto rows =
-      random_cuts(dice, table.num_embeddings, by_row ? 2 + dice.below(ranks) : 1, true);
+  auto rows = random_cuts(dice, physical_rows(table), by_row ? 2 + dice.below(ranks) : 1, true);
+  for (int64_t& cut : rows) {
+    if (table.pruning && cut < rows.back()) cut -= cut % table.pruning->bucket_rows;
+  }
   const auto columns =
       random_cuts(dice, table.embedding_dim, by_column ? 2 + dice.below(2) : 1, false);
   for (std::size_t c = 1; c < columns.size(); ++c) {
@@ -128,7 +142,7 @@ TablePlan grid_of(const Table& table, int column_parts, const std::vector<int>& 
   const int64_t blocks = std::ssize(ranks) / column_parts;
   for (int64_t i = 0; i < std::ssize(ranks); ++i) {
     const auto corner = [&](int64_t past) {
-      return Extent{table.num_embeddings * (i / column_parts + past) / blocks,
+      return Extent{physical_rows(table) * (i / column_parts + past) / blocks,
                     table.embedding_dim * (i % column_parts + past) / column_parts};
     };
     const Extent first = corner(0);
@@ -156,6 +170,9 @@ Spec random_runtime_spec(std::uint64_t seed, int ranks) {
   }
   if (dice.one_in(3)) training.comms = {dice.data_type(), dice.data_type()};
   training.id_headroom = 2;
+  for (Table& table : spec.tables) {
+    if (dice.one_in(4)) table.pruning = random_pruning(dice, table.num_embeddings);
+  }
   return spec;
 }
 
@@ -171,6 +188,11 @@ Plan random_plan(const Spec& spec, std::uint64_t seed) {
 Case random_case(std::uint64_t seed, int ranks) {
   const Spec spec = random_runtime_spec(seed, ranks);
   return {spec, random_plan(spec, seed)};
+}
+
+bool keeps_scores(const Spec& spec) {
+  return std::ranges::any_of(
+      spec.tables, [](const Table& table) { return table.pruning && table.pruning->has_scores(); });
 }
 
 HostBatch batch_of(const std::vector<std::vector<int64_t>>& bags) {
@@ -203,6 +225,10 @@ HostBatch random_batch(const Spec& spec, std::uint64_t seed, bool is_short) {
         batch.offsets.push_back(std::ssize(batch.ids));
       }
     }
+  }
+  if (keeps_scores(spec) && !dice.one_in(4)) {
+    batch.scores.resize(batch.ids.size());
+    for (float& score : batch.scores) score = 0.1F * static_cast<float>(dice.below(30));
   }
   return batch;
 }

@@ -33,6 +33,8 @@ Spec random_runtime_spec(std::uint64_t seed, int ranks);
 Plan random_plan(const Spec& spec, std::uint64_t seed);
 Case random_case(std::uint64_t seed, int ranks);
 
+bool keeps_scores(const Spec& spec);
+
 /// A batch of one feature.
 HostBatch batch_of(const std::vector<std::vector<std::int64_t>>& bags);
 /// Ragged bags, some empty; skewed ids where the table's buffers allow for them.

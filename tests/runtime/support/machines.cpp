@@ -92,7 +92,10 @@ Event SpyDevice::create_event(const char* purpose) {
 
 void SpyDevice::record(Event event, Stream stream) {
   const Inside inside(*this);
-  if (!is_host()) watched(event).step = step_;
+  if (!is_host()) {
+    watched(event).step = step_;
+    recorded[stream].insert(watched(event).purpose);
+  }
   inner_->record(event, stream);
 }
 

@@ -50,6 +50,8 @@ class SpyDevice final : public Device {
 
   /// Each is an event's purpose and who waits for it, such as "batch routed/host".
   std::set<std::string> waits;
+  /// The purposes of the events that each stream of a GPU has recorded.
+  std::map<Stream, std::set<std::string>> recorded;
   std::string dropped_wait;
   std::function<void()> before_launch;
   bool drops_launches = false;

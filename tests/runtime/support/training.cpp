@@ -61,7 +61,7 @@ void follow(Reference& reference, const BatchLayout& layout, const Step& step) {
   reference.update(step.options);
 }
 
-/// A batch's three arrays, one after another.
+/// A batch's arrays, one after another.
 struct PackedBatch {
   PackedBatch(const HostBatch& source, bool narrow) : batch(source.view()) {
     for (Indices* indices : {&batch.ids, &batch.offsets}) {
@@ -70,7 +70,9 @@ struct PackedBatch {
         bytes.append(reinterpret_cast<const char*>(&value), indices->width);
       }
     }
-    bytes.append(reinterpret_cast<const char*>(source.weights.data()), 4 * source.weights.size());
+    for (const std::span<const float> floats : {batch.weights, batch.scores}) {
+      bytes.append(reinterpret_cast<const char*>(floats.data()), floats.size_bytes());
+    }
   }
 
   Batch at(const void* data) const {
@@ -80,6 +82,7 @@ struct PackedBatch {
     placed.offsets.data = next += batch.ids.size * batch.ids.width;
     next += batch.offsets.size * batch.offsets.width;
     placed.weights = {reinterpret_cast<const float*>(next), batch.weights.size()};
+    placed.scores = {placed.weights.data() + batch.weights.size(), batch.scores.size()};
     return placed;
   }
 
@@ -138,12 +141,15 @@ class Caller {
       } else if (step.action != Action::kEvaluate) {
         runtime.skip(streams_[chooses(i, 4)]);
       }
+      if (chooses(i, 5) == 1) take_scores(runtime);
     }
     runtime.synchronize();
+    take_scores(runtime);
   }
 
   void check(Reference& reference, RankOutcome& outcome) {
     for (std::size_t i = 0; i < script_.size(); follow(reference, layout_, script_[i++])) {
+      check_scores(reference, outcome);
       const Step& step = script_[i];
       const HostBatch& batch = step.batches[rank_];
       if (step.action == Action::kSkipBeforeForward) continue;
@@ -156,6 +162,7 @@ class Caller {
       outcome.deviation.merge(reference.compare(
           reference.weight_gradients(batch, gradient_of(layout_, step, rank_)), found));
     }
+    check_scores(reference, outcome);
   }
 
  private:
@@ -163,6 +170,19 @@ class Caller {
     PackedBatch input;
     Buffer output, gradient, weight_gradients;
   };
+
+  void take_scores(Runtime& runtime) {
+    runtime.take_scores([&](const ScoreBlock& block) {
+      scores_.insert({block.step, {block, {block.rows.begin(), block.rows.end()}}});
+    });
+  }
+
+  void check_scores(const Reference& reference, RankOutcome& outcome) const {
+    if (!scores_.contains(reference.step())) return;
+    auto [block, rows] = scores_.at(reference.step());
+    block.rows = rows;
+    outcome.deviation.merge(reference.compare(block));
+  }
 
   int chooses(std::size_t step, int choice) const {
     return static_cast<int>(runtime::hash_of(&step, sizeof step, seed_) >> choice & 1);
@@ -191,6 +211,8 @@ class Caller {
   int rank_;
   std::uint64_t seed_;
   std::vector<Buffers> steps_;
+  /// By step, each with a copy of its rows.
+  std::map<int64_t, std::pair<ScoreBlock, std::vector<RowScore>>> scores_;
   runtime::OwnedStream streams_[2];
   Buffer inputs_[2];
 };

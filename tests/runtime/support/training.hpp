@@ -64,7 +64,7 @@ struct Outcome {
 
   std::uint64_t weights() const { return ranks[0].weights; }
   std::uint64_t outputs() const;
-  /// Empty if outputs, gradients and weights are the reference's to rounding.
+  /// Empty if outputs, gradients, weights and exported scores are the reference's to rounding.
   std::string mismatch() const;
   /// Over all ranks and tables.
   TableCounters totals() const;

@@ -34,7 +34,10 @@ struct Batch {
   Indices offsets;
   /// One for each id if any table is weighted; the other tables ignore theirs.
   std::span<const float> weights;
-  /// Whether the three arrays are in device memory. Device arrays may be reused by later work on
+  /// None, or one for each id; only tables that keep scores read theirs. Without them an id gets
+  /// its feature's constant.
+  std::span<const float> scores;
+  /// Whether these arrays are in device memory. Device arrays may be reused by later work on
   /// the stream given to `prefetch`, and host arrays as soon as it returns.
   bool on_device = false;
   /// A forward-only batch is finished by `forward`, and dirties no cache line.

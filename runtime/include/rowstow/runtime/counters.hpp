@@ -22,6 +22,10 @@ struct TableCounters {
   std::int64_t overflows = 0;
   Bytes bytes_from_host = 0;
   Bytes bytes_to_host = 0;
+  /// Of a pruned table: lookups of ids without a row of their own, and rows that changed hands,
+  /// which count with the next batch.
+  std::int64_t shared_lookups = 0;
+  std::int64_t reassigned_rows = 0;
 
   TableCounters& operator+=(const TableCounters& other) { return add(other, 1); }
   TableCounters& operator-=(const TableCounters& other) { return add(other, -1); }
@@ -31,7 +35,8 @@ struct TableCounters {
   TableCounters& add(const TableCounters& other, std::int64_t times) {
     using Self = TableCounters;
     for (auto count : {&Self::lookups, &Self::unique_lookups, &Self::misses, &Self::evictions,
-                       &Self::overflows, &Self::bytes_from_host, &Self::bytes_to_host}) {
+                       &Self::overflows, &Self::bytes_from_host, &Self::bytes_to_host,
+                       &Self::shared_lookups, &Self::reassigned_rows}) {
       this->*count += times * other.*count;
     }
     return *this;
@@ -39,7 +44,7 @@ struct TableCounters {
 };
 
 enum class Stage {
-  /// Copying in, checking, routing and de-duplicating.
+  /// Copying in, checking, routing, de-duplicating and pruning.
   kRoute,
   /// Probing, evicting and filling caches.
   kFetch,

@@ -29,7 +29,10 @@ struct Initializer {
 struct TableOptions {
   /// If absent, uniform within ±1/√rows, as in TorchRec.
   std::optional<Initializer> initializer;
+  /// A frozen table is not pruned either.
   bool frozen = false;
+  /// By feature: the score of each id in a batch without scores. It is 1 for the others.
+  std::map<std::string, float> feature_scores;
 };
 
 enum class BadIds {

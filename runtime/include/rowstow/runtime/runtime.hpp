@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -12,6 +13,7 @@
 #include "rowstow/runtime/checkpoint.hpp"
 #include "rowstow/runtime/counters.hpp"
 #include "rowstow/runtime/options.hpp"
+#include "rowstow/runtime/scores.hpp"
 #include "rowstow/spec/layout.hpp"
 
 namespace rowstow {
@@ -63,6 +65,10 @@ class Runtime {
   void recover();
   /// Local. Covers the batches that the device has finished, without waiting for more.
   Counters counters();
+  /// Local. Shows the blocks of scores that have reached the host, without waiting for more. Each
+  /// is valid during its visit, which must not call the runtime. An update exports one block of
+  /// this rank's rows, unless `kScoreRingEntries` are waiting here.
+  void take_scores(const std::function<void(const ScoreBlock&)>& visit);
 
   /// Only with no batch in flight.
   void set_frozen(const std::string& table, bool frozen);
@@ -70,18 +76,23 @@ class Runtime {
   // These wait for enqueued work, and may be called with batches in flight.
 
   /// Local. `values` is host memory with a whole row for each id. Only the rows and columns that
-  /// this rank holds are filled in or taken. Of an id that is listed twice, the last row is taken.
+  /// this rank holds are filled in or taken. Of ids that share a row, the last is taken.
   void read_rows(const std::string& table, std::span<const std::int64_t> ids,
                  std::span<float> values);
   void write_rows(const std::string& table, std::span<const std::int64_t> ids,
                   std::span<const float> values);
+  /// Local. Each id's row in the plan's order, or -1 if this rank holds none of it.
+  std::vector<std::int64_t> rows_of(const std::string& table, std::span<const std::int64_t> ids);
+  /// The spec, with each table's `pooling_factor` and `access` as they were observed: in the
+  /// batches since the last call, and in a pruned table's utilities.
+  Spec observed_spec();
   /// Of all weights on all ranks; equal weights give the same sum under any plan.
   std::uint64_t weights_checksum();
   /// Every rank's bytes, by rank: for a trainer's small metrics.
   std::vector<std::string> all_gather(const std::string& bytes);
 
-  /// Writes weights, optimizer state and step into a folder that all ranks share, and replaces
-  /// the checkpoint there whole or not at all.
+  /// Writes weights, optimizer state, step and pruning state into a folder that all ranks share,
+  /// and replaces the checkpoint there whole or not at all.
   void save(const std::filesystem::path& folder, const Metadata& metadata = {});
   /// From a checkpoint of any plan and world size. Nothing changes unless all of it is sound.
   CheckpointInfo load(const std::filesystem::path& folder, const LoadOptions& options = {});

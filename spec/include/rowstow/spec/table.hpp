@@ -78,12 +78,12 @@ struct Constraints {
 enum class EvictBy { kOccurrences, kScores };
 constexpr auto names_of(EvictBy) { return name_list("occurrences", "scores"); }
 
-/// Lets a table's ids share fewer rows. Its intervals count training batches.
+/// Lets a table's ids share fewer rows. Its intervals count updates.
 struct Pruning {
   std::int64_t physical_rows = 0;
-  /// Rows pass from cold ids to hot ones before every batch whose number is a multiple of this.
+  /// Rows pass from cold ids to hot ones after every step whose number is a multiple of this.
   std::int64_t interval = 1000;
-  /// Occurrences are counted in the batches whose number is a multiple of this.
+  /// Occurrences are counted in the steps whose number is a multiple of this.
   std::int64_t sample_interval = 10;
   /// Multiplies utilities and scores after each reassignment.
   double decay = 0.5;

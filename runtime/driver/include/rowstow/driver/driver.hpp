@@ -41,6 +41,8 @@ struct RunOptions {
   std::filesystem::path load, save;
   /// Called now and then on one rank with the steps done, and their share of all if it is known.
   std::function<void(std::int64_t, std::optional<double>)> progress;
+  /// Reports the spec with the statistics of the measured steps.
+  bool observe = false;
 };
 
 /// Sums over a number of steps and over all ranks.
@@ -83,6 +85,7 @@ struct RunReport {
   std::optional<std::uint64_t> weights_checksum;
   std::optional<Deviation> deviation;
   std::vector<std::string> notes;
+  std::optional<Spec> observed;
 };
 
 /// Under MPI every rank returns the same report. Throws InputError or EnvironmentError.

@@ -18,9 +18,14 @@ struct HostBatch {
   std::vector<float> weights;
   /// By feature.
   std::vector<std::int64_t> samples;
+  std::vector<float> scores;
 
   Batch view() const {
-    return {.ids = ids, .offsets = offsets, .weights = weights, .feature_samples = samples};
+    return {.ids = ids,
+            .offsets = offsets,
+            .weights = weights,
+            .scores = scores,
+            .feature_samples = samples};
   }
 };
 
@@ -46,8 +51,8 @@ class HostMatrix {
 /// cancel, and comparing weights "to rounding" has a meaning under Adagrad and Adam too.
 HostMatrix made_up_gradient(const BatchLayout& layout, std::uint64_t seed);
 
-/// The row that the runtime starts with.
+/// The values that the runtime starts a row with: at step 0, or on reassigning it after a step.
 void initial_row(const Table& table, const RuntimeOptions& options, std::int64_t id,
-                 std::span<float> row);
+                 std::int64_t step, std::span<float> row);
 
 }  // namespace rowstow::driver

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <map>
+#include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "rowstow/driver/host_batch.hpp"
+#include "rowstow/driver/reference_ledger.hpp"
 #include "rowstow/runtime/runtime.hpp"
 
 namespace rowstow::driver {
@@ -48,6 +51,10 @@ class Reference {
   Deviation compare(const std::vector<Expected>& expected, std::span<const float> gradients) const;
   /// Over what this rank holds of the rows that were used.
   Deviation compare_weights(Runtime& runtime) const;
+  /// The block must be of the present step.
+  Deviation compare(const ScoreBlock& block) const;
+
+  std::int64_t step() const { return step_; }
 
  private:
   struct Row {
@@ -60,14 +67,19 @@ class Reference {
   /// One id in a batch.
   struct Lookup {
     std::size_t feature, position;
-    std::int64_t id, output_row;
+    std::int64_t id, row, output_row;
     double weight, share;
   };
 
   /// Calls `bag(feature, output_row, lookups)` for each row of the output.
   template <class Visit>
-  void for_output_rows(const HostBatch& batch, Visit bag) const;
-  Row& row(std::size_t table, std::int64_t id);
+  void for_output_rows(const HostBatch& batch, Visit bag);
+  std::int64_t row_of(std::size_t table, std::int64_t id);
+  Row& row(std::size_t table, std::int64_t index);
+  Row first_row(std::size_t table, std::int64_t index, std::int64_t step) const;
+  const TableOptions& options_of(std::size_t table) const;
+  bool trains(std::size_t table) const;
+  double score_of(const HostBatch& batch, const Lookup& lookup) const;
   void update_row(const Table& table, const Optimizer& optimizer, double rate, Row& row,
                   const std::vector<double>& gradient) const;
   /// The relative error of a value that has crossed the wire.
@@ -77,7 +89,10 @@ class Reference {
   RuntimeOptions options_;
   BatchLayout layout_;
   std::int64_t step_ = 0;
-  /// By table and id.
+  /// By table: if it is pruned, its ledger and the ids that were looked up.
+  std::vector<std::optional<ReferenceLedger>> ledgers_;
+  std::vector<std::set<std::int64_t>> used_;
+  /// By table and row.
   std::vector<std::unordered_map<std::int64_t, Row>> rows_;
   std::vector<std::unordered_map<std::int64_t, std::vector<double>>> gradients_;
 };
