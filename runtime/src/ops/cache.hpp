@@ -161,15 +161,16 @@ struct Reserve {
  private:
   ROWSTOW_SHARED static uint32_t filter_bit(int64_t row) { return 1U << (mix(row) & 31); }
 
-  /// An empty line; else the least recently used that no known batch wants; else the one that is
-  /// wanted last. -1 if all are pinned.
+  /// An empty line; else the least recently used that no known batch wants; else the least
+  /// recently used of all, since a line tells only the last batch that wants it. -1 if all are
+  /// pinned.
   ROWSTOW_SHARED int64_t choose_victim(const ShardView& shard, int64_t set) const {
     uint64_t best = 0;
     for (int way = 0; way < kCacheWays; ++way) {
       const LineUse use = shard.line_uses[set * kCacheWays + way];
       const uint32_t age = batch - use.used;
       const uint32_t wanted_in = static_cast<uint16_t>(use.wanted - batch);
-      uint64_t score = wanted_in - 1 < lookahead ? wanted_in : uint64_t{age} + lookahead + 1;
+      uint64_t score = wanted_in - 1 < lookahead ? age : age + (uint64_t{1} << 32);
       if (age <= depth) score = 0;
       if (shard.tags[set * kCacheWays + way] == 0) score = uint64_t{1} << 40;
       score = score * kCacheWays + (kCacheWays - 1 - way);
