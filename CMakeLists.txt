@@ -5,6 +5,7 @@ project(rowstow VERSION 0.1.0 LANGUAGES CXX
 option(ROWSTOW_BUILD_TESTS "Build the tests" OFF)
 option(ROWSTOW_BUILD_BENCHMARKS "Build the benchmarks and examples" OFF)
 option(ROWSTOW_BUILD_FUZZERS "Build the fuzzers with the tests; needs clang" OFF)
+option(ROWSTOW_PYTHON "Build the Python package, for an interpreter that has nanobind" OFF)
 option(ROWSTOW_CUDA "Build the cuda device if nvcc is found" ON)
 option(ROWSTOW_NCCL "Build the NCCL collectives if NCCL is found" ON)
 option(ROWSTOW_MPI "Build the MPI collectives if MPI is found" ON)
@@ -34,6 +35,9 @@ add_subdirectory(profiler)
 add_subdirectory(runtime)
 add_subdirectory(calibration)
 add_subdirectory(cli)
+if(ROWSTOW_PYTHON)
+  add_subdirectory(python)
+endif()
 
 include(cmake/Install.cmake)
 

@@ -4,7 +4,7 @@ CMAKE_FLAGS ?=
 export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo command test lint format benchmark-planner benchmark-scale benchmark-profile \
+.PHONY: demo command test test-torchrec lint format benchmark-planner benchmark-scale benchmark-profile \
   benchmark-profile-accuracy benchmark-whatif benchmark-cpu benchmark-lookahead \
   benchmark-copy-schedule benchmark-pruning test-pages clean
 
@@ -19,15 +19,25 @@ command:
 	@scripts/install-packages build
 	scripts/build release bin/rowstow $(CMAKE_FLAGS)
 
+with_package = -DROWSTOW_PYTHON=ON \
+  -DPython_EXECUTABLE=$$(scripts/venv tests/python/requirements.txt)/bin/python
+torchrec_requirements = benchmarks/planner/requirements.txt benchmarks/planner/requirements-no-deps.txt
+
 test:
 	@scripts/install-packages build test
-	scripts/build dev all $(CMAKE_FLAGS)
+	scripts/build dev all $(with_package) $(CMAKE_FLAGS)
 	ctest --test-dir build/dev --output-on-failure --no-tests=error
 
 test-pages:
 	@scripts/install-packages build test browser
 	scripts/build dev bin/rowstow $(CMAKE_FLAGS)
 	$$(scripts/venv tests/browser/requirements.txt)/bin/pytest -q -p no:cacheprovider tests/browser
+
+test-torchrec:
+	@scripts/install-packages build test
+	scripts/build dev "rowstow_python benchmark_step" $(with_package) $(CMAKE_FLAGS)
+	PYTHONPATH=$(CURDIR)/build/dev/python \
+	  $(call python_with,$(torchrec_requirements)) -B -m pytest tests/torchrec
 
 lint:
 	.ci/lint
@@ -40,8 +50,7 @@ format:
 python_with = $(or $(PYTHON),$$(scripts/venv $(1))/bin/python)
 
 benchmark-planner: command
-	$(call python_with,benchmarks/planner/requirements.txt benchmarks/planner/requirements-no-deps.txt) \
-	  benchmarks/planner/compare.py $(ARGS)
+	$(call python_with,$(torchrec_requirements)) benchmarks/planner/compare.py $(ARGS)
 
 benchmark-scale: command
 	@scripts/install-packages benchmarks

@@ -109,9 +109,11 @@ def chosen_options(problem: Problem, plan: Json) -> tuple[list[ShardingOption], 
 def score(spec: Json, plan: Json) -> Verdict:
     problem = Problem(spec)
     chosen, faults = chosen_options(problem, plan)
-    if faults:
-        return Verdict(faults)
+    return Verdict(faults) if faults else rate(problem, chosen)
 
+
+def rate(problem: Problem, chosen: list[ShardingOption]) -> Verdict:
+    faults = []
     problem.enumerator.populate_estimates(chosen)
     load = np.zeros((problem.topology.world_size, 3))
     for shard in (shard for option in chosen for shard in option.shards):

@@ -29,11 +29,30 @@ Runtime* create_tables(const char* spec_text, int threads, float first_value) {
 
 void destroy_tables(Runtime* runtime) { delete runtime; }
 
-void train_step(Runtime* runtime, const std::int64_t* ids, const std::int64_t* offsets,
-                std::size_t bags, float* output, const float* gradient) {
-  runtime->prefetch(
-      {.ids = {ids, static_cast<std::size_t>(offsets[bags])}, .offsets = {offsets, bags + 1}});
+/// `weights` has one for each id, or is null.
+void train_weighted_step(Runtime* runtime, const std::int64_t* ids, const std::int64_t* offsets,
+                         std::size_t bags, const float* weights, float* output,
+                         const float* gradient) {
+  const auto count = static_cast<std::size_t>(offsets[bags]);
+  runtime->prefetch({.ids = {ids, count},
+                     .offsets = {offsets, bags + 1},
+                     .weights = {weights, weights != nullptr ? count : 0}});
   runtime->forward(output);
   runtime->backward(gradient);
+}
+
+void train_step(Runtime* runtime, const std::int64_t* ids, const std::int64_t* offsets,
+                std::size_t bags, float* output, const float* gradient) {
+  train_weighted_step(runtime, ids, offsets, bags, nullptr, output, gradient);
+}
+
+void read_rows(Runtime* runtime, const char* table, const std::int64_t* ids, std::size_t count,
+               float* values, std::size_t width) {
+  runtime->read_rows(table, {ids, count}, {values, count * width});
+}
+
+void write_rows(Runtime* runtime, const char* table, const std::int64_t* ids, std::size_t count,
+                const float* values, std::size_t width) {
+  runtime->write_rows(table, {ids, count}, {values, count * width});
 }
 }

@@ -1,0 +1,37 @@
+"""Plans the sharding and caching of embedding tables. For TorchRec, see `rowstow.torchrec`."""
+
+from rowstow._answers import Diff, Evaluation, Explanation
+from rowstow._core import VERSION, presets
+from rowstow._errors import EnvironmentFailure, Error, Fix, InputError, NoPlanError
+from rowstow._plan import Plan, Shard, TablePlan
+from rowstow._planning import check, diff, explain, plan
+from rowstow._profile import Profile, profile
+from rowstow._spec import Spec
+from rowstow._whatif import Answer, Scenario, Study, whatif
+
+__version__ = VERSION
+__all__ = [
+    "Answer",
+    "Diff",
+    "EnvironmentFailure",
+    "Error",
+    "Evaluation",
+    "Explanation",
+    "Fix",
+    "InputError",
+    "NoPlanError",
+    "Plan",
+    "Profile",
+    "Scenario",
+    "Shard",
+    "Spec",
+    "Study",
+    "TablePlan",
+    "check",
+    "diff",
+    "explain",
+    "plan",
+    "presets",
+    "profile",
+    "whatif",
+]

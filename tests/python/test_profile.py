@@ -1,0 +1,67 @@
+import json
+
+import numpy as np
+import pytest
+
+import rowstow
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+IDS = np.random.default_rng(0).zipf(1.2, (300, 1000)) % 5000
+
+
+def test_a_profile_is_the_commands(command, spec):
+    np.save("ids.npy", IDS.ravel())
+    words = ["ids.npy", "--rows=5000", "--lookups-per-batch=1000", "--cold-misses=exclude"]
+    said = json.loads(command("profile", *words, "--json").stdout)
+    profile = rowstow.profile(IDS, rows=5000, cold_misses="exclude")
+    assert {**vars(profile), **profile.access} == {key: said[key] for key in vars(profile)}
+    assert profile.unique_lookups == pytest.approx(np.mean([len(set(batch)) for batch in IDS]))
+    assert rowstow.plan(spec.with_settings({"tables[query].access": profile.access})).cost_ms > 0
+
+
+@pytest.mark.parametrize(
+    ("ids", "lookups"),
+    [
+        (IDS.ravel(), 1000),
+        (IDS.ravel().tolist(), 1000),
+        (np.asfortranarray(IDS), 1000),
+        (np.array_split(IDS.ravel(), 7), 1000),
+        (IDS.astype(">u2"), None),
+        (IDS.astype(np.uint64)[:, ::-1], None),
+        ((batch.reshape(50, 20) for batch in IDS), None),
+    ],
+)
+def test_the_form_of_the_arrays_changes_nothing(ids, lookups):
+    expected = rowstow.profile(IDS, rows=5000)
+    assert rowstow.profile(ids, rows=5000, lookups_per_batch=lookups) == expected
+
+
+def test_sampling_is_chosen_by_tracked_rows():
+    assert not rowstow.profile(IDS, rows=5000, tracked_rows=1024).exact
+    assert rowstow.profile(IDS, rows=5000, exact=True).exact
+
+
+def test_a_short_trace_warns():
+    with pytest.warns(UserWarning):
+        assert not rowstow.profile(np.arange(1000).reshape(10, 100), rows=10**6).shows_tail
+
+
+@pytest.mark.parametrize(
+    ("ids", "options", "message"),
+    [
+        (IDS + 0.5, {}, "float64: must be integers"),
+        (IDS + 1, {"rows": 100}, "outside the table's rows, 0 to 99"),
+        (-IDS, {}, "id -[0-9]+.* is outside"),
+        (np.array([[2**63]], np.uint64), {}, str(2**63)),
+        (IDS.ravel(), {}, "a batch is a single id"),
+        (IDS, {"lookups_per_batch": 0}, "batch.* 0"),
+        (IDS, {"rows": 0}, "(rows|num_embeddings).* 0"),
+        (IDS, {"cold_misses": "skip"}, "cold_misses"),
+        (IDS, {"exact": True, "tracked_rows": 2000}, "excludes"),
+        ([], {}, "no whole batch holds an id"),
+        ("ids.npy", {}, "must be arrays"),
+    ],
+)
+def test_bad_input_is_refused(ids, options, message):
+    with pytest.raises(rowstow.InputError, match=message):
+        rowstow.profile(ids, **{"rows": 5000, **options})
