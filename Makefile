@@ -4,9 +4,11 @@ CMAKE_FLAGS ?=
 export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo command test test-torchrec lint format benchmark-planner benchmark-scale benchmark-profile \
-  benchmark-profile-accuracy benchmark-whatif benchmark-cpu benchmark-lookahead \
-  benchmark-copy-schedule benchmark-pruning test-pages clean
+planner_benchmarks = $(addprefix benchmark-,ablation host-traffic limits misses native scale step-time)
+runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning)
+
+.PHONY: demo command test test-pages test-torchrec lint format clean $(planner_benchmarks) \
+  $(runtime_benchmarks) $(addprefix benchmark-,cpu planner profile profile-accuracy whatif)
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -52,9 +54,9 @@ python_with = $(or $(PYTHON),$$(scripts/venv $(1))/bin/python)
 benchmark-planner: command
 	$(call python_with,$(torchrec_requirements)) benchmarks/planner/compare.py $(ARGS)
 
-benchmark-scale: command
+$(planner_benchmarks): benchmark-%: command
 	@scripts/install-packages benchmarks
-	$(call python_with,benchmarks/requirements.txt) benchmarks/planner/scale.py $(ARGS)
+	$(call python_with,benchmarks/requirements.txt) benchmarks/planner/$(subst -,_,$*).py $(ARGS)
 
 benchmark-whatif: command
 	$(call python_with,benchmarks/requirements.txt) benchmarks/whatif/sweep.py $(ARGS)
@@ -71,7 +73,7 @@ benchmark-cpu:
 	$(call python_with,benchmarks/runtime/requirements.txt) benchmarks/runtime/cpu_peers.py \
 	  --library build/dev/benchmarks/runtime/libbenchmark_step.so $(ARGS)
 
-benchmark-lookahead benchmark-copy-schedule benchmark-pruning:
+$(runtime_benchmarks):
 	@scripts/install-packages build test
 	scripts/build dev $(subst -,_,$@) $(CMAKE_FLAGS)
 	build/dev/bin/$(subst -,_,$@)

@@ -29,5 +29,10 @@ add_subdirectory(runtime)
 add_subdirectory(calibration)
 add_subdirectory(fuzz)
 if(ROWSTOW_PYTHON)
-  add_subdirectory(python)
+  foreach(name commands python)
+    add_test(NAME ${name}
+             COMMAND ${Python_EXECUTABLE} -B -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/${name})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT
+      "PYTHONPATH=${PROJECT_BINARY_DIR}/python;ROWSTOW_COMMAND=${PROJECT_BINARY_DIR}/bin/rowstow")
+  endforeach()
 endif()
