@@ -18,7 +18,7 @@ constexpr int kBatch = 2048, kIds = 400'000, kSteps = 150;
 
 constexpr const char* kSpec = R"({
   "topology": {"hardware": "a10-24gb", "world_size": 1, "hbm": "34 MiB", "reserved_hbm": 0},
-  "training": {"batch_size": 2048, "pipeline": "prefetch"},
+  "training": {"batch_size": 2048, "optimizer": "sgd"},
   "defaults": {"num_embeddings": 400000, "embedding_dim": 64, "max_pooling_factor": 8,
                "pruning": {"physical_rows": 100000, "interval": 25, "sample_interval": 1}},
   "tables": [{"name": "music", "pooling_factor": 8, "access": {"zipf": 0.8}},

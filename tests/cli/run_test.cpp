@@ -113,7 +113,7 @@ TEST_CASE("run prunes, and writes a spec that can be planned again from the old 
   const ScratchFolder files;
   const std::string spec = files.write("spec.json", R"({
     "topology": {"hardware": "h100-80gb", "world_size": 2},
-    "training": {"batch_size": 500, "pipeline": "prefetch"},
+    "training": {"batch_size": 500, "optimizer": "sgd"},
     "tables": [{"name": "user", "num_embeddings": 20000, "embedding_dim": 4, "access": {"zipf": 1.1},
                 "pruning": {"physical_rows": 2000, "interval": 10, "sample_interval": 2, "keep_scores": true}}]})");
   const std::string plan = files.path("plan.json"), observed = files.path("observed.json");

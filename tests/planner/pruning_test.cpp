@@ -17,7 +17,7 @@ namespace {
 Spec pruned_users(std::vector<std::string> settings = {}) {
   return parse_spec(R"({
     "topology": {"hardware": "h100-80gb", "world_size": 4, "hbm": "4 GiB", "reserved_hbm": 0},
-    "training": {"batch_size": 4096},
+    "training": {"batch_size": 4096, "optimizer": "sgd"},
     "tables": [{"name": "user", "num_embeddings": 100000000, "embedding_dim": 128,
                 "access": {"zipf": 1.05}, "pruning": {"physical_rows": 10000000},
                 "constraints": {"compute_kernels": ["fused"]}}]})",
