@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "proposers.hpp"
 #include "rank_loads.hpp"
 
 namespace rowstow {
@@ -52,6 +53,19 @@ class Packer {
     ignore_memory_ = true;
     pack(Order::kLargest, Fit::kMostRoom, 1);
   }
+  /// Largest first. A table that finds no room takes its next cheapest candidate that does.
+  bool pack_or_rechoose(const Prices& prices, Fit fit) {
+    start(Order::kLargest);
+    // HBM is kept back for the tables still to come, or they would be left without caches.
+    Bytes reserved = 0;
+    for (const Item& item : items_) reserved += least_hbm_per_rank(item.table);
+    for (const Item& item : items_) {
+      reserved -= least_hbm_per_rank(item.table);
+      if (place_any(item.table, prices, fit, reserved)) continue;
+      if (!place_any(item.table, prices, fit, 0)) return false;
+    }
+    return loads_.fits();
+  }
   const RankLoads& loads() const { return loads_; }
 
  private:
@@ -93,13 +107,17 @@ class Packer {
     return total;
   }
 
-  bool pack(Order order, Fit fit, double share) {
+  void start(Order order) {
     const auto priority = [&](const Item& item) {
       return std::tuple(item.freedom, order == Order::kLongest ? -item.time : -item.size,
                         item.table);
     };
     if (std::exchange(sorted_by_, order) != order) std::ranges::sort(items_, {}, priority);
     loads_ = empty_;
+  }
+
+  bool pack(Order order, Fit fit, double share) {
+    start(order);
     for (int rank = 0; share < 1 && rank < space_.rank_count(); ++rank) {
       const auto hbm = static_cast<double>(space_.rank(rank).hbm);
       loads_.add(rank, {.hbm = static_cast<Bytes>((1 - share) * hbm)});
@@ -108,6 +126,39 @@ class Packer {
     return std::ranges::all_of(items_, [&](const Item& item) { return place(item, fit); });
   }
 
+  /// Of the kernels that read from HBM.
+  Bytes least_hbm_per_rank(int table) const {
+    double least = space_.candidate(table, assignment_[table]).footprints.front().hbm;
+    for (const Candidate& candidate : space_.candidates(table)) {
+      if (!candidate.option.cached()) continue;
+      least = std::min(least, candidate.footprints.front().hbm);
+    }
+    return static_cast<Bytes>(least / space_.rank_count());
+  }
+
+  bool place_any(int table, const Prices& prices, Fit fit, Bytes reserved) {
+    reserved_ = reserved;
+    if (place(item_of(table), fit)) return true;
+    if (!space_.colocated(table).empty()) return false;
+    const std::vector<Candidate>& candidates = space_.candidates(table);
+    std::vector<std::pair<double, int>> by_price;
+    for (int index = 0; index < std::ssize(candidates); ++index) {
+      const Candidate& candidate = candidates[index];
+      if (candidate.fits()) by_price.emplace_back(prices.of(candidate.footprints.front()), index);
+    }
+    std::ranges::sort(by_price);
+    return std::ranges::any_of(by_price, [&](const auto& priced) {
+      const Candidate& next = candidates[priced.second];
+      // Being read from host memory is worse than spending the reserve.
+      if (reserved > 0 && next.option.split.compute_kernel == ComputeKernel::kFusedUvm) return false;
+      loads_.remove_everywhere(space_.candidate(table, assignment_[table]).every_rank);
+      loads_.add_everywhere(next.every_rank);
+      assignment_[table] = {priced.second, next.smallest_cache()};
+      return loads_.fits() && place(item_of(table), fit);
+    });
+  }
+
+  /// Places all of its units or none.
   bool place(const Item& item, Fit fit) {
     const ShardingOption& option = *item.option;
     const int local = space_.spec().topology.local_world_size;
@@ -117,7 +168,10 @@ class Packer {
     int past_site = space_.site_count(option);
     for (int unit = 0; unit < item.units; ++unit) {
       const int rank = best_site(item, fit, first_site, past_site);
-      if (rank < 0) return false;
+      if (rank < 0) {
+        for (int placed : ranks) loads_.remove_unit(option, item.loads, placed);
+        return false;
+      }
       loads_.add_unit(option, item.loads, rank);
       ranks.push_back(rank);
       if (option.one_host()) {
@@ -178,7 +232,7 @@ class Packer {
     Load pooled;  // the unit's shards in one pool are neighbours, and their host memory adds up
     space_.for_each_shard(*item.option, item.loads, first_rank, [&](int rank, const Load& load) {
       if (std::exchange(pool, space_.rank(rank).pool) != space_.rank(rank).pool) pooled.ddr = 0;
-      pooled.hbm = load.hbm;
+      pooled.hbm = load.hbm + reserved_;
       pooled.ddr += load.ddr;
       room = room && loads_.has_room(rank, pooled);
     });
@@ -192,6 +246,8 @@ class Packer {
   std::vector<Item> items_;
   std::optional<Order> sorted_by_;
   bool ignore_memory_ = false;
+  /// Of each rank's HBM.
+  Bytes reserved_ = 0;
 };
 
 /// Bisects on the share of HBM that the packer may use.
@@ -220,6 +276,16 @@ bool partition(const SearchSpace& space, Assignment& assignment, Partitioner par
   }
   if (partitioner == Partitioner::kMemoryBalanced) balance_memory(packer, assignment);
   return true;
+}
+
+std::vector<Assignment> internal::repacked(const Search& search, const Assignment& assignment) {
+  std::vector<Assignment> found;
+  for (Fit fit : {Fit::kLeastLoaded, Fit::kMostRoom}) {
+    Assignment trial = assignment;
+    if (!Packer(search.space, trial).pack_or_rechoose(search.relaxation.prices, fit)) continue;
+    found.push_back(std::move(trial));
+  }
+  return found;
 }
 
 }  // namespace rowstow
