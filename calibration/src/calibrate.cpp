@@ -19,6 +19,8 @@ using enum TimeTerm;
 using DeviceMaker = std::function<std::shared_ptr<Device>(int rank)>;
 
 constexpr int kMeasuredSteps = 9;
+/// Each trial is run this often, far apart, because a shared machine has slow spells of seconds.
+constexpr int kPasses = 3;
 constexpr int kLeastTrials = 4;
 
 struct Machine {
@@ -123,7 +125,7 @@ Calibration measure_machine(const Options& options, Device& device, int ranks, d
   return result;
 }
 
-void measure(Observation& trial, const Machine& machine, bool on_host) {
+std::vector<Measurement> measure(const Observation& trial, const Machine& machine, bool on_host) {
   driver::RunOptions options{.steps = kMeasuredSteps,
                              .warmup = kWarmupSteps,
                              .backend = on_host ? driver::Backend::kCpu : driver::Backend::kCuda,
@@ -133,19 +135,42 @@ void measure(Observation& trial, const Machine& machine, bool on_host) {
   const driver::RunReport staged = driver::run(trial.spec, trial.plan, options);
   // Timing the stages undoes a GPU's pipelining, so its step is timed in a run of its own.
   options.runtime.time_stages = false;
-  trial.measurements = {
+  std::vector<Measurement> measurements{
       {{}, on_host ? staged.step_ms : driver::run(trial.spec, trial.plan, options).step_ms}};
   const auto add = [&](Stage stage, std::vector<TimeTerm> terms) {
     const double ms = staged.stage_ms.value_or(driver::StageTimes{})[static_cast<int>(stage)];
-    if (ms > 0) trial.measurements.push_back({std::move(terms), ms});
+    measurements.push_back({std::move(terms), ms});
   };
   add(Stage::kFetch, {kPrefetch});
   add(Stage::kLookup, {kLookup});
   add(Stage::kUpdate, {kUpdate});
   // With several ranks these two include the wait for the slowest.
-  if (trial.spec.topology.world_size > 1) return;
+  if (trial.spec.topology.world_size > 1) return measurements;
   add(Stage::kRoute, {kInput});
   add(Stage::kExchange, {kForwardComms, kBackwardComms});
+  return measurements;
+}
+
+/// Gives each trial the medians of its passes, for the stages that it has.
+void measure_all(std::vector<Observation>& trials, const Machine& machine, bool on_host,
+                 const Options& options) {
+  std::vector<std::array<std::vector<Measurement>, kPasses>> passes(trials.size());
+  double done = 0;
+  for (int pass = 0; pass < kPasses; ++pass) {
+    for (std::size_t i = 0; i < trials.size(); ++i) {
+      passes[i][pass] = measure(trials[i], machine, on_host);
+      if (options.progress) options.progress(++done / (kPasses * options.trials));
+    }
+  }
+  for (std::size_t i = 0; i < trials.size(); ++i) {
+    for (std::size_t m = 0; m < passes[i][0].size(); ++m) {
+      std::array<double, kPasses> ms{};
+      for (int pass = 0; pass < kPasses; ++pass) ms[pass] = passes[i][pass][m].ms;
+      std::ranges::sort(ms);
+      if (ms[kPasses / 2] > 0)
+        trials[i].measurements.push_back({passes[i][0][m].terms, ms[kPasses / 2]});
+    }
+  }
 }
 
 }  // namespace
@@ -163,9 +188,8 @@ Calibration calibrate(const Options& options) {
     topology.world_size = topology.local_world_size =
         i % 2 == 0 ? 1 : std::max(machine.ranks - i / 2 % std::max(machine.ranks - 1, 1), 1);
     trials.push_back(random_trial(topology, scale, options.seed * 10007 + i));
-    measure(trials.back(), machine, device->is_host());
-    if (options.progress) options.progress(static_cast<double>(i + 1) / options.trials);
   }
+  measure_all(trials, machine, device->is_host(), options);
 
   const Fit fit = fit_timing(trials, result.topology.timing);
   std::size_t first = 0;  // each trial's first measurement is its step

@@ -1,5 +1,6 @@
 // Each rank's times are linear in the coefficients, but which rank is the slowest depends on them.
-// So the fit alternates between finding those ranks and a weighted least-squares solve.
+// So the fit alternates between finding those ranks and a weighted least-squares solve. The
+// three figures of the memory's pace multiply the others, and are searched for around that.
 
 #include "rowstow/calibration/fit.hpp"
 
@@ -7,6 +8,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "rowstow/cost_model/internal/memory_pace.hpp"
 #include "rowstow/planner/check.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
@@ -30,7 +32,9 @@ constexpr double kPull = 0.01;
 /// An observation's milliseconds for one unit of each coefficient.
 class Slopes {
  public:
-  Slopes(const Observation& observation, bool overlaps) {
+  Slopes(const Observation& observation, bool overlaps)
+      : touched_bytes_(internal::touched_bytes(observation.spec)),
+        local_world_size_(observation.spec.topology.local_world_size) {
     Spec spec = observation.spec;
     Timing& timing = spec.topology.timing = {.overlaps = overlaps};
     for (const auto& field : kTimingFields) timing.*field.coefficient = 0;
@@ -50,8 +54,18 @@ class Slopes {
     }
   }
 
-  /// The measurement's slopes near the coefficients `at`.
-  Vector of(const Measurement& measurement, const Vector& at) const {
+  /// The measurement's slopes near the coefficients `at`, under the pace that `timing` has.
+  Vector of(const Measurement& measurement, const Vector& at, const Timing& timing) const {
+    const double slowdown = internal::memory_slowdown(timing, touched_bytes_, local_world_size_);
+    Vector factors;
+    for (int i = 0; i < kFields; ++i) {
+      factors[i] = std::string_view(kTimingFields[i].key).ends_with("_us") ? 1 : slowdown;
+    }
+    return unpaced(measurement, at.cwiseProduct(factors)).cwiseProduct(factors);
+  }
+
+ private:
+  Vector unpaced(const Measurement& measurement, const Vector& at) const {
     if (!measurement.terms.empty()) return slowest(measurement.terms, at);
     std::array<std::vector<TimeTerm>, kPhases> terms;
     for (TimeTerm term : all_values<TimeTerm>()) {
@@ -65,7 +79,6 @@ class Slopes {
     return overlapped.dot(at) > exposed.dot(at) ? overlapped : exposed;
   }
 
- private:
   Vector slowest(const std::vector<TimeTerm>& terms, const Vector& at) const {
     Vector most = Vector::Zero();
     for (const auto& rank : ranks_) {
@@ -76,6 +89,8 @@ class Slopes {
     return most;
   }
 
+  double touched_bytes_;
+  int local_world_size_;
   std::vector<std::array<Vector, kTimeTerms>> ranks_;
   std::array<std::size_t, kTimeTerms> phases_{};
 };
@@ -96,10 +111,14 @@ void descend(const Matrix& a, const Vector& b, const std::vector<int>& movable, 
   }
 }
 
-}  // namespace
+struct RatedFit {
+  Fit fit;
+  /// The sum of the errors' sizes, each relative to `scale_of`.
+  double loss = 0;
+};
 
-Fit fit_timing(const std::vector<Observation>& observations, const Timing& start,
-               const std::vector<Coefficient>& free) {
+RatedFit fit_linear(const std::vector<Observation>& observations, const std::vector<Slopes>& slopes,
+                    const Timing& start, const std::vector<Coefficient>& free) {
   Vector prior;
   std::vector<int> movable;
   for (int i = 0; i < kFields; ++i) {
@@ -108,34 +127,65 @@ Fit fit_timing(const std::vector<Observation>& observations, const Timing& start
     if (free.empty() || std::ranges::count(free, coefficient) > 0) movable.push_back(i);
   }
   const Vector pull = (kPull / prior.cwiseMax(0.1).array()).square();
-  std::vector<Slopes> slopes;
-  slopes.reserve(observations.size());
-  for (const Observation& observation : observations) {
-    slopes.emplace_back(observation, start.overlaps);
-  }
 
   Vector x = prior;
   Fit fit{start};
+  double loss = 0;
   for (int round = 0; round <= kRounds; ++round) {
     Matrix a = pull.asDiagonal();
     Vector b = pull.cwiseProduct(prior);
     fit.errors.clear();
+    loss = 0;
     for (std::size_t i = 0; i < observations.size(); ++i) {
       for (const Measurement& measurement : observations[i].measurements) {
         const double scale = scale_of(observations[i], measurement);
-        const Vector row = slopes[i].of(measurement, x) / scale;
+        const Vector row = slopes[i].of(measurement, x, start) / scale;
         const double target = measurement.ms / scale;
         const double weight =
             round == 0 ? 1 : std::min(1.0, kOutlier / std::abs(row.dot(x) - target));
         a.noalias() += weight * row * row.transpose();
         b += weight * target * row;
+        loss += std::abs(row.dot(x) - target);
         fit.errors.push_back(row.dot(x) / target - 1);
       }
     }
     if (round < kRounds) descend(a, b, movable, x);
   }
   for (int i : movable) fit.timing.*kTimingFields[i].coefficient = x[i];
-  return fit;
+  return {fit, loss};
+}
+
+}  // namespace
+
+Fit fit_timing(const std::vector<Observation>& observations, const Timing& start,
+               const std::vector<Coefficient>& free) {
+  std::vector<Slopes> slopes;
+  slopes.reserve(observations.size());
+  for (const Observation& observation : observations) {
+    slopes.emplace_back(observation, start.overlaps);
+  }
+  RatedFit best = fit_linear(observations, slopes, start, free);
+  if (!free.empty()) return best.fit;
+
+  Timing paced = start;
+  if (paced.on_chip_bytes == 0) paced.on_chip_bytes = 16e6;
+  const auto search = [&](Coefficient figure, std::initializer_list<double> values) {
+    for (double value : values) {
+      Timing trial = paced;
+      trial.*figure = value;
+      RatedFit rated = fit_linear(observations, slopes, trial, free);
+      // A gain within the noise is no reason to believe in the effect.
+      if (rated.loss >= 0.995 * best.loss) continue;
+      best = std::move(rated);
+      paced = trial;
+    }
+  };
+  for (int pass = 0; pass < 2; ++pass) {
+    search(&Timing::on_chip_saving, {0.2, 0.35, 0.5, 0.65});
+    search(&Timing::crowding, {0, 0.01, 0.03, 0.07, 0.12, 0.2, 0.3});
+    search(&Timing::on_chip_bytes, {2e6, 6e6, 16e6, 50e6, 150e6});
+  }
+  return best.fit;
 }
 
 }  // namespace rowstow::calibration

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "models.hpp"
+#include "rowstow/cost_model/internal/memory_pace.hpp"
 #include "shard_traffic.hpp"
 
 namespace rowstow::internal {
@@ -76,8 +77,10 @@ class NativeModel final : public CostModel {
         dense_ms_(spec.training.dense_ms),
         routes_ahead_(timing_.overlaps && pipeline_of(spec) != Pipeline::kNone),
         overlaps_(timing_.overlaps && pipeline_of(spec) == Pipeline::kPrefetch) {
+    const double touched = timing_.on_chip_saving > 0 ? touched_bytes(spec) : 0;
+    const double slowdown = memory_slowdown(timing_, touched, spec.topology.local_world_size);
     for (const Bandwidths& rate : rates_per_ms(spec.topology)) {
-      paces_.push_back(paces_of(rate, spec.topology.compute_device));
+      paces_.push_back(paces_of(rate, spec.topology.compute_device, slowdown));
     }
     tables_.reserve(spec.tables.size());
     for (std::size_t i = 0; i < spec.tables.size(); ++i) {
@@ -169,12 +172,12 @@ class NativeModel final : public CostModel {
   }
 
  private:
-  Paces paces_of(const Bandwidths& rate, ComputeDevice device) const {
+  Paces paces_of(const Bandwidths& rate, ComputeDevice device, double slowdown) const {
     const bool on_cpu = device == ComputeDevice::kCpu;
-    Paces pace{.memory = 1 / (on_cpu ? rate.ddr : rate.hbm),
-               .host = 1 / (on_cpu ? rate.ddr : rate.host_link),
-               .in_host = world_ > 1 ? timing_.wire / rate.intra_host : 0,
-               .across_hosts = world_ > local_ ? timing_.wire / rate.inter_host : 0};
+    Paces pace{.memory = slowdown / (on_cpu ? rate.ddr : rate.hbm),
+               .host = slowdown / (on_cpu ? rate.ddr : rate.host_link),
+               .in_host = world_ > 1 ? slowdown * timing_.wire / rate.intra_host : 0,
+               .across_hosts = world_ > local_ ? slowdown * timing_.wire / rate.inter_host : 0};
     pace.all_peers = (local_ - 1) * pace.in_host + (world_ - local_) * pace.across_hosts;
     return pace;
   }
@@ -278,8 +281,9 @@ class NativeModel final : public CostModel {
   /// Device-memory bytes for updating these rows from gradients that are already added up.
   double update_bytes(const TableFacts& table, const Work& work, double rows) const {
     const double rounded = table.element_bytes < kFloatBytes ? work.columns : 0;
-    return rows * (timing_.updated_row_bytes + timing_.update * 2 * work.line_bytes +
-                   timing_.rounding_bytes * rounded);
+    const bool rowwise = table.optimizer == OptimizerType::kRowwiseAdagrad;
+    return rows * (timing_.updated_row_bytes + (rowwise ? timing_.rowwise_bytes : 0) +
+                   timing_.update * 2 * work.line_bytes + timing_.rounding_bytes * rounded);
   }
 
   void add_update(const ShardQuery& shard, const Work& work, Cost& cost) const {

@@ -238,6 +238,17 @@ Diagnosis oversized(const SearchSpace& space, int table) {
   return nearest;
 }
 
+/// Under `native`, rows may be cut anywhere and dealt to any ranks, which no list can cover.
+bool has_unlisted_splits(const SearchSpace& space) {
+  if (space.spec().cost_model != CostModelKind::kNative) return false;
+  for (int table = 0; table < space.table_count(); ++table) {
+    for (const Candidate& candidate : space.candidates(table)) {
+      if (candidate.option.split.row_parts > 1) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 std::vector<std::string> constraint_keys(const Constraints& constraints) {
@@ -253,20 +264,23 @@ std::vector<std::string> constraint_keys(const Constraints& constraints) {
 }
 
 std::optional<Diagnosis> prove_by_totals(const SearchSpace& space) {
-  for (int table = 0; table < space.table_count(); ++table) {
+  std::optional<Diagnosis> alone;
+  for (int table = 0; !alone && table < space.table_count(); ++table) {
     if (std::ranges::none_of(space.candidates(table), &Candidate::fits))
-      return oversized(space, table);
+      alone = oversized(space, table);
   }
   for (const Region& region : regions_of(space)) {
-    if (auto diagnosis = prove_region(space, region)) return diagnosis;
+    const auto together = prove_region(space, region);
+    // One shard's want of room in a pool can be a sliver of what the whole pool lacks.
+    if (together && (!alone || together->shortfall() > alone->shortfall())) return together;
   }
-  return std::nullopt;
+  return alone;
 }
 
 PlanResult diagnose_packing(const Search& search, const std::string& proposer) {
   const SearchSpace& space = search.space;
   const ExactResult exact = any_assignment(search);
-  const bool proved = exact.complete && !exact.assignment;
+  const bool proved = exact.complete && !exact.assignment && !has_unlisted_splits(space);
   PlanResult result{.status = proved ? Status::kInfeasible : Status::kNotFound};
 
   // The fullest place of the packing that comes nearest shows what is missing.

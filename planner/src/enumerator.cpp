@@ -150,17 +150,20 @@ class Enumerator {
       splits.push_back(widest);
       splits.back().runs = weighted_runs(rows_, weights);
     }
-    // Part of a host, and then numbers of hosts: each up to 4, and beyond that 6, 8, 12, 16...
+    // Part of a host, and then numbers of hosts: each up to 16, and beyond that 24, 32, 48...
     const auto add = [&](int parts, int stride) {
       if (parts < count && has_site(parts, stride))
         splits.push_back(even_split(rows_, parts, stride));
     };
     for (int parts = 2; parts <= local; ++parts) {
-      if (local % parts == 0) add(parts, parts);
+      // The stride keeps a unit from straddling two hosts, which the cost model would not see.
+      int stride = topology_.host_count() == 1 ? 1 : parts;
+      while (local % stride != 0) ++stride;
+      add(parts, stride);
     }
     for (int hosts = 2; hosts < topology_.host_count();) {
       add(hosts * local, local);
-      hosts += hosts < 4 ? 1 : static_cast<int>(std::bit_floor(static_cast<unsigned>(hosts))) / 2;
+      hosts += hosts < 16 ? 1 : static_cast<int>(std::bit_floor(static_cast<unsigned>(hosts))) / 2;
     }
     return splits;
   }

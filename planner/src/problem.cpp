@@ -3,9 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
+#include "movement.hpp"
 #include "rowstow/planner/enumerator.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
+#include "rowstow/spec/placement_check.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -38,12 +41,44 @@ void keep_narrowest(std::vector<ShardingOption>& options) {
   });
 }
 
+/// Rows that another planner has cut or ordered in its own way can then stay where they are.
+void add_old_split(const Spec& spec, const Table& table, const TablePlan& old,
+                   std::vector<ShardingOption>& options) {
+  if (spec.cost_model != CostModelKind::kNative ||
+      !placement_faults({spec.cost_model, spec.topology, spec.training, {table}},
+                        {.cost_model = spec.cost_model, .tables = {old}})
+           .empty()) {
+    return;
+  }
+  const Split split = split_of(old);
+  if (split.row_parts == 1 || split.column_parts > 1) return;
+  std::vector<Shard> shards = old.shards;
+  std::ranges::stable_sort(shards, {}, [](const Shard& shard) { return shard.offset.rows; });
+  const bool listed = std::ranges::any_of(options, [&](const ShardingOption& option) {
+    return option.split == split && shards[0].rank % option.stride == 0 &&
+           option.shards({shards[0].rank}) == shards;
+  });
+  if (listed) return;
+  const auto span = static_cast<int>(shards.size());
+  ShardingOption own{split, table.embedding_dim, {}, span, span};
+  for (const Shard& shard : shards) {
+    own.runs.push_back({shard.offset.rows, shard.size.rows, 1});
+    own.fixed_ranks.push_back(shard.rank);
+  }
+  // The packers take each shard of a unit to have a rank of its own.
+  if (std::ssize(std::set(own.fixed_ranks.begin(), own.fixed_ranks.end())) == span)
+    options.push_back(std::move(own));
+}
+
 std::vector<std::vector<ShardingOption>> all_options(const Spec& spec, const CostModel& model,
-                                                     const SearchOptions& search) {
+                                                     const SearchOptions& search,
+                                                     const Plan& old_plan) {
+  const std::vector<const TablePlan*> old = plans_by_table(spec, old_plan);
   std::vector<std::vector<ShardingOption>> options(spec.tables.size());
   parallel_for(static_cast<int>(options.size()), search.threads, [&](int table) {
     options[table] = enumerate_options(spec, model, table);
     if (!search.uses(Technique::kAllWidths)) keep_narrowest(options[table]);
+    if (old[table] != nullptr) add_old_split(spec, spec.tables[table], *old[table], options[table]);
   });
   return options;
 }
@@ -60,10 +95,11 @@ bool is_well_formed(const SearchSpace& space, const Assignment& assignment) {
 
 }  // namespace
 
-Problem::Problem(const Spec& unordered, const PlanOptions& options)
+Problem::Problem(const Spec& unordered, const PlanOptions& options, const Plan& old_plan)
     : spec(in_plan_order(unordered, options.search)),
       model(options.cost_model ? options.cost_model(spec) : make_cost_model(spec)),
-      space(spec, *model, all_options(spec, *model, options.search), options.search.threads),
+      space(spec, *model, all_options(spec, *model, options.search, old_plan),
+            options.search.threads),
       search(space, options.search) {}
 
 PlanResult Problem::result_of(const Proposal& proposal, const std::string& proposer) const {

@@ -9,7 +9,8 @@ namespace rowstow::internal {
 /// A spec made ready for searching: validated, its tables in plan order, its options costed.
 class Problem {
  public:
-  Problem(const Spec& unordered, const PlanOptions& options);
+  /// The row splits of `old_plan` join the options.
+  Problem(const Spec& unordered, const PlanOptions& options, const Plan& old_plan = {});
   Problem(const Problem&) = delete;
   Problem& operator=(const Problem&) = delete;
 

@@ -15,7 +15,8 @@ constexpr double kRetieringWeight = 0.03;
 class Replanner {
  public:
   Replanner(const Spec& spec, const Plan& old_plan, const PlanOptions& options)
-      : problem_(spec, options), old_plans_(internal::plans_by_table(problem_.spec, old_plan)) {
+      : problem_(spec, options, old_plan),
+        old_plans_(internal::plans_by_table(problem_.spec, old_plan)) {
     for (std::size_t i = 0; i < old_plans_.size(); ++i) {
       holdings_.emplace_back(problem_.spec, problem_.spec.tables[i], old_plans_[i]);
     }
@@ -75,6 +76,12 @@ class Replanner {
     result.evaluation = check(problem_.spec, result.plan, *problem_.model);
     if (!result.evaluation.valid()) return result;
     const double cost = result.evaluation.cost_ms;
+    // An old plan that is cut by hand may beat the bound of the listed options.
+    if (cost * (1 + 1e-9) < lower_bound_ms) {
+      result.status = Status::kFeasible;
+      result.plan.estimate = Estimate{cost, 0};
+      return result;
+    }
     const Estimate estimate{cost, std::min(cost, lower_bound_ms)};
     result.plan.estimate = estimate;
     result.status = estimate.optimal() ? Status::kOptimal : Status::kFeasible;
@@ -115,8 +122,12 @@ ReplanResult replan(const Spec& spec, const Plan& old_plan, double tolerance,
   if (!within(kept)) {
     kept = replanner.result_of(replanner.revised(fresh.plan, limit_ms * (1 + 1e-10)), bound_ms);
   }
-  if (within(kept) && replanner.movement_to(kept.plan).moved <= fresh_movement.moved) {
-    best.movement = replanner.movement_to(kept.plan);
+  if (!within(kept)) return best;
+  const Movement movement = replanner.movement_to(kept.plan);
+  // To move as much as the fresh plan is no reason to cost more.
+  if (movement.moved == 0 || std::pair(movement.moved, kept.evaluation.cost_ms) <=
+                                 std::pair(fresh_movement.moved, fresh.evaluation.cost_ms)) {
+    best.movement = movement;
     best.result = std::move(kept);
   }
   return best;

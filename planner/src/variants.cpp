@@ -154,14 +154,7 @@ SpecSource read_source(const std::filesystem::path& path, std::vector<std::strin
 
 SpecSource source_of(const Spec& spec) {
   validate(spec);
-  internal::Json document = internal::spec_document(spec);
-  const Topology& topology = spec.topology;
-  if (topology.host_count() == 1 && document["topology"].contains("hardware") &&
-      make_topology(topology.hardware, topology.world_size).local_world_size ==
-          topology.world_size) {
-    document["topology"].erase("local_world_size");
-  }
-  return {internal::dump_by_line(document)};
+  return {to_json(spec)};
 }
 
 std::vector<Variant> parse_variants(std::string_view text, const std::string& source) {

@@ -163,6 +163,8 @@ void add_warnings(Study& study, const std::set<std::string>& varied, const SpecM
   }
 }
 
+constexpr double kDoubtfulGap = 0.15;
+
 /// Each scenario has one thread, unless there are too few to fill the cores.
 void plan_all(Study& study, const PlanOptions& options) {
   const int count = static_cast<int>(study.scenarios.size());
@@ -184,8 +186,11 @@ void plan_all(Study& study, const PlanOptions& options) {
     Scenario& scenario = study.scenarios[i];
     internal::report_progress(each, {}, 0);
     internal::plan_scenario(scenario, study.question.max_cost_ms, each);
-    // A short search must not be why a scenario fails.
-    if (!scenario.passes() && !scenario.failure_proved && !study.question.effort) {
+    // A short search must not be why a scenario fails, or looks much slower than it is.
+    const auto& estimate = scenario.result.plan.estimate;
+    const bool doubtful = (!scenario.passes() && !scenario.failure_proved) ||
+                          (estimate && estimate->gap() > kDoubtfulGap);
+    if (doubtful && !study.question.effort) {
       internal::plan_scenario(scenario, study.question.max_cost_ms, thorough);
     }
     ++done;

@@ -13,8 +13,6 @@ namespace {
 
 /// From here memory prices rise fast and fall slowly, so that the plan settles within memory.
 constexpr double kSettleAt = 0.65;
-/// From here memory is a wall, and only the load above a target costs.
-constexpr double kHardenAt = 0.75;
 /// How often the temperature, the targets and the prices are set.
 constexpr int kStretches = 2000;
 /// What one more shard must save, as a share of the mean table's time.

@@ -7,6 +7,9 @@
 
 namespace rowstow::internal {
 
+/// From this point of the schedule memory is a wall, and only the load above a target costs.
+inline constexpr double kHardenAt = 0.75;
+
 struct AnnealingRun {
   std::uint64_t seed = 0;
   /// In ranks touched.

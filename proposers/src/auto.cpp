@@ -39,6 +39,8 @@ struct Round {
   std::array<double, kChains> caps{};
   /// Whether the first chain starts from the scale-up's plan, and not from the best so far.
   bool from_scaleup = false;
+  /// The round is left out if the best plan is already this close to the bound.
+  double enough_gap = 1e-5;
 };
 
 std::vector<Round> rounds_for(const Search& search) {
@@ -68,6 +70,8 @@ std::vector<Round> rounds_for(const Search& search) {
   }
   // The last rounds reheat the best plan so far only a little.
   rounds.insert(rounds.end(), {{0.3, 0.57}, {0.2, 0.68}});
+  // Where both memories are nearly full, a chain that may overfill them never finds its way back.
+  rounds.insert(rounds.end(), 3, {.share_of_work = 0.5, .start = kHardenAt, .enough_gap = 0.25});
   return rounds;
 }
 
@@ -85,8 +89,8 @@ void improve(const Search& search, const std::optional<Assignment>& scaled_up,
   for (const Round& round : rounds) all_work += round.share_of_work;
   double progress = 0.15;
   for (std::size_t index = 0; index < rounds.size(); ++index) {
-    if (best.cost() <= search.relaxation.lower_bound_ms * (1 + 1e-5)) return;
     const Round& round = rounds[index];
+    if (best.cost() <= search.relaxation.lower_bound_ms * (1 + round.enough_gap)) return;
     const double next_progress = progress + 0.75 * round.share_of_work / all_work;
     std::array<std::optional<Assignment>, kChains> results;
     parallel_for(kChains, search.options.threads, [&](int chain) {

@@ -150,7 +150,8 @@ class Packer {
     return std::ranges::any_of(by_price, [&](const auto& priced) {
       const Candidate& next = candidates[priced.second];
       // Being read from host memory is worse than spending the reserve.
-      if (reserved > 0 && next.option.split.compute_kernel == ComputeKernel::kFusedUvm) return false;
+      if (reserved > 0 && next.option.split.compute_kernel == ComputeKernel::kFusedUvm)
+        return false;
       loads_.remove_everywhere(space_.candidate(table, assignment_[table]).every_rank);
       loads_.add_everywhere(next.every_rank);
       assignment_[table] = {priced.second, next.smallest_cache()};

@@ -47,7 +47,8 @@ std::optional<Choice> matching_choice(const SearchSpace& space, int table,
       const bool placed_by_pattern = replicas || !option.fixed_ranks.empty();
       choice.ranks.push_back(placed_by_pattern ? 0 : shards[unit * option.span].rank);
     }
-    const int score = 4 * (own.row_order == split.row_order) +
+    const bool same_cuts = !replicas && option.shards(choice.ranks) == shards;
+    const int score = 8 * (own.row_order == split.row_order) + 4 * same_cuts +
                       2 * (own.compute_kernel == split.compute_kernel) +
                       (own.sharding_type == split.sharding_type);
     if (score <= best_score || !is_allowed(space, table, choice)) continue;
@@ -69,7 +70,7 @@ double cost_after_refining(const Search& search, const Assignment& start) {
   // Cool enough to keep the start's shape, so that two runs differ by their specs, not by luck.
   const AnnealingRun run{.seed = search.options.seed,
                          .work = std::llround(1e6 * search.options.effort),
-                         .start = 0.75};
+                         .start = kHardenAt};
   const Shortlist shortlist(search, best.cost());
   if (const auto annealed = anneal(search, shortlist, best.get().value_or(start), run)) {
     best.offer(*annealed);

@@ -112,10 +112,11 @@ std::string plan_summary(const Plan& plan, const Evaluation& evaluation, const s
 
 std::string fitting_lines(const Spec& spec, const PlanResult& result, bool color) {
   std::string text = verdict_line(spec, result.evaluation, "Fits", color);
-  if (const auto& estimate = result.plan.estimate) {
-    text += fmt::format("{}: no plan costs less than {} (gap {:.2f}%)\n",
-                        estimate->optimal() ? "Optimal" : "Lower bound",
-                        format_ms(estimate->lower_bound_ms), 100 * estimate->gap());
+  if (const auto& estimate = result.plan.estimate; estimate && estimate->lower_bound_ms > 0) {
+    text +=
+        fmt::format("{}: no plan costs less than {} (gap {:.2f}%){}\n",
+                    estimate->optimal() ? "Optimal" : "Lower bound",
+                    format_ms(estimate->lower_bound_ms), 100 * estimate->gap(), bound_scope(spec));
   }
   return text;
 }

@@ -85,6 +85,11 @@ std::string set_flags(const std::vector<std::string>& settings) {
   return flags;
 }
 
+std::string bound_scope(const Spec& spec) {
+  const bool free_cuts = spec.cost_model == CostModelKind::kNative && spec.topology.world_size > 1;
+  return free_cuts ? ", with rows split as the planner can" : "";
+}
+
 std::vector<std::string> basis_lines(const std::vector<const Evaluation*>& evaluations) {
   std::vector<std::string> lines;
   for (const Evaluation* evaluation : evaluations) {
@@ -247,6 +252,14 @@ std::vector<std::string> study_assumptions(const Study& study) {
   };
   append(basis_lines(evaluations), "bases");
   append(notes, "notes");
+  if (study.question.max_cost_ms &&
+      std::ranges::any_of(study.scenarios, [](const Scenario& scenario) {
+        return scenario.feasible() && scenario.failure_proved &&
+               !bound_scope(scenario.spec).empty();
+      })) {
+    lines.emplace_back(
+        "Lower bounds hold with rows split as the planner can; a cut by hand may do better.");
+  }
   if (!study.defaults_used.empty()) {
     lines.push_back(fmt::format("Defaults used: {}.", fmt::join(study.defaults_used, ", ")));
   }

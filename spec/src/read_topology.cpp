@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "presets.hpp"
 #include "quantity.hpp"
@@ -15,8 +16,6 @@
 namespace rowstow {
 namespace internal {
 namespace {
-
-constexpr int kDefaultLocalWorldSize = 8;
 
 /// The keys that describe one device, after `others`.
 std::vector<std::string_view> device_keys(std::vector<std::string_view> others) {
@@ -60,7 +59,9 @@ void read_bandwidths(const Node& node, Bandwidths& bandwidth) {
 void read_timing(const Node& node, Timing& timing) {
   std::vector<std::string_view> keys{"overlaps", "calibrated_on", "fit_error"};
   for (const TimingField& field : kTimingFields) keys.emplace_back(field.key);
+  for (const TimingField& field : kPaceFields) keys.emplace_back(field.key);
   node.allow_only(keys);
+  for (const auto& [key, coefficient] : kPaceFields) node.read(key, timing.*coefficient);
   for (const auto& [key, coefficient] : kTimingFields) node.read(key, timing.*coefficient);
   node.read("overlaps", timing.overlaps);
   node.read("calibrated_on", timing.calibrated_on);
@@ -133,7 +134,9 @@ Topology read_topology(const Node& node, ReadContext& context) {
                     .local_world_size = kDefaultLocalWorldSize};
   if (const auto hardware = node.find("hardware")) read_preset(*hardware, context.folder, topology);
   read_figures(node, topology);
-  topology.local_world_size = std::min(topology.local_world_size, topology.world_size);
+  if (topology.local_world_size > topology.world_size) {
+    topology.full_host_size = std::exchange(topology.local_world_size, topology.world_size);
+  }
   if (const auto devices = node.find("devices")) {
     for (const Node& device : devices->elements()) topology.devices.push_back(read_device(device));
   }

@@ -13,6 +13,7 @@
 #include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/settings.hpp"
+#include "rowstow/spec/internal/sharding_rules.hpp"
 #include "rowstow/spec/internal/text.hpp"
 #include "validation.hpp"
 
@@ -133,6 +134,11 @@ Json current_figures(const Spec& spec) {
 }
 
 void apply_to(Json& object, const Json& current, const Setting& setting) {
+  if (setting.keys == Keys{"pooling_factor"} && setting.factor &&
+      current.contains("max_pooling_factor")) {
+    assign(object, {"max_pooling_factor"},
+           multiplied(current["max_pooling_factor"], setting, *setting.factor));
+  }
   // A shared table has one pooling factor for each feature.
   if (setting.keys == Keys{"pooling_factor"} && current.contains("features")) {
     Json features = current["features"];
@@ -162,7 +168,16 @@ void apply_to_tables(Json& document, const Json& current, const Setting& setting
   }
   if (chosen.empty())
     throw FieldError(setting.path, "", "matches no table", suggestion(pattern, names));
-  for (std::size_t i : chosen) apply_to(document["tables"][i], current["tables"][i], setting);
+  const bool scales_torchrec_width =
+      setting.factor && setting.keys == Keys{"embedding_dim"} &&
+      current.value("cost_model", Json()) == name_of(CostModelKind::kTorchRec);
+  for (std::size_t i : chosen) {
+    Json& table = document["tables"][i];
+    apply_to(table, current["tables"][i], setting);
+    if (Json& width = table[setting.keys[0]]; scales_torchrec_width && width.is_number()) {
+      width = std::ceil(width.get<double>() / kTorchRecWidthStep) * kTorchRecWidthStep;
+    }
+  }
 }
 
 std::optional<Spec> read_if_valid(const Json& document, ReadContext context) {

@@ -92,6 +92,9 @@ void validate_topology(const Topology& topology) {
   for (const auto& [key, coefficient] : kTimingFields) {
     timing.within(key, topology.timing.*coefficient, 0, 1e9);
   }
+  timing.within("on_chip_bytes", topology.timing.on_chip_bytes, 0, 1e12);
+  timing.within("on_chip_saving", topology.timing.on_chip_saving, 0, 0.99);
+  timing.within("crowding", topology.timing.crowding, 0, 100);
   timing.within("fit_error", topology.timing.fit_error, 0, 1e9);
 }
 

@@ -50,6 +50,7 @@ Json timing_value(const Timing& timing) {
              {"fit_error", timing.fit_error},
              {"overlaps", timing.overlaps}};
   for (const auto& [key, coefficient] : kTimingFields) value[key] = timing.*coefficient;
+  for (const auto& [key, coefficient] : kPaceFields) value[key] = timing.*coefficient;
   return value;
 }
 
@@ -58,6 +59,13 @@ Json topology_value(const Topology& topology) {
   // A preset's file may be out of reach of the saved spec, and its figures are all written here.
   const bool built_in = std::ranges::count(preset_names(), topology.hardware) > 0;
   if (built_in) value["hardware"] = topology.hardware;
+  // A saved spec must still fill its host first when it is given more devices.
+  if (topology.host_count() == 1 && topology.full_host_size > topology.world_size) {
+    value["local_world_size"] = topology.full_host_size;
+    const int implied =
+        built_in ? make_topology(topology.hardware, 1).full_host_size : kDefaultLocalWorldSize;
+    if (implied == topology.full_host_size) value.erase("local_world_size");
+  }
   value["compute_device"] = name_of(topology.compute_device);
   value["hbm"] = bytes_value(topology.hbm);
   value["reserved_hbm"] = reserve_value(topology.reserved_hbm);

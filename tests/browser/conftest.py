@@ -64,7 +64,7 @@ def pages(tmp_path_factory):
         "large": (0, "plan large.json --effort 0.02"),
         "odd": (0, "plan odd.json"),
         "infeasible": (1, "plan spec.json --set tables[*].num_embeddings=x4"),
-        "invalid": (1, "report spec.json plan.json --set topology.hbm=20GiB"),
+        "invalid": (1, "report spec.json plan.json --set topology.ddr_per_host=20GiB"),
         "sweep": (
             0,
             "whatif spec.json --vary topology.hardware=a10-24gb,h100-80gb"

@@ -58,6 +58,20 @@ TEST_CASE("the fit finds a machine's coefficients, in spite of a few disturbed t
   CHECK(worst_unseen_error(truth, fit_timing(observations, start).timing) < 0.04);
 }
 
+TEST_CASE("the fit finds that small steps stay on the chip, and that ranks crowd each other") {
+  const Timing start{.overlaps = false};
+  Timing truth = start;
+  truth.on_chip_bytes = 50e6;
+  truth.on_chip_saving = 0.65;
+  truth.crowding = 0.2;
+  std::vector<Observation> observations(40);
+  for (int seed = 0; seed < 40; ++seed) observations[seed] = simulated(truth, seed);
+  const Timing fitted = fit_timing(observations, start).timing;
+  CHECK(fitted.on_chip_saving >= 0.5);
+  CHECK(fitted.crowding >= 0.12);
+  CHECK(worst_unseen_error(truth, fitted) < 0.08);
+}
+
 TEST_CASE("coefficients that are held, or that nothing measures, stay as they were") {
   const Timing start;
   Timing truth = start;

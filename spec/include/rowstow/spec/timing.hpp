@@ -24,6 +24,8 @@ struct Timing {
   double lookup_id_bytes = 16;
   double gradient_id_bytes = 16;
   double updated_row_bytes = 52;
+  /// For each row whose squares row-wise Adagrad adds up.
+  double rowwise_bytes = 32;
   /// For each 16-bit weight that is updated.
   double rounding_bytes = 1;
   double cached_id_bytes = 317;
@@ -45,6 +47,14 @@ struct Timing {
   double host_write = 0.0953;
   // and of the links between ranks.
   double wire = 1.19;
+
+  // How the time of every byte changes with the spec as a whole.
+  /// A step that touches this much memory finds half of it in the processor's own caches,
+  double on_chip_bytes = 0;
+  /// where a byte saves this share of its time.
+  double on_chip_saving = 0;
+  /// The share that each further rank of a host adds.
+  double crowding = 0;
 
   /// Whether the device fills caches while it does other work.
   bool overlaps = true;

@@ -58,6 +58,8 @@ struct Topology {
   std::vector<DeviceOverride> devices;
   std::optional<double> price_per_device_hour;
   Timing timing;
+  /// If the cluster is only part of a host, the devices in a whole one; else 0.
+  int full_host_size = 0;
 
   int host_count() const { return world_size / local_world_size; }
   int host_of(int rank) const { return rank / local_world_size; }

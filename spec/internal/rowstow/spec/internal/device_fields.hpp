@@ -6,6 +6,8 @@
 
 namespace rowstow::internal {
 
+inline constexpr int kDefaultLocalWorldSize = 8;
+
 struct BandwidthField {
   const char* key;
   BytesPerSecond Bandwidths::*rate;
@@ -24,7 +26,8 @@ struct TimingField {
   double Timing::*coefficient;
 };
 
-inline constexpr std::array<TimingField, 27> kTimingFields{{
+/// Those in which times are linear.
+inline constexpr std::array<TimingField, 28> kTimingFields{{
     {"step_us", &Timing::step_us},
     {"shard_us", &Timing::shard_us},
     {"collective_us", &Timing::collective_us},
@@ -37,6 +40,7 @@ inline constexpr std::array<TimingField, 27> kTimingFields{{
     {"lookup_id_bytes", &Timing::lookup_id_bytes},
     {"gradient_id_bytes", &Timing::gradient_id_bytes},
     {"updated_row_bytes", &Timing::updated_row_bytes},
+    {"rowwise_bytes", &Timing::rowwise_bytes},
     {"rounding_bytes", &Timing::rounding_bytes},
     {"cached_id_bytes", &Timing::cached_id_bytes},
     {"probe_bytes", &Timing::probe_bytes},
@@ -52,6 +56,12 @@ inline constexpr std::array<TimingField, 27> kTimingFields{{
     {"host_repeat", &Timing::host_repeat},
     {"host_write", &Timing::host_write},
     {"wire", &Timing::wire},
+}};
+
+inline constexpr std::array<TimingField, 3> kPaceFields{{
+    {"on_chip_bytes", &Timing::on_chip_bytes},
+    {"on_chip_saving", &Timing::on_chip_saving},
+    {"crowding", &Timing::crowding},
 }};
 
 }  // namespace rowstow::internal
