@@ -1,7 +1,12 @@
 """Small models and clusters."""
 
 import torch
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+)
 from torchrec.distributed.planner import Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 
@@ -31,3 +36,8 @@ def planner(topology=None, **options):
     """One that reserves nothing."""
     reservation = FixedPercentageStorageReservation(0)
     return Planner(topology or gpus(), storage_reservation=reservation, effort=0.1, **options)
+
+
+def sequences(width=256, **rows):
+    configs = [EmbeddingConfig(count, width, name) for name, count in rows.items()]
+    return torch.nn.ModuleDict({"sparse": EmbeddingCollection(configs, META)})

@@ -21,34 +21,37 @@ from rowstow.torchrec import Planner
 
 RANKS, BATCH, WIDTH, STEPS, RATE = 2, 16, 16, 5, 0.1
 CPU = torch.device("cpu")
-ROWS = {"tiny": 5, "user": 300, "item": 201, "tag": 77, "history": 123}
+ROWS = {"tiny": 5, "user": 300, "item": 201, "tag": 77, "history": 123, "query": 40}
+SEQUENCES = ("history", "query")
 # A table that is made too large for one rank, and the sharding types that are asked for.
 LAYOUTS = [
     ("user", {}),
     ("user", {"user": "column_wise", "tiny": "data_parallel", "tag": "table_wise"}),
     ("item", {"item": "table_column_wise", "history": "table_wise"}),
-    ("history", {"history": "column_wise"}),
+    ("history", {"history": "column_wise", "query": "column_wise"}),
     ("history", {"history": "row_wise"}),
 ]
 
 
 class Model(nn.Module):
-    """A DLRM, and a sequence table."""
+    """A DLRM, and two sequence tables."""
 
     def __init__(self, rows, device):
         super().__init__()
         configs = [
             torchrec.EmbeddingBagConfig(count, WIDTH, name, feature_names=[name])
             for name, count in rows.items()
-            if name != "history"
+            if name not in SEQUENCES
         ]
         bags = torchrec.EmbeddingBagCollection(configs, device=device)
         self.dlrm = DLRM(bags, 3, [8, WIDTH], [8, 1], dense_device=CPU)
-        history = torchrec.EmbeddingConfig(rows["history"], WIDTH, "history")
-        self.sequences = torchrec.EmbeddingCollection([history], device)
+        configs = [torchrec.EmbeddingConfig(rows[name], WIDTH, name) for name in SEQUENCES]
+        self.sequences = torchrec.EmbeddingCollection(configs, device)
 
     def forward(self, dense, ids, labels):
-        history = self.sequences(ids)["history"].to_padded_dense(3) @ torch.linspace(0, 1, WIDTH)
+        found = self.sequences(ids)
+        history = sum(found[name].to_padded_dense(3) for name in SEQUENCES)
+        history = history @ torch.linspace(0, 1, WIDTH)
         logits = self.dlrm(dense, ids).squeeze(1) + history.sum(1)
         return nn.functional.binary_cross_entropy_with_logits(logits, labels)
 
@@ -86,6 +89,7 @@ def train(rank, large, kinds):
     constraints = {name: ParameterConstraints(min_partition=4) for name in rows}
     for name, kind in kinds.items():
         constraints[name].sharding_types = [kind]
+    constraints["query"].pooling_factors = [0.01]  # too light to be worth splitting
     planner = Planner(Topology(RANKS, "cpu", ddr_cap=2**20), BATCH, constraints=constraints)
     plan = planner.collective_plan(model, get_default_sharders(), distributed.group.WORLD)
     chosen = {table.name: table for table in planner.last_plan.tables}

@@ -20,7 +20,7 @@ import rowstow
 from rowstow._documents import FilePath
 from rowstow._plan import as_plan
 from rowstow._planning import PlanLike
-from rowstow.torchrec import _cluster, _plans, _tables, _training
+from rowstow.torchrec import _cluster, _plans, _tables, _training, _widths
 from rowstow.torchrec._model import ModelTable, model_tables
 
 Sharders = Sequence[ModuleSharder] | None
@@ -106,7 +106,7 @@ class Planner(ShardingPlanner):
             return ShardingPlan({})
         problem = self._problem(module, sharders, tables)
         try:
-            self.last_plan = rowstow.plan(problem.spec, effort=self._effort)
+            self.last_plan = _widths.plan_with_one_width(problem.spec, tables, self._effort)
         except rowstow.NoPlanError as error:
             raise NoPlanError(str(error), error.status, error.fixes) from None
         _log.info("%s", self.last_plan)

@@ -23,6 +23,7 @@ from rowstow import InputError, Plan, Spec, TablePlan
 from rowstow._documents import Json
 from rowstow.torchrec._model import ModelTable
 from rowstow.torchrec._tables import CACHED
+from rowstow.torchrec._widths import refuse_mixed_widths
 
 
 def _parameter_sharding(
@@ -86,6 +87,7 @@ def runnable(plan: Plan, tables: Sequence[ModelTable], spec: Spec) -> Plan:
             f"TorchRec cannot run this plan on this model: {'; '.join(faults[:3])}{more}",
             'plan the spec that Planner.spec gives, whose cost_model is "torchrec"',
         )
+    refuse_mixed_widths(plan, tables)
     return plan
 
 
