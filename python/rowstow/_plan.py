@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from rowstow import _core
 from rowstow._answers import Evaluation
 from rowstow._documents import FilePath, Json, dumps, framed
 from rowstow._errors import InputError
-from rowstow._spec import Spec
+from rowstow._spec import Spec, SpecLike, as_spec
 
 
 @dataclass(frozen=True)
@@ -38,21 +39,21 @@ class TablePlan:
 class Plan:
     """Comes from `rowstow.plan` or a file. One that knows its spec can rate and show itself."""
 
-    def __init__(self, handle: _core.Plan, spec: Spec | None = None, summary: str = "") -> None:
+    def __init__(self, handle: _core.Plan, spec: SpecLike | None = None, summary: str = "") -> None:
         self._handle = handle
-        self._spec = spec
+        self._spec = None if spec is None else as_spec(spec)
         self._summary = summary
 
     @classmethod
-    def load(cls, path: FilePath, spec: Spec | None = None) -> Plan:
+    def load(cls, path: FilePath, spec: SpecLike | None = None) -> Plan:
         return cls(_core.Plan.load(path), spec)
 
     @classmethod
-    def from_json(cls, text: str, spec: Spec | None = None) -> Plan:
+    def from_json(cls, text: str, spec: SpecLike | None = None) -> Plan:
         return cls(_core.Plan.parse(text), spec)
 
     @classmethod
-    def from_dict(cls, document: Mapping[str, Any], spec: Spec | None = None) -> Plan:
+    def from_dict(cls, document: Mapping[str, Any], spec: SpecLike | None = None) -> Plan:
         return cls.from_json(dumps(document), spec)
 
     @property
@@ -111,7 +112,7 @@ class Plan:
         return hash(frozenset(self.tables))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan.from_json, (self.to_json(), self._spec)
+        return Plan.from_json, (self.to_json(), self._spec), {"_summary": self._summary}
 
     def __repr__(self) -> str:
         if self._spec is None:
@@ -122,7 +123,14 @@ class Plan:
         return None if self._spec is None else framed(self.to_html())
 
 
-def as_plan(plan: Plan | Mapping[str, Any] | FilePath) -> Plan:
+PlanLike = Plan | Mapping[str, Any] | FilePath
+
+
+def as_plan(plan: PlanLike) -> Plan:
     if isinstance(plan, Plan):
         return plan
-    return Plan.from_dict(plan) if isinstance(plan, Mapping) else Plan.load(plan)
+    if isinstance(plan, Mapping):
+        return Plan.from_dict(plan)
+    if isinstance(plan, str | os.PathLike):
+        return Plan.load(plan)
+    raise TypeError(f"a plan must be a Plan, a dict or a path, not {type(plan).__name__}")

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from rowstow import _core
 from rowstow._answers import Diff, Evaluation, Explanation
-from rowstow._documents import FilePath
 from rowstow._errors import Fix, InputError, NoPlanError
-from rowstow._plan import Plan, as_plan
-from rowstow._spec import Spec, as_spec
+from rowstow._plan import Plan, PlanLike, as_plan
+from rowstow._spec import SpecLike, as_spec
 
-SpecLike = Spec | Mapping[str, Any] | FilePath
-PlanLike = Plan | Mapping[str, Any] | FilePath
 Progress = Callable[[str, float], object]
 
 

@@ -50,6 +50,8 @@ def _chunks(ids: ArrayLike) -> Iterator[NDArray[np.int64]]:
         raise InputError(
             "a batch is a single id", "give an array for each batch, or give lookups_per_batch"
         )
+    if isinstance(ids, np.ma.MaskedArray):
+        array = array[~np.broadcast_to(ids.mask, array.shape)]
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     for start in range(0, array.size, _CHUNK):
         chunk = flat[start : start + _CHUNK]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -85,7 +86,14 @@ class Spec:
         )
 
 
-def as_spec(spec: Spec | Mapping[str, Any] | FilePath) -> Spec:
+SpecLike = Spec | Mapping[str, Any] | FilePath
+
+
+def as_spec(spec: SpecLike) -> Spec:
     if isinstance(spec, Spec):
         return spec
-    return Spec.from_dict(spec) if isinstance(spec, Mapping) else Spec.load(spec)
+    if isinstance(spec, Mapping):
+        return Spec.from_dict(spec)
+    if isinstance(spec, str | os.PathLike):
+        return Spec.load(spec)
+    raise TypeError(f"a spec must be a Spec, a dict or a path, not {type(spec).__name__}")

@@ -14,8 +14,8 @@ from rowstow._answers import Printable
 from rowstow._documents import FilePath, Json, dumps, framed, value_text
 from rowstow._errors import InputError
 from rowstow._plan import Plan
-from rowstow._planning import Progress, SpecLike
-from rowstow._spec import Spec, as_spec
+from rowstow._planning import Progress
+from rowstow._spec import Spec, SpecLike, as_spec
 
 Goal = Literal["fewest-devices", "cheapest", "least-host-memory", "largest-batch", "max-growth"]
 

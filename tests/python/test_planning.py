@@ -121,3 +121,19 @@ def test_find_answers_for_each_scenario(spec):
 def test_a_variation_that_changes_nothing_warns(spec):
     with pytest.warns(UserWarning, match="inter_host_bandwidth changed nothing"):
         rowstow.whatif(spec, vary={"topology.inter_host_bandwidth": ["1 GB/s", "2 GB/s"]})
+
+
+def test_a_plans_spec_may_be_a_dict_or_a_path(example, spec, plan):
+    for given in (example, spec.to_dict()):
+        assert rowstow.Plan.from_json(plan.to_json(), given).cost_ms == plan.cost_ms
+
+
+def test_a_pickled_plan_keeps_its_summary(plan):
+    assert repr(pickle.loads(pickle.dumps(plan))) == repr(plan)
+
+
+def test_swapped_arguments_are_named(spec, plan):
+    with pytest.raises(TypeError, match=r"a spec must be .*, not Plan"):
+        rowstow.check(plan, spec)
+    with pytest.raises(TypeError, match=r"a plan must be .*, not Spec"):
+        rowstow.check(spec, spec)

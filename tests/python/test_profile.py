@@ -65,3 +65,9 @@ def test_a_short_trace_warns():
 def test_bad_input_is_refused(ids, options, message):
     with pytest.raises(rowstow.InputError, match=message):
         rowstow.profile(ids, **{"rows": 5000, **options})
+
+
+def test_masked_ids_are_left_out():
+    padded = np.ma.masked_equal(np.tile([1, 2, 0, 0], (200, 1)), 0)
+    assert rowstow.profile(padded, rows=10).unique_lookups == 2
+    assert rowstow.profile(padded, rows=10, lookups_per_batch=2).batches == 200

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -18,22 +19,26 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
 )
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import CustomTopologyData, PlannerError
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import (
     BoundsCheckMode,
     CacheAlgorithm,
     CacheParams,
+    CommOp,
     DataType,
     KeyValueParams,
+    MultiPassPrefetchConfig,
     PipelineType,
+    QuantizedCommCodecs,
 )
 from torchrec.modules.feature_processor_ import PositionWeightedModule
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 import rowstow
 from models import GIB, META, bag, bags, gpus, model_of, planner
-from rowstow.torchrec import Planner
+from rowstow.torchrec import NoPlanError, Planner
 
 CACHED = "fused_uvm_caching"
 STATS = EmbeddingOffloadStats(0.1, 20000, 1 / torch.arange(1.0, 1001) ** 2, 12 * GIB // 512)
@@ -196,8 +201,61 @@ def test_debug_logs_each_table(caplog, debug):
     assert "Fits" in caplog.text and ("TablePlan(name='t'" in caplog.text) == debug
 
 
-def quantised(sharder, precision):
-    return sharder(qcomm_codecs_registry=get_qcomm_codecs_registry(QCommsConfig(*[precision] * 2)))
+def quantised(sharder, precision, *exchanges):
+    registry = get_qcomm_codecs_registry(QCommsConfig(precision, precision), exchanges or None)
+    return sharder(qcomm_codecs_registry=registry)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_codec_that_does_nothing_is_costed_as_fp32():
+    registry = {exchange.name: QuantizedCommCodecs() for exchange in CommOp}
+    spec = planner().spec(model_of(bag()), [EmbeddingBagCollectionSharder(None, registry)])
+    assert spec.to_dict()["training"]["comms"] == {"forward": "fp32", "backward": "fp32"}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_replicas_that_were_asked_for_do_not_warn():
+    ours = planner(constraints=only(sharding_types=["data_parallel"]))
+    plan = ours.plan(model_of(bag()), sharders(optimizer=EmbOptimType.ADAM))
+    assert plan.plan["sparse"]["t"].compute_kernel == "dense"
+
+
+def test_cache_settings_do_not_stop_a_table_that_cannot_be_cached():
+    unused = sharders(cache_precision=DataType.FP32, cache_sets=64)
+    plan = planner(Topology(2, "cpu")).plan(model_of(bag(data_type=DataType.FP16)), unused)
+    assert plan.plan["sparse"]["t"].compute_kernel == "fused"
+
+
+def test_an_input_without_bags_costs_nothing():
+    ours = planner(constraints=only(pooling_factors=[1e6, 1e6], batch_sizes=[0, 0]))
+    ours.plan(model_of(bag()))
+    assert ours.last_plan.cost_ms < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("topology", "reservation", "reason"),
+    [
+        (gpus(), None, "negative available hbm"),
+        (gpus(), FixedPercentageStorageReservation(1), "leaves rank 0 no HBM"),
+        (Topology(2, "cpu", ddr_cap=GIB), None, "leaves rank 0 no host memory"),
+    ],
+)
+def test_a_reservation_that_leaves_nothing_is_no_plan(topology, reservation, reason):
+    model = model_of(bag())
+    model["dense"] = torch.nn.Linear(40000, 40000, device=META)
+    with pytest.raises(NoPlanError, match=reason):
+        Planner(topology, storage_reservation=reservation).plan(model)
+
+
+def test_the_default_topology_does_not_ignore_the_jobs_pods(monkeypatch):
+    for name, value in {
+        "WORLD_SIZE": 4,
+        "LOCAL_WORLD_SIZE": 2,
+        "TOPOLOGY_DOMAIN_MULTIPLE": 2,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(rowstow.InputError, match="pod_size = 2"):
+        Planner().plan(model_of(bag()))
 
 
 def bags_and_sequences():
@@ -228,6 +286,33 @@ WARNINGS = {
         ],
     },
     'module "1" .* has no sharder': {"model": bags_and_sequences(), "sharders": sharders()},
+    "tables communicate in different types": {
+        "sharders": [
+            quantised(
+                EmbeddingBagCollectionSharder,
+                CommType.FP16,
+                CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER,
+            )
+        ]
+    },
+    "cache_load_factor = 1.0 .* no cache": {"sharders": sharders(cache_load_factor=1.0)},
+    "state of fp16 tables in fp32": {
+        "model": model_of(bag(data_type=DataType.FP16)),
+        "sharders": sharders(optimizer=EmbOptimType.ADAM),
+    },
+    "COUNTER keeps 8 bytes": {
+        "sharders": sharders(
+            optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD, weight_decay_mode=WeightDecayMode.COUNTER
+        )
+    },
+    "bias_correction keeps 4 bytes": {
+        "sharders": sharders(optimizer=EmbOptimType.ADAM, use_rowwise_bias_correction=True)
+    },
+    "fused optimizer to data_parallel tables: sparse.t;": {
+        "model": model_of(bag(gib=2**-20)),
+        "topology": gpus(8, intra_host_bw=1e6),
+        "sharders": sharders(optimizer=EmbOptimType.ADAM),
+    },
     "room of Adam": {"sharders": sharders(optimizer=EmbOptimType.PARTIAL_ROWWISE_ADAM)},
     "cut to the table's 2048": {
         "model": model_of(bag(gib=1 / 1024)),
@@ -295,6 +380,9 @@ REFUSALS = {
         "pipeline": "prefetch",
     },
     "prefetch_pipeline = True": {"sharders": sharders(prefetch_pipeline=True), "pipeline": "none"},
+    "multipass_prefetch_config": {
+        "sharders": sharders(multipass_prefetch_config=MultiPassPrefetchConfig(2))
+    },
     "pipeline = 'fast'": {"pipeline": "fast"},
     "compute_device = 'mtia'": {"topology": Topology(2, "mtia")},
     "pod_size = 2": {"topology": gpus(4, local_world_size=2, pod_size=2)},

@@ -12,7 +12,8 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import get_default_sharders
 from torchrec.distributed.planner import ParameterConstraints, Topology
-from torchrec.distributed.types import ShardedTensor
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.types import CacheParams, MultiPassPrefetchConfig, ShardedTensor
 from torchrec.models.dlrm import DLRM
 
 import rowstow
@@ -90,7 +91,12 @@ def train(rank, large, kinds):
     for name, kind in kinds.items():
         constraints[name].sharding_types = [kind]
     constraints["query"].pooling_factors = [0.01]  # too light to be worth splitting
-    planner = Planner(Topology(RANKS, "cpu", ddr_cap=2**20), BATCH, constraints=constraints)
+    # FBGEMM refuses this in any kernel that is not told of the prefetch pipeline.
+    constraints["user"].cache_params = CacheParams(
+        multipass_prefetch_config=MultiPassPrefetchConfig(2)
+    )
+    topology = Topology(RANKS, "cpu", ddr_cap=2**20)
+    planner = Planner(topology, BATCH, constraints=constraints, pipeline="prefetch")
     plan = planner.collective_plan(model, get_default_sharders(), distributed.group.WORLD)
     chosen = {table.name: table for table in planner.last_plan.tables}
     assert {name: chosen[name].sharding_type for name in kinds} == kinds
@@ -131,6 +137,10 @@ def run_rank(rank, store):
     )
     with pytest.raises(rowstow.NoPlanError, match="host memory"):
         Planner().collective_plan(huge)
+    crowded = Model(ROWS, META)
+    crowded.dense = nn.Linear(10**5, 10**5, device=META)
+    with pytest.raises(PlannerError, match="negative available hbm"):
+        Planner(Topology(RANKS, "cuda")).collective_plan(crowded)
     distributed.destroy_process_group()
 
 

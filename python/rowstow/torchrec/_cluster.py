@@ -6,7 +6,7 @@ import os
 
 import torch
 from torch import distributed
-from torchrec.distributed.comm import get_local_size
+from torchrec.distributed.comm import get_local_size, get_topology_domain_multiple
 from torchrec.distributed.planner import Topology, constants
 from torchrec.distributed.planner.types import BasicCommsBandwidths
 
@@ -33,7 +33,14 @@ def default_topology() -> Topology:
     started = distributed.is_initialized()
     world_size = distributed.get_world_size() if started else int(os.environ.get("WORLD_SIZE", 1))
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return Topology(world_size, device, local_world_size=get_local_size(world_size))
+    topology = Topology(
+        world_size,
+        device,
+        local_world_size=get_local_size(world_size),
+        pod_size=get_topology_domain_multiple(),
+    )
+    check_topology(topology)
+    return topology
 
 
 def check_topology(topology: Topology) -> None:

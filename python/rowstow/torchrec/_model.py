@@ -29,6 +29,7 @@ _CACHE_KEYS = {
     "load_factor": "cache_load_factor",
     "precision": "cache_precision",
     "prefetch_pipeline": "prefetch_pipeline",
+    "multipass_prefetch_config": "multipass_prefetch_config",
 }
 
 

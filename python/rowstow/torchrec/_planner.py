@@ -18,8 +18,7 @@ from torchrec.distributed.types import ModuleSharder, PipelineType, ShardingPlan
 
 import rowstow
 from rowstow._documents import FilePath
-from rowstow._plan import as_plan
-from rowstow._planning import PlanLike
+from rowstow._plan import PlanLike, as_plan
 from rowstow.torchrec import _cluster, _plans, _tables, _training, _widths
 from rowstow.torchrec._model import ModelTable, model_tables
 
@@ -81,9 +80,10 @@ class Planner(ShardingPlanner):
             if name not in _SEARCH_ARGUMENTS:
                 raise TypeError(f"Planner() got an unexpected keyword argument '{name}'")
             if value is not None:
-                raise rowstow.InputError(
-                    f"Planner: {name} is not supported", "leave it out: rowstow has its own search"
-                )
+                hint = "leave it out: rowstow has its own search"
+                if name == "enumerator":
+                    hint += ". Give Planner its constraints, and its pipeline_type as pipeline"
+                raise rowstow.InputError(f"Planner: {name} is not supported", hint)
         if topology is not None:
             _cluster.check_topology(topology)
         self._topology = topology
@@ -198,13 +198,7 @@ class Planner(ShardingPlanner):
             if _tables.CACHED in block["constraints"]["compute_kernels"]:
                 _training.check_cache(table, pipeline)
             blocks.append(block)
-        reserved = self._reservation.reserve(
-            topology=copy.deepcopy(topology),
-            batch_size=self._batch_size,
-            module=module,
-            sharders=_or_default(sharders),
-            constraints=self._constraints,
-        )
+        reserved = self._reserve(topology, module, sharders)
         spec = rowstow.Spec(
             cost_model="torchrec",
             topology=_cluster.topology_block(topology, reserved),
@@ -212,6 +206,30 @@ class Planner(ShardingPlanner):
             tables=blocks,
         )
         return _Problem(tables, topology, pipeline, spec)
+
+    def _reserve(self, topology: Topology, module: nn.Module, sharders: Sharders) -> Topology:
+        """What the storage reservation leaves for the tables."""
+        try:
+            left = self._reservation.reserve(
+                topology=copy.deepcopy(topology),
+                batch_size=self._batch_size,
+                module=module,
+                sharders=_or_default(sharders),
+                constraints=self._constraints,
+            )
+        except PlannerError as error:  # as ours, it reaches every rank of collective_plan
+            if error.error_type != PlannerErrorType.INSUFFICIENT_STORAGE:
+                raise
+            raise NoPlanError(str(error), "infeasible") from error
+        for device in left.devices:
+            no_hbm = topology.compute_device == "cuda" and device.storage.hbm < 1
+            if no_hbm or device.storage.ddr < 0:
+                raise NoPlanError(
+                    f"{type(self._reservation).__name__} leaves rank {device.rank} no"
+                    f" {'HBM' if no_hbm else 'host memory'} for the tables",
+                    "infeasible",
+                )
+        return left
 
 
 def _or_default(sharders: Sharders) -> list[ModuleSharder]:

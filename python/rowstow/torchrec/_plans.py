@@ -22,6 +22,7 @@ from torchrec.distributed.types import (
 from rowstow import InputError, Plan, Spec, TablePlan
 from rowstow._documents import Json
 from rowstow.torchrec._model import ModelTable
+from rowstow.torchrec._settings import name_of, warn
 from rowstow.torchrec._tables import CACHED
 from rowstow.torchrec._widths import refuse_mixed_widths
 
@@ -36,6 +37,9 @@ def _parameter_sharding(
             load_factor=entry.cache_load_factor,
             prefetch_pipeline=pipeline == "prefetch",
         )
+    elif table.fused_params.get("multipass_prefetch_config") and entry.compute_kernel != "dense":
+        # FBGEMM asserts that the two go together, even in a kernel that has no cache.
+        cache_params = dataclasses.replace(table.cache_params, prefetch_pipeline=True)
     shards = [
         ShardMetadata(
             shard_offsets=list(shard.offset),
@@ -68,7 +72,25 @@ def to_torchrec(
         sharding = _parameter_sharding(table, entries[table.key], topology, pipeline)
         for path in table.paths:
             modules.setdefault(path, EmbeddingModuleShardingPlan())[table.config.name] = sharding
+    _warn_of_replicas([table for table in tables if entries[table.key].compute_kernel == "dense"])
     return ShardingPlan(modules)
+
+
+def _warn_of_replicas(replicated: Sequence[ModelTable]) -> None:
+    """Which tables are replicated differs between planners, and changes how they are trained."""
+    names = [
+        ".".join(filter(None, table.key))
+        for table in replicated
+        if "optimizer" in table.fused_params
+        and [name_of(kind) for kind in table.constraints.sharding_types or ()] != ["data_parallel"]
+    ]
+    if names:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        warn(
+            "TorchRec does not apply the fused optimizer to data_parallel tables:"
+            f" {', '.join(names[:3])}{more}; step them with the dense optimizer, or leave"
+            " data_parallel out of their sharding_types"
+        )
 
 
 def runnable(plan: Plan, tables: Sequence[ModelTable], spec: Spec) -> Plan:

@@ -27,6 +27,7 @@ _OPTIMIZERS = {
     "lamb": "adam",
 }
 _LESS_STATE_THAN_ADAM = ("partial_row_wise_adam", "partial_row_wise_lamb")
+_DECAY_BYTES_PER_ROW = {"COUNTER": 8, "COWCLIP": 8, "DECOUPLE_GLOBAL": 4}
 # Where cache statistics are sampled: finely among small caches, where curves are steep.
 _LOAD_FACTORS = sorted({*(1.3**-step for step in range(53)), *(step / 20 for step in range(21))})
 
@@ -53,12 +54,16 @@ def _refuse_what_cannot_be_planned(table: ModelTable, device: str) -> None:
     group = table.constraints.device_group
     if group in ("cuda", "cpu", "mtia", "tpu") and group != device:
         raise unsupported(str(table), "device_group", group, f"the topology is all {device}")
-    if sets := table.fused_params.get("cache_sets"):
-        raise unsupported(str(table), "cache_sets", sets, "size the cache by its load factor")
     stored = _data_type(table, "data_type", table.config.data_type)
     weights = name_of(table.fused_params.get("weights_precision") or stored)
     if weights != stored:
         raise unsupported(str(table), "weights_precision", weights, "set the table's data_type")
+
+
+def _refuse_unplannable_cache(table: ModelTable) -> None:
+    if sets := table.fused_params.get("cache_sets"):
+        raise unsupported(str(table), "cache_sets", sets, "size the cache by its load factor")
+    stored = name_of(table.config.data_type)
     cached = _data_type(
         table, "cache precision", table.fused_params.get("cache_precision") or stored
     )
@@ -79,7 +84,22 @@ def optimizer_of(table: ModelTable) -> str:
         return "adam"
     if name not in _OPTIMIZERS:
         raise unsupported(str(table), "optimizer", name, "the size of its state is not known")
+    _warn_of_uncounted_state(table, _OPTIMIZERS[name])
     return _OPTIMIZERS[name]
+
+
+def _warn_of_uncounted_state(table: ModelTable, optimizer: str) -> None:
+    """State that FBGEMM allocates, and TorchRec's estimates leave out."""
+    remedy = "leave room for it with storage_reservation"
+    stored = name_of(table.config.data_type)
+    if optimizer in ("adagrad", "adam") and _ELEMENT_BYTES.get(stored) == 2:
+        warn(f"FBGEMM keeps the state of {stored} tables in fp32, twice what is counted; {remedy}")
+    decay = getattr(table.fused_params.get("weight_decay_mode"), "name", None)
+    if optimizer == "rowwise_adagrad" and decay in _DECAY_BYTES_PER_ROW:
+        extra = _DECAY_BYTES_PER_ROW[decay]
+        warn(f"weight_decay_mode {decay} keeps {extra} bytes a row that are not counted; {remedy}")
+    if optimizer == "adam" and table.fused_params.get("use_rowwise_bias_correction"):
+        warn(f"use_rowwise_bias_correction keeps 4 bytes a row that are not counted; {remedy}")
 
 
 def _features(table: ModelTable, batch_size: int) -> list[Json]:
@@ -98,8 +118,11 @@ def _features(table: ModelTable, batch_size: int) -> list[Json]:
         names = [f"{table.config.name}_{index}" for index in range(len(factors))]
     features = []
     for name, factor, batch, pooling in zip(names, factors, batches, poolings, strict=True):
-        features.append({"name": name, "pooling_factor": factor or 1e-9})  # a spec's least
-        if (bags := math.ceil(batch * pooling)) != batch_size:
+        bags = math.ceil(batch * pooling)
+        if not factor or not bags:  # an unused input, which a spec says by its least figures
+            factor, bags = 1e-9, bags or 1
+        features.append({"name": name, "pooling_factor": factor})
+        if bags != batch_size:
             features[-1]["batch_size"] = bags
     return features
 
@@ -166,7 +189,13 @@ def _constraints(table: ModelTable, device: str, any_runnable: bool) -> Json:
     if table.constraints.min_partition or any_runnable:
         block["min_partition"] = table.constraints.min_partition or 1
     load_factor = table.fused_params.get("cache_load_factor")
-    if CACHED in kernels and load_factor is not None:
+    if load_factor is not None and not 0 < load_factor < 1 and {CACHED} < set(kernels) - {"dense"}:
+        warn(f"cache_load_factor = {load_factor} is not between 0 and 1, so no cache is planned")
+        kernels.remove(CACHED)
+    if CACHED not in kernels:
+        return block
+    _refuse_unplannable_cache(table)
+    if load_factor is not None:
         # As in TorchRec's scale-up, only a cache with statistics grows.
         grows = table.cache_params.stats is not None
         block["min_cache_load_factor" if grows else "cache_load_factor"] = load_factor

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torchrec.distributed.types import CommOp, PipelineType
+from torchrec.distributed.types import CommOp, PipelineType, QuantizedCommCodec
 
 from rowstow import InputError
 from rowstow._documents import Json
@@ -21,6 +21,8 @@ _PIPELINES = {
     PipelineType.TRAIN_PREFETCH_SPARSE_DIST.value: "prefetch",
 }
 _WIRE_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_POOLED_EXCHANGES = (CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER)
+_SEQUENCE_EXCHANGES = (CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL,)
 
 
 def pipeline_name(pipeline: PipelineType | str) -> str:
@@ -35,7 +37,14 @@ def pipeline_name(pipeline: PipelineType | str) -> str:
 def pipeline_of(tables: Sequence[ModelTable], stated: str | None) -> str:
     """The stated pipeline; or `prefetch` if a table is set up for it, and else `none`."""
     asked = any(table.fused_params.get("prefetch_pipeline") for table in tables)
-    return stated or ("prefetch" if asked else "none")
+    pipeline = stated or ("prefetch" if asked else "none")
+    for table in tables:
+        if table.fused_params.get("multipass_prefetch_config") and pipeline != "prefetch":
+            raise InputError(
+                f'{table}: has a multipass_prefetch_config, but the pipeline is "{pipeline}"',
+                'leave it out, or give Planner pipeline="prefetch"',
+            )
+    return pipeline
 
 
 def check_cache(table: ModelTable, pipeline: str) -> None:
@@ -54,28 +63,29 @@ def check_cache(table: ModelTable, pipeline: str) -> None:
         )
 
 
-def _wire_types(table: ModelTable) -> tuple[str, ...] | None:
-    pooled, sequence = CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL
-    registry = table.sharder.qcomm_codecs_registry or {}
-    codecs = registry.get((pooled if table.pooled else sequence).name)
-    if codecs is None:
-        return None
-    types = (codecs.forward.quantized_dtype, codecs.backward.quantized_dtype)
-    if any(each not in _WIRE_TYPES for each in types):
+def _wire_type(codec: QuantizedCommCodec) -> str:
+    dtype = codec.quantized_dtype
+    dtype = dtype() if callable(dtype) else dtype  # a method in TorchRec's no-op codec
+    if dtype not in _WIRE_TYPES:
         warn("communication in fewer than 16 bits is costed as fp16, which overstates its time")
-    return tuple(_WIRE_TYPES.get(each, "fp16") for each in types)
+    return _WIRE_TYPES.get(dtype, "fp16")
 
 
 def comms_of(tables: Sequence[ModelTable]) -> Json | None:
     """They change a plan's time but not its memory, so a near match is only warned of."""
-    found = [_wire_types(table) for table in tables]
-    if not any(found):
+    pairs, quantised = set(), False
+    for table in tables:
+        registry = table.sharder.qcomm_codecs_registry or {}
+        for exchange in _POOLED_EXCHANGES if table.pooled else _SEQUENCE_EXCHANGES:
+            if codecs := registry.get(exchange.name):
+                quantised = True
+                pairs.add((_wire_type(codecs.forward), _wire_type(codecs.backward)))
+            else:
+                pairs.add((name_of(table.config.data_type),) * 2)
+    if not quantised:
         return None
-    pairs = {
-        types or (name_of(table.config.data_type),) * 2
-        for table, types in zip(tables, found, strict=True)
-    }
-    if len(pairs) > 1:
-        warn("the sharders communicate in different types, and all are costed as the widest")
-    forward, backward = ("fp32" if "fp32" in way else min(way) for way in zip(*pairs, strict=True))
+    ways = [set(way) for way in zip(*pairs, strict=True)]
+    if any("fp32" in way and len(way) > 1 for way in ways):
+        warn("the tables communicate in different types, and all are costed as the widest")
+    forward, backward = (max(way, key=("bf16", "fp16", "fp32").index) for way in ways)
     return {"forward": forward, "backward": backward}
