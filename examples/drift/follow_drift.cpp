@@ -1,7 +1,7 @@
 // usage: example_drift FOLDER
-// Follows a workload that drifts. Two pruned tables compete for little HBM, and the traffic moves
-// from one to the other. After each period the runtime says what it saw; the tables are planned
-// again from that, and a checkpoint carries them into the new plan.
+// Follows a workload that drifts. HBM has room for one of two pruned tables and a cache for the
+// other, and the traffic moves from one to the other. After each period the runtime says what it
+// saw; the tables are planned again from that, and a checkpoint carries them into the new plan.
 
 #include <cmath>
 #include <cstdio>
@@ -17,7 +17,7 @@ namespace {
 constexpr int kBatch = 2048, kIds = 400'000, kSteps = 150;
 
 constexpr const char* kSpec = R"({
-  "topology": {"hardware": "a10-24gb", "world_size": 1, "hbm": "34 MiB", "reserved_hbm": 0},
+  "topology": {"hardware": "a10-24gb", "world_size": 1, "hbm": "48 MiB", "reserved_hbm": 0},
   "training": {"batch_size": 2048, "optimizer": "sgd"},
   "defaults": {"num_embeddings": 400000, "embedding_dim": 64, "max_pooling_factor": 8,
                "pruning": {"physical_rows": 100000, "interval": 25, "sample_interval": 1}},
@@ -30,7 +30,7 @@ struct Traffic {
 };
 constexpr Traffic kBusy{8, 0.8}, kQuiet{1, 1.3};
 
-/// Trains for one period, and prints and returns the misses per step.
+/// Trains for one period, and prints and returns the bytes that a step read from host memory.
 double train(rowstow::Runtime& runtime, const std::array<Traffic, 2>& tables) {
   std::vector<std::int64_t> ids, offsets;
   std::mt19937_64 random(runtime.step());
@@ -95,5 +95,8 @@ int main(int argc, char** argv) {
     rowstow::save_plan(plan, folder / "plan.json");
     plan = rowstow::replan(spec, plan).result.plan;
   }
-  return host_bytes[2] < host_bytes[1] ? 0 : 1;
+  const double saving = host_bytes[1] / host_bytes[2];
+  std::printf("For the same traffic, the new plan reads %.0f times less from host memory\n",
+              saving);
+  return saving > 2 ? 0 : 1;
 }
