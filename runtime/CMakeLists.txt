@@ -2,6 +2,7 @@ include(cmake/Backends.cmake)
 
 set(sources
   src/arena.cpp
+  src/checkpoint/generation_lock.cpp
   src/checkpoint/ledger_file.cpp
   src/checkpoint/load.cpp
   src/checkpoint/manifest.cpp
@@ -34,6 +35,7 @@ set(sources
   src/score_ring.cpp
   src/shards.cpp
   src/slot.cpp
+  src/start_up.cpp
   src/wiring.cpp)
 set(libraries Threads::Threads hwy::hwy ${ROWSTOW_JSON})
 

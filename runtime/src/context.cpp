@@ -4,8 +4,6 @@
 
 #include <cmath>
 
-#include "rowstow/spec/io.hpp"
-
 namespace rowstow::runtime {
 namespace {
 
@@ -22,9 +20,8 @@ RuntimeOptions checked(const Spec& spec, RuntimeOptions options) {
     throw InputError(
         fmt::format("microbatches is {}, and must be at least 1", options.microbatches));
   }
-  const bool on_cpu = spec.topology.compute_device == ComputeDevice::kCpu;
-  if (!options.device) options.device = on_cpu ? make_cpu_device() : make_default_device();
-  if (on_cpu && !options.device->is_host()) {
+  if (!options.device) options.device = default_device_for(spec);
+  if (spec.topology.compute_device == ComputeDevice::kCpu && !options.device->is_host()) {
     throw InputError("topology.compute_device is cpu, but the device is a GPU",
                      "use the cpu device, or plan for compute_device cuda");
   }
@@ -35,21 +32,6 @@ RuntimeOptions checked(const Spec& spec, RuntimeOptions options) {
   }
   options.device->activate();
   return options;
-}
-
-/// The options that change results or messages.
-std::string shared_settings(const RuntimeOptions& options) {
-  std::string text = fmt::format("{} {} {} {}", options.seed, static_cast<int>(options.bad_ids),
-                                 options.average_gradients, options.microbatches);
-  for (const auto& [name, table] : options.tables) {
-    const Initializer first = table.initializer.value_or(Initializer{});
-    text += fmt::format(" {} {} {} {} {} {}", name, table.frozen, table.initializer.has_value(),
-                        first.is_normal, first.shift, first.scale);
-    for (const auto& [feature, score] : table.feature_scores) {
-      text += fmt::format(" {} {}", feature, score);
-    }
-  }
-  return text;
 }
 
 void set_feature_scores(const Model& model, const TableGrid& grid, const TableOptions& options,
@@ -73,6 +55,11 @@ void set_feature_scores(const Model& model, const TableGrid& grid, const TableOp
 
 }  // namespace
 
+std::shared_ptr<Device> default_device_for(const Spec& spec) {
+  return spec.topology.compute_device == ComputeDevice::kCpu ? make_cpu_device()
+                                                             : make_default_device();
+}
+
 Context::Context(const Spec& spec, const Plan& plan, RuntimeOptions settings)
     : options(checked(spec, std::move(settings))),
       device(*options.device),
@@ -88,10 +75,11 @@ Context::Context(const Spec& spec, const Plan& plan, RuntimeOptions settings)
     set_feature_scores(model, model.tables[model.table_named(name)], table, wiring);
   }
   bags_seen.resize(spec.tables.size());
+  most_ids_given.resize(spec.tables.size());
+  most_ids_received.resize(model.local_shards().size());
   counters.tables.resize(spec.tables.size());
   exchanger.reserve(wiring.matrices.size() + wiring.squares.size() + wiring.arrivals.size() +
                     wiring.pieces.size() + 3 * static_cast<std::size_t>(model.world_size));
-  if (model.world_size > 1) check_that_ranks_agree(plan);
 }
 
 Context::~Context() {
@@ -101,24 +89,8 @@ Context::~Context() {
     device.activate();
     device.finish(input_stream);
     device.finish(fetch_stream);
-    device.finish(exchanger.enter(input_stream));
   } catch (const Error&) {
     // The device has failed, and runs nothing more.
-  }
-}
-
-void Context::check_that_ranks_agree(const Plan& plan) {
-  const std::pair<const char*, std::string> subjects[] = {
-      {"specs", to_json(model.spec)},
-      {"plans", to_json(Plan{.tables = plan.tables})},
-      {"runtime options", shared_settings(options)}};
-  for (const auto& [what, text] : subjects) {
-    const std::vector<std::string> hashes = exchanger.all_gather(std::to_string(hash_of(text)));
-    for (std::size_t rank = 1; rank < hashes.size(); ++rank) {
-      if (hashes[rank] == hashes[0]) continue;
-      throw Disagreement(fmt::format("ranks 0 and {} hold different {}", rank, what),
-                         "give every rank the same files and settings");
-    }
   }
 }
 

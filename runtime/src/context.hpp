@@ -14,15 +14,11 @@
 
 namespace rowstow::runtime {
 
-/// Thrown on all ranks at once, so none is left waiting.
-class Disagreement : public InputError {
- public:
-  using InputError::InputError;
-};
+std::shared_ptr<Device> default_device_for(const Spec& spec);
 
 /// What all parts of one rank's runtime share.
 struct Context {
-  /// Throws Disagreement if the ranks do not all have the same spec, plan and options.
+  /// Exchanges nothing, so it may fail on one rank alone.
   Context(const Spec& spec, const Plan& plan, RuntimeOptions settings);
   ~Context();
 
@@ -70,10 +66,11 @@ struct Context {
   Counters counters;
   /// By table of the model: this rank's bags in the batches that the counters cover.
   std::vector<std::int64_t> bags_seen;
+  /// The most ids in one batch since the observer last looked: that this rank gave each table of
+  /// the model, and that each of its shards received.
+  std::vector<std::int64_t> most_ids_given, most_ids_received;
 
  private:
-  void check_that_ranks_agree(const Plan& plan);
-
   std::chrono::steady_clock::time_point stage_start_;
 };
 

@@ -26,8 +26,8 @@ class Handle {
 using OwnedStream = Handle<&Device::destroy_stream>;
 using OwnedEvent = Handle<&Device::destroy_event>;
 
-inline OwnedStream make_stream(Device& device, bool urgent = false) {
-  return {device, device.create_stream(urgent)};
+inline OwnedStream make_stream(Device& device, StreamPriority priority = StreamPriority::kNormal) {
+  return {device, device.create_stream(priority)};
 }
 inline OwnedEvent make_event(Device& device, const char* purpose) {
   return {device, device.create_event(purpose)};

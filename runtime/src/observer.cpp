@@ -72,6 +72,54 @@ void Observer::add_over_ranks(std::span<Record> records) {
   std::memcpy(static_cast<void*>(records.data()), sums.data(), records.size_bytes());
 }
 
+std::vector<std::int64_t> Observer::most_over_ranks(std::vector<std::int64_t> values) {
+  std::vector<std::int64_t> theirs(values.size());
+  for (const std::string& bytes : context_.exchanger.all_gather(
+           {reinterpret_cast<const char*>(values.data()), 8 * values.size()})) {
+    std::memcpy(theirs.data(), bytes.data(), bytes.size());
+    std::ranges::transform(values, theirs, values.begin(), std::ranges::max);
+  }
+  return values;
+}
+
+void Observer::hold_fullest_batches(Spec& spec) {
+  // The next batches will not be these very ones.
+  constexpr double kSpare = 1.25;
+  constexpr double kMostHeadroom = 1000;
+  const Model& model = context_.model;
+  const std::vector<std::int64_t> given = most_over_ranks(context_.most_ids_given);
+  const Layout by_means(spec);
+  for (std::size_t t = 0; t < given.size(); ++t) {
+    const std::size_t index = model.tables[t].spec_index;
+    const TableLayout& sizes = by_means.table(index);
+    if (given[t] <= sizes.id_capacity()) continue;
+    // Not the headroom, which would let one rare feature's burst grow every table's buffers.
+    double most = kSpare * static_cast<double>(given[t]) / static_cast<double>(sizes.bags());
+    for (const Feature& feature : features_of(spec.tables[index])) {
+      most = std::max(most, feature.pooling_factor);
+    }
+    spec.tables[index].max_pooling_factor = std::ceil(100 * most) / 100;
+  }
+
+  const Layout layout(spec);
+  std::int64_t percent = 0;
+  for (int s = 0; s < shards_.count(); ++s) {
+    const TableGrid& grid = shards_.table_of(s);
+    const TableLayout& sizes = layout.table(grid.spec_index);
+    const std::int64_t received = context_.most_ids_received[s];
+    if (received <= sizes.shard_id_capacity(grid.split, shards_[s].rows)) continue;
+    const double expected = sizes.busiest_share(grid.split, shards_[s].rows) * model.world_size *
+                            ids_per_rank(spec, spec.tables[grid.spec_index]);
+    const double needed =
+        std::min(kSpare * static_cast<double>(received) / expected, kMostHeadroom);
+    percent = std::max(percent, static_cast<std::int64_t>(std::ceil(100 * needed)));
+  }
+  double& headroom = spec.training.id_headroom;
+  headroom = std::max(headroom, static_cast<double>(most_over_ranks({percent})[0]) / 100);
+  std::ranges::fill(context_.most_ids_given, 0);
+  std::ranges::fill(context_.most_ids_received, 0);
+}
+
 std::vector<Observer::Histogram> Observer::local_histograms() {
   std::vector<Histogram> histograms;
   for (int t = 0; t < std::ssize(context_.model.tables); ++t) {
@@ -153,6 +201,7 @@ Spec Observer::observed_spec() {
     }
     if (exponent) table.access = Access{.zipf = exponent};
   }
+  hold_fullest_batches(spec);
   return spec;
 }
 

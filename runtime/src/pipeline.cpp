@@ -187,8 +187,8 @@ void Pipeline::skip(Stream stream) {
 }
 
 void Pipeline::follow_last_call(Stream stream) {
-  if (last_stream_ && *last_stream_ != stream) context_.device.wait(stream, last_call_);
-  last_stream_ = stream;
+  // Even if the handle is the last call's: cudaStreamPerThread is another stream in each thread.
+  context_.device.wait(stream, last_call_);
 }
 
 void Pipeline::end_call(Stream stream, bool finishes) {
@@ -280,6 +280,28 @@ void Pipeline::collect_finished() {
   }
 }
 
+void Pipeline::note_peaks(const Slot& done) {
+  const Model& model = context_.model;
+  const auto raise = [](int64_t& most, int64_t ids) { most = std::max(most, ids); };
+  int64_t ids_of_table = 0;
+  for (int s = 0; s < shards_.count(); ++s) {
+    const int64_t ids = done.host_tallies[s].lookups;
+    raise(context_.most_ids_received[s], ids);
+    if (model.world_size > 1 || shards_[s].column_part != 0) continue;
+    // A lone rank's host has no counts of what it sent, but its shards, in order, got it all.
+    ids_of_table = ids + (model.local_shards()[s].block > 0 ? ids_of_table : 0);
+    raise(context_.most_ids_given[shards_[s].table], ids_of_table);
+  }
+  for (std::size_t t = 0; model.world_size > 1 && t < model.tables.size(); ++t) {
+    const TableGrid& grid = model.tables[t];
+    int64_t ids = 0;
+    for (int block = 0; block < grid.blocks(); ++block) {
+      ids += done.host_counts[grid.piece_of(block, 0)];
+    }
+    raise(context_.most_ids_given[t], ids);
+  }
+}
+
 void Pipeline::collect(const Slot& done) {
   Counters& counters = context_.counters;
   ++counters.batches;
@@ -289,6 +311,7 @@ void Pipeline::collect(const Slot& done) {
     context_.bags_seen[t] +=
         done.staged.bags[grid.end_feature] - done.staged.bags[grid.first_feature];
   }
+  note_peaks(done);
   for (int s = 0; s < shards_.count(); ++s) {
     const ops::Tally& tally = done.host_tallies[s];
     const ops::ShardView& shard = shards_[s];

@@ -55,6 +55,7 @@ class Pipeline {
   void wait_for_streams();
   void await(Event event, bool current_step);
   void collect(const Slot& done);
+  void note_peaks(const Slot& done);
 
   /// Reads the verdicts on the batches before `end`: all of them, or those that have arrived.
   enum class Wait { kNo, kEarlierStep, kCurrentStep };
@@ -78,7 +79,6 @@ class Pipeline {
 
   /// The caller may bring a different stream to each call.
   OwnedEvent last_call_;
-  std::optional<Stream> last_stream_;
 
   struct Refusal {
     std::int64_t batch;

@@ -8,7 +8,7 @@ namespace rowstow::runtime {
 Pruner::Pruner(Context& context, const Shards& shards, const Ledgers& ledgers)
     : context_(context), shards_(shards), ledgers_(ledgers) {
   if (!ledgers.any()) return;
-  stream_ = make_stream(context.device);
+  stream_ = make_stream(context.device, StreamPriority::kBackground);
   reassigned_ = make_event(context.device, "rows reassigned");
   renewed_ = make_event(context.device, "rows renewed");
   std::vector<int> exported;

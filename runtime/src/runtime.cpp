@@ -8,6 +8,7 @@
 #include "observer.hpp"
 #include "pipeline.hpp"
 #include "row_io.hpp"
+#include "start_up.hpp"
 
 namespace rowstow {
 
@@ -62,15 +63,18 @@ struct Runtime::Parts {
 
 Runtime::Runtime(const Spec& spec, const Plan& plan, RuntimeOptions options) {
   const std::shared_ptr<Collectives> collectives = options.collectives;
+  if (!collectives || collectives->world_size() == 1) {
+    parts_ = std::make_unique<Parts>(spec, plan, std::move(options));
+    return;
+  }
+  const std::shared_ptr<Device> device = options.device;
   try {
     parts_ = std::make_unique<Parts>(spec, plan, std::move(options));
-  } catch (const runtime::Disagreement&) {
-    throw;
   } catch (const std::exception& error) {
-    // The other ranks are waiting for this one to start.
-    if (collectives && collectives->world_size() > 1) collectives->abort(error.what());
+    runtime::report_failed_start(spec, device, *collectives, error);
     throw;
   }
+  runtime::agree_on_start(parts_->context, plan);
 }
 
 Runtime::Runtime(Runtime&&) noexcept = default;
@@ -191,9 +195,14 @@ CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOpti
     if (parts_->pipeline.awaits_gradient()) {
       throw InputError("load: a batch is waiting for its gradient", "call backward or skip first");
     }
-    CheckpointInfo info = runtime::load_checkpoint(parts_->rank(), folder, options);
-    parts_->pipeline.resume_at(options.weights_only ? step() : info.step);
-    return info;
+    try {
+      CheckpointInfo info = runtime::load_checkpoint(parts_->rank(), folder, options);
+      parts_->pipeline.resume_at(options.weights_only ? step() : info.step);
+      return info;
+    } catch (const runtime::PartialLoad& error) {
+      parts_->failure = error;
+      throw;
+    }
   });
 }
 

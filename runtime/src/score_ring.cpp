@@ -11,7 +11,7 @@ ScoreRing::ScoreRing(Context& context, const Shards& shards, const Ledgers& ledg
       shards_(shards),
       ledgers_(ledgers),
       exported_(std::move(exported)),
-      stream_(make_stream(context.device)),
+      stream_(make_stream(context.device, StreamPriority::kBackground)),
       listed_(make_event(context.device, "scores listed")) {
   for (Entry& entry : entries_) {
     entry = {context.arena.on_device<RowScore>(&TierBytes::pruning, kScoreRingIds),

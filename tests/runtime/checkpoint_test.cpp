@@ -138,6 +138,65 @@ TEST_CASE("a truncated, altered or missing file is refused by name, and nothing 
   CHECK(trainer->weights_checksum() != before);
 }
 
+TEST_CASE("a load is whole although another job saves into its folder at any point") {
+  const Case problem = GENERATE(two_tables(), on_one_rank(
+                                                  [] {
+                                                    Spec spec = two_tables().spec;
+                                                    spec.tables[0].pruning = Pruning{50};
+                                                    return spec;
+                                                  }(),
+                                                  kFused));
+  const ScratchFolder folder;
+  Trainer first(problem, Machine::kCpu, {.seed = 1}), second(problem, Machine::kCpu, {.seed = 2});
+  first->save(folder.path());
+  const std::size_t files = files_in(folder.path()).size();
+  file_calls.interruption = [&] { second->save(folder.path()); };
+  int reads = 0;
+  for (bool interrupted = true; interrupted; ++reads) {
+    INFO("at read " << reads);
+    Trainer trainer(problem, Machine::kCpu);
+    file_calls.interrupt_after = reads;
+    trainer->load(folder.path());
+    interrupted = file_calls.interrupt_after.exchange(-1) < 0;
+    REQUIRE(trainer->weights_checksum() == first->weights_checksum());
+    // This also removes what was kept for the load.
+    first->save(folder.path());
+    REQUIRE(files_in(folder.path()).size() == files);
+  }
+  CHECK(reads > 16);
+}
+
+TEST_CASE("a load whose files are spoiled under it changes nothing, or ends the runtime") {
+  const ScratchFolder folder;
+  Trainer saved(two_tables(), Machine::kCpu, {.seed = 1});
+  file_calls.interruption = [&] {
+    for (const fs::path& file : files_in(folder.path())) {
+      if (file.filename() == "table-1-0-0.safetensors") fs::resize_file(file, 0);
+    }
+  };
+  int unchanged = 0;
+  int ended = 0;
+  for (int reads = 0;; ++reads) {
+    saved->save(folder.path());
+    Trainer trainer(two_tables(), Machine::kCpu);
+    const std::uint64_t before = trainer->weights_checksum();
+    file_calls.interrupt_after = reads;
+    try {
+      trainer->load(folder.path());
+      REQUIRE(file_calls.interrupt_after.exchange(-1) >= 0);
+      break;
+    } catch (const InputError&) {
+      CHECK(trainer->weights_checksum() == before);
+      ++unchanged;
+    } catch (const EnvironmentError&) {
+      CHECK_THROWS_WITH(trainer->weights_checksum(), mentions("the weights are partly replaced"));
+      ++ended;
+    }
+  }
+  CHECK(unchanged > 0);
+  CHECK(ended > 0);
+}
+
 TEST_CASE("a save that is killed or meets a full disk at any point leaves a whole checkpoint",
           "[no-gpu]") {
   const bool killed = GENERATE(false, true);

@@ -216,7 +216,7 @@ TEST_CASE("a wrong count or order of messages fails, under NCCL's stand-in and p
     }
     std::exception_ptr error;
     try {
-      Stream stream = device->create_stream(false);
+      Stream stream = device->create_stream(StreamPriority::kNormal);
       const std::shared_ptr<void> owner(stream, [&](Stream own) { device->destroy_stream(own); });
       group->exchange_async(*device, stream, sends ? messages : none, sends ? none : messages);
       device->finish(stream);
@@ -271,6 +271,64 @@ TEST_CASE("a trainer's NCCL communicator is adopted, and outlives the runtime", 
   });
   CHECK(errors == std::vector<std::string>(2));
   CHECK(right == std::array{true, true});
+}
+
+TEST_CASE("a runtime that cannot start says so on all ranks, and leaves the collectives usable",
+          "[no-gpu]") {
+  const bool nccl = GENERATE(false, true);
+  const bool on_both = GENERATE(false, true);
+  const bool lacks_memory = GENERATE(false, true);
+  struct Exhausted final : Allocator {
+    void* allocate(Bytes, MemoryKind) override { throw EnvironmentError("no memory"); }
+    void deallocate(void*, Bytes, MemoryKind) noexcept override {}
+  } exhausted;
+  const Case problem = split_table(2, 2, {0, 1});
+  const Script script = plain_script(problem.spec, 3);
+  emulator::ncclUniqueId id{};
+  REQUIRE(emulator::ncclGetUniqueId(&id) == emulator::ncclSuccess);
+  std::array<std::string, 2> refusals;
+  std::array<bool, 2> right{};
+  const auto errors = errors_of(2, [&](const Group& peers) {
+    const int rank = peers->rank();
+    emulator::ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    emulator::ncclComm_t own = nullptr;
+    if (emulator::ncclCommInitRankConfig(&own, 2, id, rank, &config) != 0) return;
+    const Group group = nccl ? emulated::adopt_nccl(own, Timeout(60)) : peers;
+    RuntimeOptions options{.device = make_device(Machine::kEmulator, rank), .collectives = group};
+    if ((on_both || rank == 1) && lacks_memory) options.allocator = &exhausted;
+    if ((on_both || rank == 1) && !lacks_memory) options.microbatches = 0;
+    try {
+      const Runtime runtime(problem.spec, problem.plan, options);
+    } catch (const InputError& error) {
+      refusals[rank] = std::string("input, ") + error.what();
+    } catch (const EnvironmentError& error) {
+      refusals[rank] = std::string("environment, ") + error.what();
+    }
+    right[rank] =
+        train_rank(problem, script, {Machine::kEmulator}, group).deviation.within_rounding() &&
+        emulator::ncclCommDestroy(own) == 0;
+  });
+  const std::string kind = lacks_memory ? "environment, " : "input, ";
+  const std::string cause =
+      lacks_memory ? "no memory" : "microbatches is 0, and must be at least 1";
+  CHECK(refusals[0] == kind + (on_both ? "" : "rank 1: ") + cause);
+  CHECK(refusals[1] == kind + cause);
+  CHECK(errors == std::vector<std::string>(2));
+  CHECK(right == std::array{true, true});
+}
+
+TEST_CASE("prefetching between forward and backward gives the same bits, with no more waits") {
+  const int seed = GENERATE(range(0, seeds(16)));
+  const Case problem = random_case(700 + seed, 1 + seed % 4);
+  const Script script = plain_script(problem.spec, 8, seed);
+  Setup setup{.machine = gpu_machine(), .seed = std::uint64_t(seed)};
+  const Outcome before = train(problem, script, setup);
+  setup.prefetch_after_forward = true;
+  const Outcome between = train(problem, script, setup);
+  INFO("seed " << seed);
+  CHECK(between.weights() == before.weights());
+  CHECK(between.outputs() == before.outputs());
+  CHECK(between.ranks[0].counters.host_waits == before.ranks[0].counters.host_waits);
 }
 
 TEST_CASE("ranks with different specs, plans or options find out at start-up") {

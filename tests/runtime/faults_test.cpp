@@ -153,6 +153,25 @@ TEST_CASE("a second thread's call is refused while the first is inside") {
   CHECK(trainer->step() == 1);
 }
 
+TEST_CASE("calls on cudaStreamPerThread from different threads keep their order") {
+  const Case problem = small_case();
+  const HostBatch batch = batch_of({{1, 2}, {3}});
+  const auto weights = [&](Machine machine) {
+    const auto device = make_device(machine);
+    const Buffer matrix(*device, batch_layout(problem.spec).output_bytes);
+    Runtime runtime(problem.spec, problem.plan, {.device = device});
+    // The output is its own gradient, so each call needs the one before it.
+    for (int step = 0; step < 3; ++step) {
+      runtime.prefetch(batch.view());
+      std::jthread([&] { runtime.forward(matrix.data(), emulator::kStreamPerThread); });
+      std::jthread([&] { runtime.backward(matrix.data(), {}, emulator::kStreamPerThread); });
+    }
+    return runtime.weights_checksum();
+  };
+  emulator::configure({.seed = GENERATE(0U, 4U, 8U, 12U)});
+  CHECK(weights(gpu_machine()) == weights(Machine::kCpu));
+}
+
 TEST_CASE("a plan for another spec, and options that fit neither, are refused") {
   Case problem = small_case();
   CHECK_THROWS_WITH(Trainer(problem, Machine::kCpu, {.tables = {{"u", {}}}}), mentions("no table"));

@@ -235,6 +235,21 @@ TEST_CASE("no stream depends on the one that exports scores") {
   }
 }
 
+TEST_CASE("sums and scores have a lower priority than routing and fetching", "[no-gpu]") {
+  const auto device = std::make_shared<SpyDevice>(make_device(Machine::kEmulator));
+  Trainer trainer(tiny_pruned(kAdam, EvictBy::kScores), device);
+  for (int step = 0; step < 2; ++step) trainer.step(batch_of({{0}}));
+  std::map<std::string, int> priorities;
+  for (const auto& [stream, purposes] : device->recorded) {
+    if (stream == nullptr) continue;
+    for (const std::string& purpose : purposes) priorities[purpose] = emulator::priority_of(stream);
+  }
+  CHECK(priorities.at("scores copied") == 0);
+  CHECK(priorities.at("rows reassigned") == 0);
+  CHECK(priorities.at("batch routed") == -1);
+  CHECK(priorities.at("rows renewed") == -1);
+}
+
 TEST_CASE("a bad score refuses its batch, which then adds nothing and reassigns nothing") {
   const Machine machine = GENERATE(from_range(machines()));
   const auto [score, message] =
@@ -384,4 +399,40 @@ TEST_CASE("the observed spec has the pooling and skew of the ids, whatever the p
     }
   }
   CHECK(observed[0].tables[0] == observed[1].tables[0]);
+}
+
+TEST_CASE("the observed spec's buffers hold the batches that it observed", "[no-gpu]") {
+  // Rare bursts, and one hot id among many that come once: neither a mean nor a Zipf law has them.
+  const auto [ranks, bursts] = GENERATE(table<int, bool>({{1, true}, {4, true}, {8, false}}));
+  const bool in_bursts = bursts;
+  const int world = ranks;
+  Spec spec = spec_of({small_table("t", 200'000, 1, 1)}, 512, kSgd, world);
+  spec.tables[0].max_pooling_factor.reset();
+  spec.tables[0].pooling_factor = 1;
+  spec.training.id_headroom = 1;
+  spec.tables[0].access = Access{.zipf = 2};
+  std::vector<int> owners(8);
+  for (int block = 0; block < 8; ++block) owners[block] = block % world;
+  Plan plan{.tables = {grid_of(spec.tables[0], 1, owners)}};
+  plan.tables[0].row_order = RowOrder::kScrambled;
+  const auto observe = [&](const Spec& stated) {
+    Spec observed;
+    run_ranks(world, [&](const std::shared_ptr<Collectives>& group) {
+      Trainer trainer({stated, plan}, Machine::kCpu, {.collectives = group});
+      for (int step = 0; step < 4; ++step) {
+        std::vector<Ids> bags(512);
+        for (int i = 0; i < (!in_bursts || (step == 2 && group->rank() == 0) ? 512 : 16); ++i) {
+          bags[i] = {i % 3 == 0 ? 0 : 512 * (8 * step + group->rank()) + i};
+        }
+        trainer.step(batch_of(bags));
+      }
+      const Spec own = trainer->observed_spec();
+      if (group->rank() == world - 1) observed = own;
+    });
+    return observed;
+  };
+  const Spec observed = observe(spec);
+  CHECK(observed.tables[0].max_pooling_factor == (in_bursts ? std::optional(1.25) : std::nullopt));
+  CHECK((observed.training.id_headroom > 1) == !in_bursts);
+  CHECK(observe(observed).training == observed.training);
 }

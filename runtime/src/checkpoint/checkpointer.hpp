@@ -13,6 +13,15 @@ struct SettledRank {
   RowIo& rows;
 };
 
+/// A load failed after it had begun to replace weights.
+class PartialLoad : public EnvironmentError {
+ public:
+  using EnvironmentError::EnvironmentError;
+};
+
+/// Throws if a save could not start there. Leaves nothing behind.
+void check_save_folder(const std::filesystem::path& folder);
+
 // All ranks call these together, and if one fails all throw its error.
 
 void save_checkpoint(SettledRank rank, const std::filesystem::path& folder, std::int64_t step,

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 
+#include "checkpoint/generation_lock.hpp"
 #include "checkpoint/ledger_file.hpp"
 #include "rowstow/spec/internal/text.hpp"
 
@@ -27,7 +28,8 @@ const SavedTable& match(const Manifest& manifest, const TableGrid& grid, const f
   const auto saved = std::ranges::find(manifest.tables, grid.name, &SavedTable::name);
   if (saved == manifest.tables.end()) {
     throw refuse("is not in the checkpoint",
-                 "load a subset of its tables: " + internal::listed(info_of(manifest).tables));
+                 "list the tables to load with --load-table or LoadOptions::tables; it has " +
+                     internal::listed(info_of(manifest).tables));
   }
   const Table& table = *grid.table;
   const std::string ours = !table.pruning
@@ -39,8 +41,9 @@ const SavedTable& match(const Manifest& manifest, const TableGrid& grid, const f
           ? "unpruned"
           : pruning_in_words(saved->pruning->ids, saved->size.rows, saved->pruning->bucket_rows);
   if (ours != theirs) {
-    throw refuse(fmt::format("is {}, and was saved {}", ours, theirs),
-                 "keep these three sizes, or carry rows over with read_rows and write_rows");
+    throw refuse(
+        fmt::format("is {}, and was saved {}", ours, theirs),
+        "keep these three sizes, or leave the table out with --load-table or LoadOptions::tables");
   }
   if (saved->size.columns != table.embedding_dim || saved->size.rows > table.num_embeddings) {
     throw refuse(fmt::format("is {} x {}, and was saved as {} x {}", physical_rows(table),
@@ -50,7 +53,7 @@ const SavedTable& match(const Manifest& manifest, const TableGrid& grid, const f
   if (!weights_only && state_floats(grid.optimizer, 1) > 0 && saved->optimizer != grid.optimizer) {
     throw refuse(fmt::format("trains with {}, and was saved with {}", name_of(grid.optimizer),
                              name_of(saved->optimizer)),
-                 "load the weights only");
+                 "load only the weights, with --weights-only or LoadOptions::weights_only");
   }
   return *saved;
 }
@@ -152,6 +155,18 @@ class Overlap {
   int64_t first_column_, columns_;
 };
 
+/// The manifest, with its subfolder locked. A save removes only what the manifest has ceased to
+/// name, so a subfolder that is still named once it is locked is whole.
+Manifest read_and_lock(const fs::path& folder, std::optional<GenerationLock>& lock,
+                       Together& together) {
+  for (std::string locked;; together.beat()) {
+    Manifest manifest = read_manifest(folder);
+    if (manifest.generation == locked) return manifest;
+    locked = manifest.generation;
+    lock.emplace(folder / locked, GenerationLock::kRead);
+  }
+}
+
 }  // namespace
 
 CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
@@ -159,9 +174,10 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
   const Model& model = rank.context.model;
   Together together(rank.context);
   Manifest manifest;
+  std::optional<GenerationLock> lock;
   std::vector<const SavedTable*> saved(model.tables.size());
   const std::vector<std::string> generations = together.run([&] {
-    manifest = read_manifest(folder);
+    manifest = read_and_lock(folder, lock, together);
     std::vector<bool> wanted(model.tables.size(), options.tables.empty());
     for (const std::string& name : options.tables) wanted[model.table_named(name)] = true;
     for (std::size_t t = 0; t < saved.size(); ++t) {
@@ -170,11 +186,12 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
     return manifest.generation;
   });
   if (std::ranges::count(generations, generations[0]) != std::ssize(generations)) {
-    throw InputError(fmt::format("{}: the ranks see different checkpoints", folder.string()),
-                     "load from a folder that all ranks share and no job is saving to");
+    throw InputError(
+        fmt::format("{}: the ranks see different checkpoints", folder.string()),
+        "use a folder that all ranks share; if a job has just saved there, load again");
   }
 
-  for (const bool apply : {false, true}) {
+  const auto pass = [&](bool apply) {
     together.run([&] {
       for (int s = 0; s < rank.shards.count(); ++s) {
         const SavedTable* table = saved[rank.shards[s].table];
@@ -187,6 +204,13 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
       }
       return std::string();
     });
+  };
+  pass(/*apply=*/false);
+  try {
+    pass(/*apply=*/true);
+  } catch (const Error& error) {
+    throw PartialLoad(fmt::format("{}; the weights are partly replaced", error.what()),
+                      "make a new runtime, and load again");
   }
   return info_of(manifest);
 }

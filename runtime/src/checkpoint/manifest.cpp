@@ -185,6 +185,10 @@ CheckpointInfo info_of(const Manifest& manifest) {
   return info;
 }
 
+std::string shard_file_name(std::size_t table, int block, int part) {
+  return fmt::format("table-{}-{}-{}.safetensors", table, block, part);
+}
+
 std::string new_generation(std::int64_t step) {
   return fmt::format("{}{}-{:08x}", kGenerationPrefix, step, std::random_device{}());
 }

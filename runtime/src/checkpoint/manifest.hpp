@@ -55,6 +55,7 @@ std::string manifest_text(const Manifest& manifest);
 Manifest read_manifest(const std::filesystem::path& folder);
 CheckpointInfo info_of(const Manifest& manifest);
 
+std::string shard_file_name(std::size_t table, int block, int part);
 std::string new_generation(std::int64_t step);
 /// Whether `new_generation` could have made this name.
 bool is_generation(const std::string& name);

@@ -6,6 +6,7 @@
 
 #include <sstream>
 
+#include "checkpoint/generation_lock.hpp"
 #include "checkpoint/ledger_file.hpp"
 #include "rowstow/spec/internal/files.hpp"
 
@@ -37,10 +38,9 @@ Manifest describe(const Model& model, int64_t step, const Metadata& metadata) {
                      grid.split.row_order};
     for (int block = 0; block < grid.blocks(); ++block) {
       for (int part = 0; part < grid.parts(); ++part) {
-        table.shards.push_back(
-            {fmt::format("table-{}-{}-{}.safetensors", manifest.tables.size(), block, part),
-             {grid.row_starts[block], grid.column_starts[part]},
-             {grid.rows_of(block), grid.columns_of(part)}});
+        table.shards.push_back({shard_file_name(manifest.tables.size(), block, part),
+                                {grid.row_starts[block], grid.column_starts[part]},
+                                {grid.rows_of(block), grid.columns_of(part)}});
       }
     }
     if (grid.table->pruning) table.pruning = describe_pruning(grid, manifest.tables.size());
@@ -57,22 +57,24 @@ std::vector<fs::path> generations_in(const fs::path& folder) {
   return found;
 }
 
-/// Removes the subfolders that the manifest does not name. They are only litter, so a failure to
-/// remove one is no error; but nothing is removed on the word of a manifest that cannot be read.
+/// Removes the subfolders that the manifest does not name and no load is reading. They are only
+/// litter, so a failure to remove one is no error; but nothing is removed on the word of a manifest
+/// that cannot be read.
 void tidy(const fs::path& folder) {
   try {
     const bool saved = fs::exists(folder / kManifestName);
     const std::string kept = saved ? read_manifest(folder).generation : "";
     for (const fs::path& generation : generations_in(folder)) {
-      if (generation.filename() != kept) fs::remove_all(generation);
+      if (generation.filename() == kept) continue;
+      const GenerationLock lock(generation, GenerationLock::kRemove);
+      if (!lock.refused()) fs::remove_all(generation);
     }
   } catch (const std::runtime_error&) {
     return;
   }
 }
 
-std::string start_generation(const fs::path& folder, int64_t step) {
-  fs::create_directories(folder);
+void refuse_foreign_manifest(const fs::path& folder) {
   const fs::path manifest = folder / kManifestName;
   if (fs::exists(manifest) && generations_in(folder).empty() &&
       internal::read_file(manifest, kGiB).find(kManifestFormat) == std::string::npos) {
@@ -80,6 +82,11 @@ std::string start_generation(const fs::path& folder, int64_t step) {
         fmt::format("{}: not a checkpoint's, so it is not replaced", manifest.string()),
         "save into a folder of its own");
   }
+}
+
+std::string start_generation(const fs::path& folder, int64_t step) {
+  fs::create_directories(folder);
+  refuse_foreign_manifest(folder);
   tidy(folder);
   std::string generation = new_generation(step);
   fs::create_directory(folder / generation);
@@ -182,6 +189,22 @@ void save_checkpoint(SettledRank rank, const fs::path& folder, int64_t step,
     throw;
   }
   if (leads) tidy(folder);
+}
+
+void check_save_folder(const fs::path& folder) {
+  try {
+    // A save makes the missing folders, so the trial is in the nearest one that exists.
+    fs::path nearest = fs::absolute(folder);
+    while (!fs::exists(nearest)) nearest = nearest.parent_path();
+    const fs::path trial = nearest / new_generation(0);
+    fs::create_directory(trial);
+    fs::remove(trial);
+    refuse_foreign_manifest(folder);
+  } catch (const fs::filesystem_error& error) {
+    throw EnvironmentError(
+        fmt::format("{}: cannot save there: {}", folder.string(), error.code().message()),
+        "name a folder that all ranks can write");
+  }
 }
 
 }  // namespace rowstow::runtime

@@ -50,7 +50,7 @@ class CpuDevice final : public Device {
   }
   void deallocate(void* data, Bytes bytes, MemoryKind) noexcept override { munmap(data, bytes); }
 
-  Stream create_stream(bool) override { return this; }
+  Stream create_stream(StreamPriority) override { return this; }
   void destroy_stream(Stream) noexcept override {}
   Event create_event(const char*) override { return this; }
   void destroy_event(Event) noexcept override {}

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "cuda/gpu.hpp"
 #include "rowstow/spec/error.hpp"
 
@@ -59,13 +61,16 @@ class CudaDevice final : public Device {
     forget(kind == MemoryKind::kPinned ? cudaFreeHost(data) : cudaFree(data));
   }
 
-  Stream create_stream(bool urgent) override {
+  Stream create_stream(StreamPriority priority) override {
     activate();
     int least = 0;
     int greatest = 0;
     check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
+    // A greater priority is a lower number.
+    const int numbers[] = {least, std::max(least - 1, greatest), greatest};
     cudaStream_t stream = nullptr;
-    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? greatest : least),
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
+                                       numbers[static_cast<int>(priority)]),
           "cudaStreamCreateWithPriority");
     return stream;
   }

@@ -17,12 +17,20 @@ Exchanger::Exchanger(Device& device, Collectives* collectives, Arena& arena)
       world_size_(collectives != nullptr ? collectives->world_size() : 1),
       finished_(make_event(device, "stream finished")) {
   if (world_size_ == 1) return;
-  stream_ = make_stream(device, /*urgent=*/true);
+  stream_ = make_stream(device, StreamPriority::kUrgent);
   entered_ = make_event(device, "messages ready");
   left_ = make_event(device, "messages arrived");
   const Bytes chunks = (world_size_ + 1) * kGatherChunkBytes;
   device_chunks_ = arena.on_device<std::byte>(&TierBytes::exchange, chunks);
   host_chunks_ = arena.on_host<std::byte>(&TierBytes::workspace, chunks);
+}
+
+Exchanger::~Exchanger() {
+  try {
+    if (world_size_ > 1) device_.finish(stream_);
+  } catch (const Error&) {
+    // The device has failed, and runs nothing more.
+  }
 }
 
 void Exchanger::reserve(std::size_t messages) {

@@ -15,6 +15,10 @@ class Exchanger {
  public:
   /// `collectives` is null for a lone rank, which exchanges on the caller's stream.
   Exchanger(Device& device, Collectives* collectives, Arena& arena);
+  Exchanger(const Exchanger&) = delete;
+  Exchanger& operator=(const Exchanger&) = delete;
+  /// Waits for its stream. After a failure, abort the collectives first.
+  ~Exchanger();
 
   /// So that listing up to this many messages each way does not allocate.
   void reserve(std::size_t messages);

@@ -141,10 +141,19 @@ void enqueue_kernel(dim3 blocks, cudaStream_t stream, std::function<void()> thre
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
-  return call([&](Access&) { *least = *greatest = 0; });
+  return call([&](Access&) {
+    *least = 0;
+    *greatest = -5;
+  });
 }
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
-  return call([&](Access& machine) { *stream = machine->create_stream(); });
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int priority) {
+  return call([&](Access& machine) {
+    *stream = machine->create_stream();
+    (*stream)->asked_priority = priority;
+  });
+}
+int priority_of(rowstow::Stream stream) {
+  return static_cast<cudaStream_t>(stream)->asked_priority;
 }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   const Access machine;

@@ -25,6 +25,11 @@ void configure(const Settings& settings);
 bool has_failed();
 bool checks_races();
 
+/// The value of `cudaStreamPerThread`, which is another stream in each thread.
+inline const rowstow::Stream kStreamPerThread = reinterpret_cast<rowstow::Stream>(2);
+/// What the stream was created with: 0 is the default, and lower numbers come first.
+int priority_of(rowstow::Stream stream);
+
 }  // namespace emulator
 
 namespace rowstow::emulated {

@@ -11,6 +11,15 @@ Scheduler& the_scheduler() {
   return *scheduler;
 }
 
+struct ThreadsStream {
+  ~ThreadsStream() {
+    const Scheduler::Access machine;
+    queue->destroyed = true;
+  }
+
+  StreamQueue* queue;
+};
+
 struct Turn {
   StreamQueue* stream;
   const Task* task;
@@ -65,6 +74,9 @@ void Scheduler::enqueue(StreamQueue* stream, Task task) {
   if (stream == nullptr) {
     StreamQueue*& own = default_streams_[current_device];
     stream = own = own != nullptr ? own : create_stream();
+  } else if (stream == kStreamPerThread) {
+    thread_local const ThreadsStream own{create_stream()};
+    stream = own.queue;
   }
   release(&stream->tasks.emplace_back(std::move(task)));
   changed_.notify_all();

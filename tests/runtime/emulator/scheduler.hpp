@@ -29,6 +29,8 @@ struct Task {
 struct StreamQueue {
   std::list<Task> tasks;
   std::uint64_t priority = 0;
+  /// To CUDA it is only a hint, so the order of work ignores it.
+  int asked_priority = 0;
   bool destroyed = false;
   /// The stream's thread, to ThreadSanitizer. Its kernels have threads of their own.
   Fiber fiber;

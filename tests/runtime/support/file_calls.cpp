@@ -27,6 +27,8 @@ ssize_t __real_pwrite(int file, const void* data, size_t bytes, off_t offset);
 int __real_fsync(int file);
 
 ssize_t __wrap_pread(int file, void* data, size_t bytes, off_t offset) {
+  if (file_calls.interrupt_after >= 0 && file_calls.interrupt_after-- == 0)
+    file_calls.interruption();
   file_calls.bytes_read += static_cast<std::int64_t>(bytes);
   return __real_pread(file, data, bytes, offset);
 }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 
 namespace rowstow::testing {
 
@@ -11,6 +12,9 @@ struct FileCalls {
   /// If not negative, the write or sync after this many meets a full disk, or kills the process.
   std::atomic<int> fail_after = -1;
   bool kill = false;
+  /// If not negative, `interruption` runs before the read after this many.
+  std::atomic<int> interrupt_after = -1;
+  std::function<void()> interruption;
 };
 extern FileCalls file_calls;
 

@@ -76,9 +76,10 @@ void SpyDevice::deallocate(void* data, Bytes bytes, MemoryKind kind) noexcept {
   inner_->deallocate(data, bytes, kind);
 }
 
-Stream SpyDevice::create_stream(bool urgent) {
+Stream SpyDevice::create_stream(StreamPriority priority) {
   ++allocations;
-  Stream stream = inner_->create_stream(urgent);
+  Stream stream = inner_->create_stream(priority);
+  const bool urgent = priority == StreamPriority::kUrgent;
   streams_[stream] = urgent ? "urgent stream" : "stream " + std::to_string(plain_streams_++);
   return stream;
 }

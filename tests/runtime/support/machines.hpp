@@ -35,7 +35,7 @@ class SpyDevice final : public Device {
   void activate() override;
   void* allocate(Bytes bytes, MemoryKind kind) override;
   void deallocate(void* data, Bytes bytes, MemoryKind kind) noexcept override;
-  Stream create_stream(bool urgent) override;
+  Stream create_stream(StreamPriority priority) override;
   void destroy_stream(Stream stream) noexcept override { inner_->destroy_stream(stream); }
   Event create_event(const char* purpose) override;
   void destroy_event(Event event) noexcept override { inner_->destroy_event(event); }

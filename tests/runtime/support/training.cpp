@@ -123,15 +123,20 @@ class Caller {
     }
   }
 
-  void run(Runtime& runtime) {
-    for (std::size_t i = 0, next = 0; i < script_.size(); ++i) {
+  void run(Runtime& runtime, bool prefetch_after_forward) {
+    std::size_t next = 0;
+    const auto fill = [&] {
       while (next < script_.size() && runtime.in_flight() < runtime.window()) {
         prefetch(runtime, next++);
       }
+    };
+    for (std::size_t i = 0; i < script_.size(); ++i) {
+      if (!prefetch_after_forward || runtime.in_flight() == 0) fill();
       const Step& step = script_[i];
       if (step.action != Action::kSkipBeforeForward) {
         runtime.forward(steps_[i].output.data(), streams_[chooses(i, 3)]);
       }
+      if (prefetch_after_forward) fill();
       StepOptions options = step.options;
       if (step.weight_gradients) {
         options.weight_gradients = static_cast<float*>(steps_[i].weight_gradients.data());
@@ -277,7 +282,7 @@ RankOutcome train_rank(const Case& problem, const Script& script, const Setup& s
   Caller caller(*device, layout, script, rank, setup.seed);
   Runtime runtime(problem.spec, problem.plan, options);
   if (!setup.load.empty()) runtime.load(setup.load);
-  caller.run(runtime);
+  caller.run(runtime, setup.prefetch_after_forward);
   if (!setup.save.empty()) runtime.save(setup.save);
 
   RankOutcome outcome{.counters = runtime.counters(), .step = runtime.step()};

@@ -44,6 +44,8 @@ struct Setup {
   RuntimeOptions options;
   PeerOptions peers;
   bool nccl = false;
+  /// Hands over later batches between `forward` and `backward`, instead of before both.
+  bool prefetch_after_forward = false;
   std::function<std::shared_ptr<Device>(std::shared_ptr<Device>)> wrap_device;
 
   std::filesystem::path load, save;

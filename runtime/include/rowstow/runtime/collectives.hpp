@@ -88,8 +88,8 @@ MpiHost mpi_host();
 /// NCCL between the ranks of `bootstrap`, which must work on host memory, as MPI's does. `device`
 /// is this rank's GPU; NCCL refuses two ranks on one.
 std::shared_ptr<Collectives> make_nccl_collectives(Collectives& bootstrap, Device& device);
-/// Over the trainer's own `ncclComm_t`, which is never destroyed here. It is aborted after a
-/// time-out, since nothing else stops NCCL's kernels.
+/// Over the trainer's own `ncclComm_t`, which is never destroyed here. It is aborted, which frees
+/// it, after a time-out or a failed CUDA or NCCL call, since nothing else stops NCCL's kernels.
 std::shared_ptr<Collectives> adopt_nccl_communicator(void* communicator,
                                                      Timeout timeout = kDefaultTimeout);
 

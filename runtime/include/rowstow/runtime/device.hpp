@@ -25,6 +25,16 @@ enum class MemoryKind {
   kManaged
 };
 
+/// Whose waiting blocks a GPU starts first.
+enum class StreamPriority {
+  /// CUDA's least, which is also that of a stream that asks for none.
+  kBackground,
+  /// One above it.
+  kNormal,
+  /// CUDA's greatest.
+  kUrgent
+};
+
 class Allocator {
  public:
   virtual ~Allocator() = default;
@@ -45,8 +55,7 @@ class Device : public Allocator, public std::enable_shared_from_this<Device> {
   /// Makes this the calling thread's current device.
   virtual void activate() = 0;
 
-  /// An urgent stream's work is scheduled ahead of other streams'.
-  virtual Stream create_stream(bool urgent) = 0;
+  virtual Stream create_stream(StreamPriority priority) = 0;
   virtual void destroy_stream(Stream stream) noexcept = 0;
   /// `purpose` names the ordering that the event is for.
   virtual Event create_event(const char* purpose) = 0;

@@ -29,7 +29,8 @@ namespace rowstow {
 /// in the same order, except those marked local. Misuse throws InputError and changes nothing.
 class Runtime {
  public:
-  /// Allocates exactly `rank_bytes(spec, plan, rank)` and initialises the weights.
+  /// Allocates exactly `rank_bytes(spec, plan, rank)` and initialises the weights. If it fails on
+  /// one rank it throws on all, and the collectives can be used again.
   Runtime(const Spec& spec, const Plan& plan, RuntimeOptions options = {});
   Runtime(Runtime&&) noexcept;
   Runtime& operator=(Runtime&&) noexcept;
@@ -84,7 +85,8 @@ class Runtime {
   /// Local. Each id's row in the plan's order, or -1 if this rank holds none of it.
   std::vector<std::int64_t> rows_of(const std::string& table, std::span<const std::int64_t> ids);
   /// The spec, with each table's `pooling_factor` and `access` as they were observed: in the
-  /// batches since the last call, and in a pruned table's utilities.
+  /// batches since the last call, and in a pruned table's utilities. Its buffers hold those
+  /// batches.
   Spec observed_spec();
   /// Of all weights on all ranks; equal weights give the same sum under any plan.
   std::uint64_t weights_checksum();

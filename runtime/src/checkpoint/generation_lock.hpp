@@ -1,0 +1,28 @@
+#pragma once
+
+#include <filesystem>
+
+namespace rowstow::runtime {
+
+/// Keeps a save from removing a subfolder that a load is reading. It locks the subfolder's first
+/// file, since NFS does not share locks on folders. Without that file, or on a file system without
+/// locks, it does nothing.
+class GenerationLock {
+ public:
+  enum Purpose { kRead, kRemove };
+
+  /// Never waits.
+  GenerationLock(const std::filesystem::path& generation, Purpose purpose);
+  GenerationLock(const GenerationLock&) = delete;
+  GenerationLock& operator=(const GenerationLock&) = delete;
+  ~GenerationLock();
+
+  /// Whether someone else holds it.
+  bool refused() const { return refused_; }
+
+ private:
+  int descriptor_;
+  bool refused_;
+};
+
+}  // namespace rowstow::runtime
