@@ -43,6 +43,10 @@ class RunCommand final : public Command {
           &options_.runtime.time_stages},
          {"--timeout", "How long a rank waits for the others (default: 300)", &timeout_, "SECONDS"},
          {"--load", "Resume from this checkpoint", &load_, "DIR"},
+         {"--load-table", "Load only this table of the checkpoint; may be repeated",
+          &options_.load_options.tables, "NAME"},
+         {"--weights-only", "Load neither the optimizer state nor the step",
+          &options_.load_options.weights_only},
          {"--save", "Write a checkpoint at the end", &save_, "DIR"},
          {"--write-spec", "Write the spec with the pooling factors and skew that were observed",
           &observed_path_, "FILE"},
@@ -72,13 +76,14 @@ class RunCommand final : public Command {
 
  private:
   Exit train(bool json, bool prints) {
-    if ((spec_.path == "-") + (plan_path_ == "-") + std::ranges::count(traces_, "-") > 1) {
-      throw InputError("only one of the spec, the plan and the trace can be stdin",
-                       "name the others as files");
-    }
     std::vector<std::string> inputs{spec_.path, plan_path_};
     options_.source.traces = traces();
     for (const driver::Trace& trace : options_.source.traces) inputs.push_back(trace.path);
+    check_stdin(inputs);
+    const LoadOptions& loading = options_.load_options;
+    if (load_.empty() && (loading.weights_only || !loading.tables.empty())) {
+      throw InputError("--load-table and --weights-only need --load DIR", "name the checkpoint");
+    }
     const bool spec_to_stdout = check_outputs({observed_path_}, inputs, json);
     const Spec spec = spec_.load();
     const Plan plan = load_plan(plan_path_);
@@ -104,6 +109,18 @@ class RunCommand final : public Command {
     }
     return report.deviation && !report.deviation->within_rounding() ? Exit::kNegative
                                                                     : Exit::kSuccess;
+  }
+
+  void check_stdin(const std::vector<std::string>& inputs) const {
+    const auto piped = std::ranges::count(inputs, "-");
+    if (piped > 0 && options_.mpi) {
+      throw InputError("under mpirun only rank 0 has stdin, and every rank reads all inputs",
+                       "name files that all ranks can read");
+    }
+    if (piped > 1) {
+      throw InputError("only one of the spec, the plan and the trace can be stdin",
+                       "name the others as files");
+    }
   }
 
   std::vector<driver::Trace> traces() const {

@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "support/catch.hpp"
@@ -88,8 +89,85 @@ TEST_CASE("run verifies, and its checksum follows the seed and the steps alone")
   // The saved weights started from another seed than this reference does.
   const CommandResult other =
       files.run({"--steps", "2", "--load", files.path("saved"), "--verify", "--seed", "1"});
-  CHECK(other.status == 1);
-  CHECK_THAT(other.out, mentions("Not verified:"));
+  CHECK(other.status == 2);
+  CHECK_THAT(other.err, mentions("cannot verify from this checkpoint"));
+
+  // These weights overflow, and the reference's doubles do not.
+  const CommandResult overflow =
+      files.run({"--steps", "2", "--verify", "--set", "tables[*].data_type=fp16", "--set",
+                 "training.optimizer.learning_rate=1e6"});
+  CHECK(overflow.status == 1);
+  CHECK_THAT(overflow.out, mentions("Not verified:"));
+}
+
+TEST_CASE("run goes on in the checkpoint's trace, and reads any other from its start") {
+  const Files files;
+  const std::string trace = files.trace(), saved = files.path("saved");
+  const json whole = files.document({"--trace", trace, "--save", files.path("whole")});
+  files.document({"--trace", trace, "--steps", "1", "--save", saved});
+  const auto resumed = [&](const Words& words, const std::string& note) {
+    Words all{"--json"};
+    all.insert(all.end(), words.begin(), words.end());
+    const CommandResult result = files.run(all);
+    CHECK_THAT(result.err, mentions(note));
+    return json::parse(result.out);
+  };
+
+  const std::string copy = files.write("copy.csv", read_text(trace));
+  const json rest =
+      resumed({"--trace", copy, "--load", saved, "--verify"}, "after the 400 samples");
+  CHECK(rest["weights_checksum"] == whole["weights_checksum"]);
+  CHECK(rest["verified"] == true);
+  CHECK(resumed({"--trace", trace, "--load", saved, "--set", "training.batch_size=150"},
+                "after the 400 samples")["steps"] == 2);
+  CHECK(resumed({"--trace", trace, "--load", files.path("whole")}, "all of it")["steps"] == 3);
+
+  std::string text = read_text(trace);
+  const std::string other = files.write("other.csv", text.replace(text.find(",7\n"), 2, ",8"));
+  CHECK(resumed({"--trace", other, "--load", saved}, "trained on another")["steps"] == 3);
+  const CommandResult verified = files.run({"--trace", other, "--load", saved, "--verify"});
+  CHECK(verified.status == 2);
+  CHECK_THAT(verified.err, mentions("leave out --verify"));
+
+  files.document({"--steps", "2", "--save", saved});
+  CHECK(resumed({"--trace", trace, "--load", saved}, "no place in a trace")["steps"] == 3);
+}
+
+TEST_CASE("run refuses a folder that it cannot save to before it trains") {
+  const Files files;
+  // Training would stop at this trace's id.
+  const std::string trace = "item=" + files.write("items.txt", "1\n20000\n");
+  const CommandResult under_file =
+      files.run({"--trace", trace, "--save", files.path("items.txt/a")});
+  CHECK(under_file.status == 3);
+  CHECK_THAT(under_file.err, mentions("items.txt/a: cannot save there"));
+  files.write("manifest.json", "{}");
+  CHECK_THAT(files.run({"--trace", trace, "--save", files.path()}).err,
+             mentions("not a checkpoint's"));
+  CHECK_THAT(files.run({"--trace", trace, "--save", files.path("new/a")}).err, mentions("20000"));
+  CHECK_FALSE(std::filesystem::exists(files.path("new")));
+}
+
+TEST_CASE("run has the options that its hints name") {
+  const Files files;
+  files.document({"--steps", "2", "--save", files.path("saved")});
+  Words words{"--steps", "1", "--load", files.path("saved"), "--set", "training.optimizer=adagrad"};
+  CHECK_THAT(files.run(words).err, mentions("--weights-only"));
+  words.emplace_back("--weights-only");
+  CHECK(files.document(words)["last_step"] == 1);
+  CHECK(files.document({"--steps", "1", "--load", files.path("saved"), "--load-table",
+                        "item"})["weights_checksum"] !=
+        files.document({"--steps", "3"})["weights_checksum"]);
+  CHECK_THAT(files.run({"--trace", "user=" + files.trace()}).err,
+             mentions("--trace FILE --column FEATURE=COLUMN") && mentions("uid"));
+}
+
+TEST_CASE("run refuses stdin under mpirun") {
+  setenv("OMPI_COMM_WORLD_RANK", "0", 1);
+  const CommandResult result = Files().run({"--trace", "item=-"});
+  unsetenv("OMPI_COMM_WORLD_RANK");
+  CHECK(result.status == 2);
+  CHECK_THAT(result.err, mentions("only rank 0 has stdin"));
 }
 
 TEST_CASE("run reads a trace to its short last batch, and counts cold misses apart") {
@@ -143,6 +221,7 @@ TEST_CASE("run refuses bad input with a remedy") {
        {{"--steps", "1", "--threads", "-1"}, 2, "-1 threads"},
        {{"--steps", "1", "--set", "tables[user].num_embeddings=x2"}, 2, "not one for this spec"},
        {{"--steps", "1", "--load", "missing"}, 2, "missing/manifest.json"},
+       {{"--steps", "1", "--weights-only"}, 2, "need --load DIR"},
        {{"--steps", "1", "--column", "user=1"}, 2, "--column needs --trace"},
        {{"--steps", "1", "--set", "training.batch_size=1e7", "--set",
          "tables[*].pooling_factor=1e4"},

@@ -35,12 +35,25 @@ struct TableSource {
   double owed = 0;
 };
 
+/// The reader's hints speak of a bare `--column`, which chooses the one column of a profile.
+TraceReader open_reader(const Trace& trace, const std::vector<TraceColumn>& columns) {
+  try {
+    return {trace.path, columns, trace.options};
+  } catch (const InputError& error) {
+    const std::string& hint = error.hint();
+    if (!hint.starts_with("choose")) throw;
+    throw InputError(error.what(),
+                     "give --trace FILE --column FEATURE=COLUMN, with a name or a position from 1" +
+                         hint.substr(std::min(hint.find(": "), hint.size())));
+  }
+}
+
 }  // namespace
 
 struct BatchSource::State {
   void open(const Spec& spec, const Trace& trace);
   /// False at the end of a trace.
-  bool read_traces();
+  bool read_traces(int64_t samples);
   void draw(TableSource& table);
 
   int ranks = 1;
@@ -50,14 +63,15 @@ struct BatchSource::State {
   std::vector<TableSource> tables;
   std::vector<FeatureSource> features;
   std::vector<TraceReader> readers;
+  TracePosition position;
   std::vector<std::string> notes;
 };
 
 void BatchSource::State::open(const Spec& spec, const Trace& trace) {
   std::vector<TraceColumn> columns = profiler::columns_for(spec, trace.columns);
-  TraceReader reader(trace.path, columns, trace.options);
+  TraceReader reader = open_reader(trace, columns);
   if (columns.size() == 1 && !reader.has_column(0) && trace.path != "-") {
-    reader = TraceReader(trace.path, {{"", columns[0].num_embeddings}}, trace.options);
+    reader = open_reader(trace, {{"", columns[0].num_embeddings}});
   }
   const int index = static_cast<int>(readers.size());
   for (std::size_t f = 0; f < features.size(); ++f) {
@@ -81,13 +95,26 @@ void BatchSource::State::open(const Spec& spec, const Trace& trace) {
   readers.push_back(std::move(reader));
 }
 
-bool BatchSource::State::read_traces() {
+bool BatchSource::State::read_traces(int64_t samples) {
   std::vector<ColumnIds> columns;
   for (int index = 0; index < std::ssize(readers); ++index) {
-    if (readers[index].read(global_samples, columns) == 0) return false;
+    if (readers[index].read(samples, columns) == 0) return false;
     for (std::size_t f = 0; f < features.size(); ++f) {
       if (features[f].trace == index) features[f].column = std::move(columns[f]);
     }
+  }
+  const int64_t first = position.samples;
+  for (const FeatureSource& source : features) {
+    if (source.trace < 0) continue;
+    const std::uint64_t seed = runtime::hash_of(source.feature.name);
+    const int64_t* ids = source.column.ids.data();
+    int64_t sample = first;
+    for (const std::int32_t length : source.column.lengths) {
+      if (length > 0) position.checksum += runtime::hash_of(ids, Bytes{8} * length, seed + sample);
+      ids += length;
+      ++sample;
+    }
+    position.samples = std::max(position.samples, sample);
   }
   return true;
 }
@@ -151,9 +178,9 @@ BatchSource::BatchSource(const Spec& spec, const SourceOptions& options)
 
 BatchSource::~BatchSource() = default;
 
-std::vector<HostBatch> BatchSource::next() {
+std::vector<HostBatch> BatchSource::next(int64_t most_trace_samples) {
   State& state = *state_;
-  if (!state.read_traces()) return {};
+  if (!state.read_traces(std::min(state.global_samples, most_trace_samples))) return {};
   std::vector<HostBatch> batches(state.ranks);
   for (const std::size_t index : state.order) {
     TableSource& table = state.tables[index];
@@ -178,6 +205,8 @@ std::vector<HostBatch> BatchSource::next() {
   }
   return batches;
 }
+
+TracePosition BatchSource::position() const { return state_->position; }
 
 bool BatchSource::is_endless() const { return state_->readers.empty(); }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/checkpointer.hpp"
 #include "cpu/thread_pool.hpp"
 #include "model.hpp"
 #include "rank_run.hpp"
@@ -89,6 +90,7 @@ TableCounters Totals::all_tables() const {
 RunReport run(const Spec& spec, const Plan& plan, const RunOptions& options) {
   check_options(options);
   runtime::check_plan(spec, plan);
+  if (!options.save.empty()) runtime::check_save_folder(options.save);
   const bool gpus = uses_gpus(spec, options.backend);
   if (!options.mpi) check_host_memory(spec, plan, gpus);
   Feed feed(spec, options);

@@ -24,18 +24,28 @@ class Feed {
   /// The spec and the options must outlive it.
   Feed(const Spec& spec, const RunOptions& options);
 
+  /// Before the first round: passes over the batches that a checkpoint has trained on, and takes
+  /// the reference through them. The first rank to call does the work.
+  void resume(std::int64_t steps, const Metadata& saved);
+  /// What `resume` needs, after the last round.
+  Metadata metadata() const;
+
   /// The round from step `first`, which the first rank to ask makes. All must have finished the
-  /// one before. `loaded` steps came before this run.
-  const Round& round(std::int64_t first, std::int64_t loaded);
+  /// one before.
+  const Round& round(std::int64_t first);
 
   HostMatrix gradient(int rank) const;
   /// Null unless the run is verified.
   const Reference* reference() const { return reference_ ? &*reference_ : nullptr; }
-  const std::vector<std::string>& notes() const { return source_.notes(); }
+  std::vector<std::string> notes() const;
   /// In the measured steps so far, on all ranks.
   std::int64_t samples() const { return samples_; }
 
  private:
+  /// Returns where the traces now stand, in words.
+  std::string resume_traces(const Metadata& saved);
+  /// False if the traces do not start with the samples that led there.
+  bool skip_to(TracePosition position);
   void make_round(std::int64_t first);
   bool read_ahead(std::int64_t step);
   void follow(const std::vector<HostBatch>& batches);
@@ -43,10 +53,12 @@ class Feed {
   const Spec& spec_;
   const RunOptions& options_;
   const BatchLayout layout_;
-  BatchSource source_;
+  std::optional<BatchSource> source_;
   std::optional<Reference> reference_;
   std::vector<HostMatrix> gradients_;
   std::int64_t last_, samples_ = 0;
+  bool resumed_ = false;
+  std::string resume_note_;
 
   std::mutex mutex_;
   Round round_{.first = -1};

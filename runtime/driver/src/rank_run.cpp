@@ -58,12 +58,11 @@ class RankRun {
     HostMatrix gradient = feed_.gradient(runtime_.rank());
     device_.copy_async(gradient_.data(), gradient.data(), gradient.size(), stream_);
     device_.finish(stream_);
-    if (!options_.load.empty()) runtime_.load(options_.load);
-    const int64_t loaded = runtime_.step();
+    if (!options_.load.empty()) resume();
 
     Counters warm = runtime_.counters();
     int64_t done = 0;
-    for (const Round* round = nullptr; (round = &next_round(done, loaded))->end > done;) {
+    for (const Round* round = nullptr; (round = &next_round(done))->end > done;) {
       train(*round);
       done = round->end;
       if (done <= options_.warmup) warm = runtime_.counters();
@@ -76,19 +75,32 @@ class RankRun {
           fmt::format("the trace ends after {} steps, so none is left to measure", done),
           "use a shorter warm-up, a smaller batch or a longer trace");
     }
-    if (!options_.save.empty()) runtime_.save(options_.save);
+    if (!options_.save.empty()) runtime_.save(options_.save, feed_.metadata());
     return report(warm, done);
   }
 
  private:
+  void resume() {
+    const CheckpointInfo info = runtime_.load(options_.load, options_.load_options);
+    feed_.resume(runtime_.step(), info.metadata);
+    if (feed_.reference() == nullptr) return;
+    const Deviation deviation = worst_deviation();
+    if (deviation.within_rounding() && feed_.reference()->step() == runtime_.step()) return;
+    throw InputError(
+        fmt::format("{}: cannot verify from this checkpoint: its weights are not what these ids, "
+                    "this seed and this spec give from step 0",
+                    options_.load.string()),
+        "leave out --verify, or give the trace, --seed and spec of all the saved steps");
+  }
+
   /// Between two meetings of all ranks: none still reads the last round, and all start together.
-  const Round& next_round(int64_t first, int64_t loaded) {
+  const Round& next_round(int64_t first) {
     runtime_.all_gather({});
     const Round* round = nullptr;
     std::string error;
     std::exception_ptr own;
     try {
-      round = &feed_.round(first, loaded);
+      round = &feed_.round(first);
     } catch (const Error& failure) {
       error = failure.what();
       own = std::current_exception();

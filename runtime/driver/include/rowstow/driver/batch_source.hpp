@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -26,6 +27,15 @@ struct SourceOptions {
   std::vector<Trace> traces;
 };
 
+/// How far traces have been read. It does not depend on the batch size or the world size.
+struct TracePosition {
+  std::int64_t samples = 0;
+  /// Of the ids that those samples gave each feature.
+  std::uint64_t checksum = 0;
+
+  bool operator==(const TracePosition&) const = default;
+};
+
 /// The batches of all ranks, step after step. Drawn ids follow each table's `access`, and depend
 /// on the seed and the table's name. Bags are as even as their mean length allows.
 class BatchSource {
@@ -35,7 +45,9 @@ class BatchSource {
   ~BatchSource();
 
   /// By rank. The last batch of a trace may be short, and after it there is none.
-  std::vector<HostBatch> next();
+  std::vector<HostBatch> next(
+      std::int64_t most_trace_samples = std::numeric_limits<std::int64_t>::max());
+  TracePosition position() const;
 
   bool is_endless() const;
   /// Of the traces, if it is known.

@@ -37,12 +37,14 @@ struct RunOptions {
   bool verify = false;
   /// Reads every weight once more.
   bool checksum = true;
-  /// If not empty, checkpoints. A load skips the batches of the steps that were saved.
+  /// If not empty, checkpoints. After a load, drawn ids and the same trace go on where the saved
+  /// run stopped; another trace is read from its start.
   std::filesystem::path load, save;
   /// Called now and then on one rank with the steps done, and their share of all if it is known.
   std::function<void(std::int64_t, std::optional<double>)> progress;
   /// Reports the spec with the statistics of the measured steps.
   bool observe = false;
+  LoadOptions load_options;
 };
 
 /// Sums over a number of steps and over all ranks.
