@@ -18,7 +18,7 @@ constexpr std::array<Item, 2> kTableItems{&TierBytes::weights, &TierBytes::optim
 constexpr std::array<Item, 6> kOtherItems{&TierBytes::cache_lines, &TierBytes::cache_metadata,
                                           &TierBytes::pipeline,    &TierBytes::exchange,
                                           &TierBytes::workspace,   &TierBytes::pruning};
-constexpr Bytes kAlignment = 256;
+constexpr Bytes kItemAlignment = 256;
 
 Bytes table_bytes(const TierBytes& tier) { return tier.weights + tier.optimizer_state; }
 
@@ -41,7 +41,7 @@ Arena::Arena(Allocator& allocator, const MemoryBytes& planned, bool host_only, b
     Bytes start = 0;
     for (Item item : kOtherItems) {
       tier->start.*item = start;
-      start += tier->planned.*item / kAlignment * kAlignment;
+      start += tier->planned.*item / kItemAlignment * kItemAlignment;
     }
     // Under AddressSanitizer, everything but the arrays themselves is out of bounds.
     ASAN_POISON_MEMORY_REGION(tier->base, tier->planned.total() - table_bytes(tier->planned));

@@ -152,7 +152,8 @@ Model::Model(Spec problem, const Plan& plan, int own_rank)
     tables.push_back(std::move(grid));
   }
   for (std::vector<ShardId>& owned : shards) {
-    std::ranges::stable_partition(owned, [&](ShardId id) { return tables[id.table].cached; });
+    std::stable_partition(owned.begin(), owned.end(),
+                          [&](ShardId id) { return tables[id.table].cached; });
   }
 }
 

@@ -176,7 +176,8 @@ void RowIo::write_rows(int table, std::span<const int64_t> ids, std::span<const 
   std::iota(indices.rbegin(), indices.rend(), 0);
   const auto row_at = [&](std::size_t index) { return rows[index]; };
   std::ranges::stable_sort(indices, {}, row_at);
-  indices.erase(std::ranges::unique(indices, {}, row_at).begin(), indices.end());
+  const auto same_row = [&](auto one, auto other) { return row_at(one) == row_at(other); };
+  indices.erase(std::unique(indices.begin(), indices.end(), same_row), indices.end());
   for_held_rows(table, rows, indices, [&](const StagedRows& staged, const auto& listed) {
     const ops::ShardView& view = shards_[staged.shard];
     for (int64_t i = 0; i < staged.count; ++i) {

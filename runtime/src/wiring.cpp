@@ -144,9 +144,10 @@ void describe_segments(const Model& model, const PooledTargets& pooled, Wiring& 
       }
     }
   }
-  std::ranges::stable_partition(wiring.segments, [&](const ops::SegmentView& segment) {
-    return !model.tables[model.local_shards()[segment.shard].table].sequence;
-  });
+  std::stable_partition(wiring.segments.begin(), wiring.segments.end(),
+                        [&](const ops::SegmentView& segment) {
+                          return !model.tables[model.local_shards()[segment.shard].table].sequence;
+                        });
 }
 
 /// In an order that depends on the plan alone, so that two ranks list their links alike.
