@@ -212,7 +212,8 @@ TEST_CASE("a wrong count or order of messages fails, under NCCL's stand-in and p
     const bool sends = group->rank() == 0;
     std::vector<Message> messages, none;
     for (const Bytes bytes : sends ? std::vector<Bytes>{8, 16} : received) {
-      messages.push_back({1 - group->rank(), buffer.data(), bytes});
+      auto* own = static_cast<std::byte*>(buffer.data()) + 16 * messages.size();
+      messages.push_back({1 - group->rank(), own, bytes});
     }
     std::exception_ptr error;
     try {

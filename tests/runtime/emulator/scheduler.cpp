@@ -20,13 +20,22 @@ struct ThreadsStream {
   StreamQueue* queue;
 };
 
+/// Only a host whose call has failed acquires it.
+constexpr char kAllWork = 0;
+
 struct Turn {
   StreamQueue* stream;
   const Task* task;
 };
 
+/// It lies on the stack of a host thread, with which no stream is ordered.
+Turn read_turn(const void* argument) {
+  const Unobserved unobserved;
+  return *static_cast<const Turn*>(argument);
+}
+
 void begin_task(const void* argument) {
-  const auto [stream, task] = *static_cast<const Turn*>(argument);
+  const auto [stream, task] = read_turn(argument);
   acquire(task);
   if (task->awaited) acquire(task->awaited.get());
   if (task->block_threads > 0) {
@@ -37,6 +46,7 @@ void begin_task(const void* argument) {
     task->work();
   }
   if (task->fires) release(task->fires.get());
+  release(&kAllWork);
 }
 
 }  // namespace
@@ -110,6 +120,7 @@ bool Scheduler::fails_now() {
   if (settings.fail_after < 0 || settings.fail_after-- > 0) return false;
   // A device that has failed leaves nothing running.
   drain();
+  acquire(&kAllWork);
   return failed = true;
 }
 
