@@ -26,6 +26,7 @@ ops::Ledger make_ledger(Context& context, const ops::ShardView& shard) {
           .interval = pruning.interval,
           .sample_interval = pruning.sample_interval,
           .first_values = first_values_of(table, context.options),
+          // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is never negative
           .decay = static_cast<std::uint32_t>(std::ldexp(pruning.decay, ops::kDecayBits) + 0.5),
           // A shard of the last buckets may have no ids, and so no array of scores.
           .by_scores = pruning.evict_by == EvictBy::kScores && positions > 0};

@@ -33,7 +33,7 @@ Step rows(std::int64_t first, std::int64_t end, Action action = Action::kTrain) 
 TableCounters train_everywhere(const Case& problem, const Script& script, int schedules = 4) {
   const Outcome uncached = train(on_one_rank(problem.spec, kFused), script, {});
   const Outcome cpu = train(problem, script, {});
-  CHECK(cpu.mismatch() == "");
+  CHECK(cpu.mismatch() == kNoMismatch);
   CHECK(cpu.weights() == uncached.weights());
   for (int schedule = 0; schedule < schedules; ++schedule) {
     const Outcome gpu = train(problem, script, {gpu_machine(), std::uint64_t(schedule)});

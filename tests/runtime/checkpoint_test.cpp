@@ -52,7 +52,7 @@ TEST_CASE("training goes on from a checkpoint, under any plan and world size") {
   other.plan = random_plan(other.spec, seed);
   CHECK(train(other, {}, resumed).weights() ==
         train(problem, first, {.options = options}).weights());
-  CHECK(train(other, plain_script(other.spec, 4, seed), resumed).mismatch() == "");
+  CHECK(train(other, plain_script(other.spec, 4, seed), resumed).mismatch() == kNoMismatch);
 }
 
 TEST_CASE("a save includes dirty lines, and a load replaces stale ones and Adam's step") {

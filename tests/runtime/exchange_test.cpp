@@ -111,7 +111,7 @@ TEST_CASE("mean pooling over row shards and row-wise Adagrad over column shards 
                           split_table(4, 2, {0, 1, 2, 3, 1, 1}));
   problem.spec.topology.local_world_size = GENERATE(2, 4);
   problem.spec.tables[0].pooling = Pooling::kMean;
-  CHECK(train(problem, plain_script(problem.spec, 6), {machine}).mismatch() == "");
+  CHECK(train(problem, plain_script(problem.spec, 6), {machine}).mismatch() == kNoMismatch);
 }
 
 TEST_CASE("each rank sends the bytes that the plan's rectangles imply", "[no-gpu]") {
@@ -154,7 +154,7 @@ TEST_CASE("row shards add their sums within a host before these cross the networ
         (copy.to < 4 ? within : across) += copy.bytes / kSums;
     }
   };
-  CHECK(train(problem, script, setup).mismatch() == "");
+  CHECK(train(problem, script, setup).mismatch() == kNoMismatch);
   CHECK(across == 4);
   CHECK(within == 8 * 3);
 }
@@ -195,7 +195,7 @@ TEST_CASE("NCCL's stand-in trains random plans to the bits that peer copies give
                               .options = {.microbatches = 2},
                               .nccl = true});
   INFO("seed " << seed);
-  CHECK(nccl.mismatch() == "");
+  CHECK(nccl.mismatch() == kNoMismatch);
   CHECK(nccl.weights() == train(problem, script, {}).weights());
 }
 
@@ -250,7 +250,7 @@ TEST_CASE("NCCL at world size 1 carries a message to itself, and trains") {
   CHECK(found == 42);
   const Case problem = random_case(3, 1);
   CHECK(train(problem, plain_script(problem.spec, 3), {.machine = machine, .nccl = true})
-            .mismatch() == "");
+            .mismatch() == kNoMismatch);
 }
 
 TEST_CASE("a trainer's NCCL communicator is adopted, and outlives the runtime", "[no-gpu]") {

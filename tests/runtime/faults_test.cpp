@@ -108,7 +108,7 @@ TEST_CASE("bad ids can be skipped and counted") {
   }
   for (const Machine machine : machines()) {
     const Outcome outcome = train(problem, script, {machine, 0, 1, {.bad_ids = BadIds::kSkip}});
-    CHECK(outcome.mismatch() == "");
+    CHECK(outcome.mismatch() == kNoMismatch);
     CHECK(outcome.ranks[0].counters.skipped_ids == spoiled);
   }
 }
@@ -163,8 +163,8 @@ TEST_CASE("calls on cudaStreamPerThread from different threads keep their order"
     // The output is its own gradient, so each call needs the one before it.
     for (int step = 0; step < 3; ++step) {
       runtime.prefetch(batch.view());
-      std::jthread([&] { runtime.forward(matrix.data(), emulator::kStreamPerThread); });
-      std::jthread([&] { runtime.backward(matrix.data(), {}, emulator::kStreamPerThread); });
+      std::thread([&] { runtime.forward(matrix.data(), emulator::kStreamPerThread); }).join();
+      std::thread([&] { runtime.backward(matrix.data(), {}, emulator::kStreamPerThread); }).join();
     }
     return runtime.weights_checksum();
   };

@@ -171,7 +171,7 @@ TEST_CASE("pruning gives the same rows under every plan, and the same bits at ev
       .physical_rows = 40, .interval = 5, .sample_interval = 2, .bucket_rows = 5};
   const Script script = random_script(spec, 16, seed);
   const Outcome plain = train(on_one_rank(spec, kFused), script, {});
-  REQUIRE(plain.mismatch() == "");
+  REQUIRE(plain.mismatch() == kNoMismatch);
   REQUIRE(plain.totals().reassigned_rows > 20);
 
   for (const int depth : {1, 2, 4}) {
@@ -183,7 +183,7 @@ TEST_CASE("pruning gives the same rows under every plan, and the same bits at ev
     CHECK(cached.weights() == plain.weights());
     CHECK(cached.outputs() == plain.outputs());
     const Outcome cut = train({spec, random_plan(spec, seed + 8 * depth)}, script, setup);
-    CHECK(cut.mismatch() == "");
+    CHECK(cut.mismatch() == kNoMismatch);
     CHECK(cut.totals().shared_lookups == plain.totals().shared_lookups);
     CHECK(cut.totals().reassigned_rows == plain.totals().reassigned_rows);
   }
@@ -334,7 +334,7 @@ TEST_CASE("a ledger of several blocks loads into other shards") {
   cut.plan.tables[0].shards = {{0, {0, 0}, {2560, 4}}, {1, {2560, 0}, {27'440, 4}}};
   CHECK(train(cut, plain_script(spec, 2, 1),
               {.options = options, .load = folder.path(), .earlier = script})
-            .mismatch() == "");
+            .mismatch() == kNoMismatch);
 }
 
 TEST_CASE("a checkpoint that was pruned otherwise, or whose map is unsound, is refused") {

@@ -29,10 +29,10 @@ TEST_CASE("random plans train to the reference, with the same bits and misses on
   setup.options.managed_memory = seed % 4 == 1;
 
   const Outcome cpu = train(problem, script, setup);
-  REQUIRE(cpu.mismatch() == "");
+  REQUIRE(cpu.mismatch() == kNoMismatch);
   setup.machine = gpu_machine();
   const Outcome gpu = train(problem, script, setup);
-  REQUIRE(gpu.mismatch() == "");
+  REQUIRE(gpu.mismatch() == kNoMismatch);
   CHECK(gpu.weights() == cpu.weights());
   CHECK(gpu.outputs() == cpu.outputs());
   CHECK(gpu.totals() == cpu.totals());
@@ -73,6 +73,6 @@ TEST_CASE("the layout has room for hundreds of tables and shards on a rank") {
   }
   problem.plan = random_plan(problem.spec, 2);
   const Outcome outcome = train(problem, plain_script(problem.spec, 2), {});
-  CHECK(outcome.mismatch() == "");
+  CHECK(outcome.mismatch() == kNoMismatch);
   check_peaks(problem, outcome);
 }

@@ -35,7 +35,7 @@ TEST_CASE("weights are bit-identical across devices, kernels, caches, depths and
   spec.training.lookahead.reset();
   const Script script = random_script(spec, 14, seed);
   const Outcome plain = train(on_one_rank(spec, kFused), script, {});
-  REQUIRE(plain.mismatch() == "");
+  REQUIRE(plain.mismatch() == kNoMismatch);
 
   std::uint64_t schedule = 0;
   const auto check = [&](ComputeKernel kernel, double load_factor) {
@@ -75,7 +75,7 @@ TEST_CASE("every width trains, with the same bits on each device and instruction
   const Case problem = on_one_rank(spec_of(tables, 2, kSgd), kFusedUvmCaching);
   const Script script = plain_script(problem.spec, 3);
   const Outcome gpu = train(problem, script, {gpu_machine()});
-  CHECK(gpu.mismatch() == "");
+  CHECK(gpu.mismatch() == kNoMismatch);
   for (const auto target : hwy::SupportedAndGeneratedTargets()) {
     hwy::SetSupportedTargetsForTest(target);
     const Outcome cpu = train(problem, script, {});
@@ -93,7 +93,7 @@ TEST_CASE("the number of threads changes no bit and no miss") {
   const Script script = plain_script(spec, 3);
   const Outcome one = train(problem, script, {});
   const Outcome three = train(problem, script, {.threads = 3});
-  CHECK(one.mismatch() == "");
+  CHECK(one.mismatch() == kNoMismatch);
   CHECK(three.weights() == one.weights());
   CHECK(three.outputs() == one.outputs());
   CHECK(three.totals() == one.totals());
@@ -112,7 +112,7 @@ TEST_CASE("the CPU's paths for large batches and plain SGD give the bits of the 
   script[1].options.loss_scale = 3;
   Setup setup{.threads = threads, .options = {.bad_ids = BadIds::kSkip}};
   const Outcome fast = train(problem, script, setup);
-  CHECK(fast.mismatch() == "");
+  CHECK(fast.mismatch() == kNoMismatch);
   // A limit that is never reached rules out the fast update.
   for (Step& step : script) step.options.max_gradient = 1e30;
   CHECK(train(problem, script, setup).weights() == fast.weights());

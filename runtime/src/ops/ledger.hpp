@@ -131,6 +131,7 @@ struct AddUp {
     const int64_t position = positions[i];
     if (position < 0 || ledger.map == nullptr || !lookups.shards[s].trains) return;
     if (ledger.scores != nullptr) {
+      // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is never negative
       const auto units = static_cast<int64_t>(double{scores[i]} * (1 / double{kScoreUnit}) + 0.5);
       add(ledger.scores + position, static_cast<uint64_t>(units), kMostScoreSum);
     }

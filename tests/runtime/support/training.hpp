@@ -61,6 +61,9 @@ struct RankOutcome {
   std::int64_t step = 0;
 };
 
+/// Comparing with it, unlike `empty()`, prints a mismatch.
+inline constexpr const char* kNoMismatch = "";
+
 struct Outcome {
   std::vector<RankOutcome> ranks;
 
