@@ -1,6 +1,7 @@
 """Calibrates on the CPU, and then predicts and measures plans that the fit never saw.
 
 The plans come from a generator of this script's own. Pairs are plans for the same tables.
+A plan's time is the median of runs that lie far apart, because a shared machine has slow spells.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from statistics import median, quantiles
 import command
 from report import Target, print_targets
 from specs import Json
+
+PLANS = 4
 
 
 def random_model(rng: random.Random, preset: Path) -> Json:
@@ -53,16 +56,15 @@ def force_random_plan(rng: random.Random, spec: Json) -> None:
         table["constraints"] = constraints
 
 
-def predicted_and_measured(args: argparse.Namespace, spec: Json) -> tuple[float, float]:
-    spec_path, plan_path, plan = command.planned(args, "step_time", spec)
-    run = ["run", spec_path, plan_path, "--backend", "cpu", "--threads", 1]
-    report = command.answer(args, *run, "--warmup", 30, "--steps", 21)
-    return plan["estimate"]["cost_ms"], report["step_ms"]
+def step_ms(args: argparse.Namespace, spec: Path, plan: Path) -> float:
+    run = ["run", spec, plan, "--backend", "cpu", "--threads", 1]
+    return float(command.answer(args, *run, "--warmup", 30, "--steps", 21)["step_ms"])
 
 
 def main() -> int:
     parser = command.argument_parser(__doc__)
     parser.add_argument("--models", type=int, default=20, help="with 4 plans each (default: 20)")
+    parser.add_argument("--passes", type=int, default=3, help="runs of each (default: 3)")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     preset = args.folder / "this_machine.json"
@@ -70,24 +72,31 @@ def main() -> int:
         args, "calibrate", "--backend=cpu", "--ranks=2", "--threads=1", "-o", preset
     )
     timing = fitted["topology"]["timing"]
-    print(
-        f"Calibrated on {timing['calibrated_on']}, median error {timing['fit_error']:.1%}."
-    )
+    print(f"Calibrated on {timing['calibrated_on']}, median error {timing['fit_error']:.1%}.")
 
     rng = random.Random(args.seed)
-    errors, right = [], []
-    for _ in range(args.models):
+    planned = []
+    for model in range(args.models):
         spec = random_model(rng, preset)
-        plans = []
-        for _ in range(4):
+        for index in range(PLANS):
             force_random_plan(rng, spec)
-            plans.append(predicted_and_measured(args, spec))
-        errors += [abs(predicted / measured - 1) for predicted, measured in plans]
-        by_measurement = sorted(plans, key=lambda plan: plan[1])
+            planned.append(command.planned(args, f"step_time.{model}.{index}", spec))
+    passes = [[step_ms(args, *plan[:2]) for plan in planned] for _ in range(args.passes)]
+    runs = list(zip(*passes, strict=True))
+    times = [
+        (plan["estimate"]["cost_ms"], median(own))
+        for (_, _, plan), own in zip(planned, runs, strict=True)
+    ]
+    errors = [abs(predicted / measured - 1) for predicted, measured in times]
+    right = []
+    for first in range(0, len(times), PLANS):
+        by_measurement = sorted(times[first : first + PLANS], key=lambda plan: plan[1])
         for faster, slower in itertools.combinations(by_measurement, 2):
             if slower[1] > 1.1 * faster[1]:
                 right.append(faster[0] < slower[0])
 
+    noise = median(abs(own[0] / own[-1] - 1) for own in runs)
+    print(f"Two runs of one plan differ by {noise:.1%} at the median.")
     print(
         f"{len(errors)} unseen plans; nine in ten are within {quantiles(errors, n=10)[-1]:.1%}.\n"
     )

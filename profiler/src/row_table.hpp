@@ -59,12 +59,12 @@ class RowTable {
   void rewrite(Update update) {
     // Blocks run from one empty slot to another, so the rows of each go back into it. The two
     // filters do not branch: neither outcome could be predicted.
-    constexpr std::size_t kBlock = 1024;
+    constexpr std::size_t kSlotsAtOnce = 1024;
     std::vector<Slot> taken;
     const std::size_t start = next_empty(0);
     size_ = 0;
     for (std::size_t at = start; at < start + slots_.size();) {
-      const std::size_t end = next_empty(std::min(at + kBlock, start + slots_.size()));
+      const std::size_t end = next_empty(std::min(at + kSlotsAtOnce, start + slots_.size()));
       taken.resize(end - at);
       std::size_t rows = 0;
       for (; at < end; ++at) {

@@ -28,7 +28,7 @@ std::string plan_tiles(const Spec& spec, const Plan& plan, const Evaluation& eva
                        plan.estimate->lower_bound_ms > 0;
   std::vector<Tile> figures{
       {"Embedding work per step", format_ms(evaluation.cost_ms),
-       bounded ? fmt::format("at most {:.1f}% above the best", 100 * plan.estimate->gap())
+       bounded ? fmt::format("{:.1f}% above the lower bound", 100 * plan.estimate->gap())
                : "predicted"},
       {"Samples per second", format_count(1e3 * static_cast<double>(global_batch(spec)) / step_ms),
        spec.training.dense_ms > 0 ? "with the dense model" : "embedding work alone"}};

@@ -174,9 +174,9 @@ void apply_to_tables(Json& document, const Json& current, const Setting& setting
   for (std::size_t i : chosen) {
     Json& table = document["tables"][i];
     apply_to(table, current["tables"][i], setting);
-    if (Json& width = table[setting.keys[0]]; scales_torchrec_width && width.is_number()) {
-      width = std::ceil(width.get<double>() / kTorchRecWidthStep) * kTorchRecWidthStep;
-    }
+    if (!scales_torchrec_width || !table["embedding_dim"].is_number()) continue;
+    const double steps = table["embedding_dim"].get<double>() / kTorchRecWidthStep;
+    table["embedding_dim"] = std::ceil(steps) * kTorchRecWidthStep;
   }
 }
 

@@ -36,7 +36,7 @@ TablePlan whole(const Table& table, int rank, ComputeKernel kernel = kFused) {
 
 Evaluation rated(const Spec& spec, std::vector<TablePlan> tables) {
   Evaluation evaluation = check(spec, {.tables = std::move(tables)});
-  REQUIRE(evaluation.faults == std::vector<std::string>{});
+  REQUIRE(evaluation.faults == kNoFaults);
   return evaluation;
 }
 

@@ -105,7 +105,8 @@ TEST_CASE("ranks, an exact cache size and unequal devices are honoured") {
 }
 
 TEST_CASE("the native model takes any width") {
-  for (const Shard& shard : planned("width_130_native").plan.tables.at(0).shards) {
+  const PlanResult result = planned("width_130_native");
+  for (const Shard& shard : result.plan.tables.at(0).shards) {
     CHECK(130 % shard.size.columns == 0);
   }
 }

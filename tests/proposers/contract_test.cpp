@@ -64,7 +64,7 @@ TEST_CASE("every proposer's plans pass the checker, and auto's is the cheapest")
         ++planned;
         const Evaluation evaluation =
             check(spec, parse_plan(to_json(result.plan)), *model.make(spec));
-        CHECK(evaluation.faults == std::vector<std::string>{});
+        CHECK(evaluation.faults == kNoFaults);
         CHECK(evaluation.cost_ms == estimate_of(result).cost_ms);
         CHECK(estimate_of(best).lower_bound_ms <= evaluation.cost_ms * (1 + 1e-9));
         CHECK(best.status != Status::kInfeasible);
@@ -124,13 +124,15 @@ TEST_CASE("against exhaustive search: the bound holds, and nothing feasible is c
     const PlanResult result = plan(spec, model.options("auto"));
     if (!oracle) {
       ++infeasible;
-      CHECK(result.status == Status::kInfeasible);
+      // Under native the oracle knows only the listed cuts, so its failure proves nothing.
+      CHECK((result.status == Status::kInfeasible ||
+             (result.status == Status::kNotFound && model.kind == CostModelKind::kNative)));
       CHECK(result.diagnosis.shortfall() > 0);
       continue;
     }
     ++feasible;
     const Evaluation optimum = check(spec, {.tables = space.table_plans(*oracle)}, *costs);
-    REQUIRE(optimum.faults == std::vector<std::string>{});
+    REQUIRE(optimum.faults == kNoFaults);
     REQUIRE(result.found());
     CHECK(search.relaxation.lower_bound_ms <= optimum.cost_ms * (1 + 1e-9));
     CHECK(estimate_of(result).lower_bound_ms <=
