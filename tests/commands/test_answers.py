@@ -69,7 +69,8 @@ def test_a_spec_that_fits_by_an_unlisted_cut_is_not_called_impossible(rowstow_js
 def test_the_shortfall_is_that_of_the_whole_pool(rowstow_json, write):
     spec = write("spec.json", [table("big", 2e9, 10, access={"zipf": 1.05})])
     answer = rowstow_json("plan", spec, "--set=topology.ddr_per_host=100GiB", status=1)
-    assert "short by 853" in answer["reason"]
+    assert "needs at least 853.72 GiB of HBM" in answer["reason"]
+    assert "short by 309.72 GiB" in answer["reason"]  # 8 devices of 68 GiB
 
 
 def test_replanning_keeps_another_planners_row_shards(rowstow_json, write):

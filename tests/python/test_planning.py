@@ -78,7 +78,7 @@ def test_a_spec_is_built_from_python_and_numpy_values(tmp_path):
     wider = spec.with_settings({"tables[*].embedding_dim": "x2", "topology.world_size": 4})
     assert wider != spec
     assert wider.to_dict()["tables"][0]["embedding_dim"] == 32
-    assert wider.to_dict()["topology"]["local_world_size"] == 4
+    assert wider.to_dict()["topology"]["world_size"] == 4
 
 
 def test_values_survive_pickling(spec, plan):

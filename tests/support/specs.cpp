@@ -114,6 +114,7 @@ Spec cluster(int world_size, int local_world_size, Bytes hbm) {
             .topology = make_topology("h100-80gb", world_size),
             .training = {.batch_size = 512}};
   spec.topology.local_world_size = local_world_size;
+  spec.topology.full_host_size = 0;
   spec.topology.hbm = hbm;
   spec.topology.reserved_hbm = {};
   return spec;
