@@ -22,11 +22,13 @@ struct Item {
   /// Of its first shard: milliseconds, and the larger share of a rank's two memories.
   double time = 0;
   double size = 0;
+  /// Of all its shards, in both memories.
+  double bytes = 0;
   /// What has fewer places to go is placed first.
   int freedom = 0;
 };
 
-enum class Order { kLongest, kLargest };
+enum class Order { kLongest, kLargest, kHeaviest };
 enum class Fit { kLeastLoaded, kMostRoom, kLeastRoom };
 
 class Packer {
@@ -53,9 +55,9 @@ class Packer {
     ignore_memory_ = true;
     pack(Order::kLargest, Fit::kMostRoom, 1);
   }
-  /// Largest first. A table that finds no room takes its next cheapest candidate that does.
-  bool pack_or_rechoose(const Prices& prices, Fit fit) {
-    start(Order::kLargest);
+  /// A table that finds no room takes its next cheapest candidate that does.
+  bool pack_or_rechoose(const Prices& prices, Order order, Fit fit) {
+    start(order);
     // HBM is kept back for the tables still to come, or they would be left without caches.
     Bytes reserved = 0;
     for (const Item& item : items_) reserved += least_hbm_per_rank(item.table);
@@ -91,6 +93,7 @@ class Packer {
     item.time = exposed_ms(first.ms) + first.ms[kOverlappedPhase];
     item.size = std::max(static_cast<double>(first.hbm) / std::max(1.0, space_.capacity().hbm),
                          static_cast<double>(first.ddr) / std::max(1.0, space_.capacity().ddr));
+    item.bytes = static_cast<double>(first.hbm + first.ddr) * item.units * candidate.option.span;
     return item;
   }
 
@@ -109,8 +112,10 @@ class Packer {
 
   void start(Order order) {
     const auto priority = [&](const Item& item) {
-      return std::tuple(item.freedom, order == Order::kLongest ? -item.time : -item.size,
-                        item.table);
+      const double weight = order == Order::kLongest   ? item.time
+                            : order == Order::kLargest ? item.size
+                                                       : item.bytes;
+      return std::tuple(item.freedom, -weight, item.table);
     };
     if (std::exchange(sorted_by_, order) != order) std::ranges::sort(items_, {}, priority);
     loads_ = empty_;
@@ -281,10 +286,14 @@ bool partition(const SearchSpace& space, Assignment& assignment, Partitioner par
 
 std::vector<Assignment> internal::repacked(const Search& search, const Assignment& assignment) {
   std::vector<Assignment> found;
-  for (Fit fit : {Fit::kLeastLoaded, Fit::kMostRoom}) {
-    Assignment trial = assignment;
-    if (!Packer(search.space, trial).pack_or_rechoose(search.relaxation.prices, fit)) continue;
-    found.push_back(std::move(trial));
+  // Heaviest first leaves the small tables for last, and they fit the gaps of either memory.
+  for (Order order : {Order::kLargest, Order::kHeaviest}) {
+    for (Fit fit : {Fit::kLeastLoaded, Fit::kMostRoom}) {
+      Assignment trial = assignment;
+      if (Packer(search.space, trial).pack_or_rechoose(search.relaxation.prices, order, fit)) {
+        found.push_back(std::move(trial));
+      }
+    }
   }
   return found;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 namespace rowstow::internal {
 
@@ -81,6 +82,9 @@ Prices prices_to_fit(const Search& search, double grain, double fill) {
   const Footprint& capacity = space.capacity();
   const double all_ms = search.relaxation.lower_bound_ms * space.rank_count();
   Prices prices = search.relaxation.prices;
+  // Where no prices fit, the two outbid each other for ever, and the last are the worst.
+  Prices nearest = prices;
+  double least_full = std::numeric_limits<double>::infinity();
   double step = 0.01;
   for (int i = 0; i < 24; ++i, step *= 1.6) {
     Assignment assignment = select_by_price(search, prices, grain);
@@ -88,14 +92,17 @@ Prices prices_to_fit(const Search& search, double grain, double fill) {
     const Footprint total = total_footprint(space, assignment);
     const bool hbm_short = total.hbm > fill * capacity.hbm;
     const bool ddr_short = total.ddr > fill * capacity.ddr;
-    if (!hbm_short && !ddr_short) break;
+    if (!hbm_short && !ddr_short) return prices;
+    const double full =
+        std::max(total.hbm / std::max(1.0, capacity.hbm), total.ddr / std::max(1.0, capacity.ddr));
+    if (full < least_full) std::tie(least_full, nearest) = std::pair(full, prices);
     const auto raise = [&](double& price, double bytes) {
       price += step * std::max(price, 0.01 * all_ms / std::max(1.0, bytes));
     };
     if (hbm_short) raise(prices.per_hbm_byte, capacity.hbm);
     if (ddr_short) raise(prices.per_ddr_byte, capacity.ddr);
   }
-  return prices;
+  return nearest;
 }
 
 }  // namespace rowstow::internal

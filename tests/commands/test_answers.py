@@ -27,7 +27,7 @@ def table(name, rows, pooling=1, **fields):
     return {"name": name, "num_embeddings": int(rows), "pooling_factor": pooling, **fields}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(6))
 def test_nearly_full_memories_still_get_a_plan_near_the_bound(rowstow_json, write, seed):
     rng = random.Random(seed)
     sizes = [min(rng.lognormvariate(0, 2.5), 200) for _ in range(200)]
