@@ -123,7 +123,7 @@ bool follows_drift(const std::shared_ptr<Device>& device, int shrink) {
   constexpr int kPeriods = 3, kPeriod = 1500;
   const int64_t ids = 500'000 / shrink;
   const Pruning pruning{
-      .physical_rows = ids / 10, .interval = 25, .sample_interval = 2, .decay = 0.9};
+      .physical_rows = ids / 10, .interval = 25, .sample_interval = 1, .decay = 0.9};
   const Spec spec = spec_for(1, ids, 4, 4096 / shrink, 1, pruning);
   fmt::print(
       "{} ids share {} rows; Zipf 1.05, {} ids a step, periods of {} steps.\n"
