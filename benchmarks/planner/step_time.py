@@ -1,7 +1,7 @@
 """Calibrates on the CPU, and then predicts and measures plans that the fit never saw.
 
 The plans come from a generator of this script's own. Pairs are plans for the same tables.
-A plan's time is the median of runs that lie far apart, because a shared machine has slow spells.
+A plan's time is the fastest of runs that lie far apart, because a shared machine has slow spells.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def step_ms(args: argparse.Namespace, spec: Path, plan: Path) -> float:
 def main() -> int:
     parser = command.argument_parser(__doc__)
     parser.add_argument("--models", type=int, default=20, help="with 4 plans each (default: 20)")
-    parser.add_argument("--passes", type=int, default=3, help="runs of each (default: 3)")
+    parser.add_argument("--passes", type=int, default=5, help="runs of each (default: 5)")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     preset = args.folder / "this_machine.json"
@@ -84,7 +84,7 @@ def main() -> int:
     passes = [[step_ms(args, *plan[:2]) for plan in planned] for _ in range(args.passes)]
     runs = list(zip(*passes, strict=True))
     times = [
-        (plan["estimate"]["cost_ms"], median(own))
+        (plan["estimate"]["cost_ms"], min(own))
         for (_, _, plan), own in zip(planned, runs, strict=True)
     ]
     errors = [abs(predicted / measured - 1) for predicted, measured in times]
@@ -97,6 +97,10 @@ def main() -> int:
 
     noise = median(abs(own[0] / own[-1] - 1) for own in runs)
     print(f"Two runs of one plan differ by {noise:.1%} at the median.")
+    typical = median(
+        abs(predicted / median(own) - 1) for (predicted, _), own in zip(times, runs, strict=True)
+    )
+    print(f"Against each plan's middle run instead of its fastest, the error is {typical:.1%}.")
     print(
         f"{len(errors)} unseen plans; nine in ten are within {quantiles(errors, n=10)[-1]:.1%}.\n"
     )

@@ -20,7 +20,7 @@ using DeviceMaker = std::function<std::shared_ptr<Device>(int rank)>;
 
 constexpr int kMeasuredSteps = 9;
 /// Each trial is run this often, far apart, because a shared machine has slow spells of seconds.
-constexpr int kPasses = 3;
+constexpr int kPasses = 5;
 constexpr int kLeastTrials = 4;
 
 struct Machine {
@@ -151,7 +151,7 @@ std::vector<Measurement> measure(const Observation& trial, const Machine& machin
   return measurements;
 }
 
-/// Gives each trial the medians of its passes, for the stages that it has.
+/// Gives each stage of each trial its fastest pass: other work on the machine only adds time.
 void measure_all(std::vector<Observation>& trials, const Machine& machine, bool on_host,
                  const Options& options) {
   std::vector<std::array<std::vector<Measurement>, kPasses>> passes(trials.size());
@@ -166,9 +166,8 @@ void measure_all(std::vector<Observation>& trials, const Machine& machine, bool 
     for (std::size_t m = 0; m < passes[i][0].size(); ++m) {
       std::array<double, kPasses> ms{};
       for (int pass = 0; pass < kPasses; ++pass) ms[pass] = passes[i][pass][m].ms;
-      std::ranges::sort(ms);
-      if (ms[kPasses / 2] > 0)
-        trials[i].measurements.push_back({passes[i][0][m].terms, ms[kPasses / 2]});
+      const double fastest = std::ranges::min(ms);
+      if (fastest > 0) trials[i].measurements.push_back({passes[i][0][m].terms, fastest});
     }
   }
 }
