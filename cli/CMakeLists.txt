@@ -7,11 +7,13 @@ rowstow_executable(rowstow
     src/diff_command.cpp
     src/explain_command.cpp
     src/failure.cpp
+    src/interrupts.cpp
     src/main.cpp
     src/outputs.cpp
     src/profile_command.cpp
     src/profile_report.cpp
     src/plan_command.cpp
+    src/rendering.cpp
     src/report_command.cpp
     src/run_command.cpp
     src/run_report.cpp

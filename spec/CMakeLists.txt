@@ -25,6 +25,7 @@ rowstow_library(spec
     src/sharding_rules.cpp
     src/spec.cpp
     src/spreadsheet_numbers.cpp
+    src/sheet_totals.cpp
     src/table_sheet.cpp
     src/text.cpp
     src/units.cpp

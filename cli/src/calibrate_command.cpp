@@ -2,6 +2,7 @@
 
 #include "command.hpp"
 #include "console.hpp"
+#include "outputs.hpp"
 #include "rowstow/calibration/calibrate.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/files.hpp"
@@ -37,6 +38,7 @@ class CalibrateCommand final : public Command {
   }
 
   Exit run(bool json) override {
+    check_outputs({output_}, {}, /*json=*/false, options_.hardware);
     options_.backend = from_name<driver::Backend>(backend_).value_or(driver::Backend::kAuto);
     options_.seed = static_cast<std::uint64_t>(seed_);
     ProgressBar bar;

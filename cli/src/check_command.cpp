@@ -1,5 +1,5 @@
 #include "console.hpp"
-#include "outputs.hpp"
+#include "rendering.hpp"
 #include "rowstow/report/data.hpp"
 
 namespace rowstow::cli {

@@ -1,7 +1,7 @@
 #include "console.hpp"
-#include "outputs.hpp"
+#include "rendering.hpp"
 #include "rowstow/report/data.hpp"
-#include "rowstow/spec/placement_check.hpp"
+#include "rowstow/spec/internal/placement_check.hpp"
 
 namespace rowstow::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "outputs.hpp"
+#include "rendering.hpp"
 #include "rowstow/report/data.hpp"
 #include "search_arguments.hpp"
 
@@ -10,7 +10,7 @@ class ExplainCommand final : public Command {
   Usage usage() override {
     return {"explain",
             "Say what bounds a plan's cost, or why a table's other options lost",
-            "rowstow explain spec.json plan.json user_id",
+            "rowstow explain spec.json plan.json user",
             {spec_.file(),
              plan_file(plan_path_),
              {"TABLE", "A table's name, or MODULE.NAME", &table_},

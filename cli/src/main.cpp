@@ -9,10 +9,20 @@
 #include "console.hpp"
 #include "failure.hpp"
 #include "rowstow/spec/error.hpp"
+#include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/text.hpp"
+#include "rowstow/spec/units.hpp"
 
 namespace rowstow::cli {
 namespace {
+
+/// A count as a spec takes it. CLI11 would read "010" as octal, and refuse "1e3".
+std::string as_decimal(const std::string& text) {
+  if (text.empty() || text.find_first_not_of("0123456789") != std::string::npos) {
+    return std::to_string(parse_count(text));
+  }
+  return text.substr(std::min(text.find_first_not_of('0'), text.size() - 1));
+}
 
 template <class Value>
 CLI::Option* add_option(CLI::App& app, const Argument& argument, Value* target) {
@@ -22,6 +32,11 @@ CLI::Option* add_option(CLI::App& app, const Argument& argument, Value* target) 
     CLI::Option* option = app.add_option(argument.names, *target, argument.help);
     // One value for each use of an option, so that a repeated one cannot swallow a file name.
     if (!option->get_positional()) option->allow_extra_args(false);
+    if constexpr (std::is_integral_v<Value> || std::is_same_v<Value, std::optional<std::int64_t>>) {
+      option->transform([names = argument.names](const std::string& text) {
+        return internal::naming_source(names + " " + text, [&] { return as_decimal(text); });
+      });
+    }
     return option->type_name(argument.value_name);
   }
 }

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "console.hpp"
+#include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/files.hpp"
 
 namespace rowstow::cli {
@@ -22,7 +22,7 @@ bool same_file(const std::string& one, const std::string& other) {
 }  // namespace
 
 bool check_outputs(const std::vector<std::string>& outputs, const std::vector<std::string>& inputs,
-                   bool json) {
+                   bool json, const std::string& replaceable) {
   const auto on_stdout = std::ranges::count(outputs, "-");
   if (on_stdout + (json ? 1 : 0) > 1) {
     throw InputError("two results would share stdout", "write one of them to a file");
@@ -42,24 +42,9 @@ bool check_outputs(const std::vector<std::string>& outputs, const std::vector<st
           fmt::format("cannot write {}: there is no folder {}", *output, folder.string()),
           "make the folder first");
     }
+    if (!is_output(replaceable)) internal::reserve_for_output(*output);
   }
   return on_stdout > 0;
-}
-
-Argument plan_file(std::string& path, const char* name, const char* what) {
-  return {.names = name,
-          .help = fmt::format("{}, a JSON file; - for stdin", what),
-          .target = &path,
-          .required = true};
-}
-
-TextOptions text_options(const SpecArguments& spec) { return {uses_color(), spec.defaults_used}; }
-
-PageOptions page_options(const Command& command, const SpecArguments& spec, PlanOptions planning) {
-  std::string line = "rowstow";
-  for (const std::string& word : command.words) line += " " + internal::shell_quoted(word);
-  return {internal::source_name(std::filesystem::path(spec.path).filename()), line,
-          spec.defaults_used, std::move(planning)};
 }
 
 }  // namespace rowstow::cli

@@ -1,7 +1,8 @@
 #include "outputs.hpp"
+#include "rendering.hpp"
 #include "rowstow/report/data.hpp"
 #include "rowstow/spec/internal/files.hpp"
-#include "rowstow/spec/placement_check.hpp"
+#include "rowstow/spec/internal/placement_check.hpp"
 #include "search_arguments.hpp"
 
 namespace rowstow::cli {
@@ -31,7 +32,8 @@ class PlanCommand final : public Command {
     }
     // The JSON holds the plan already. The new plan may replace the old one, but a page may not.
     if (json && output_ == "-") output_.clear();
-    const bool to_stdout = check_outputs({output_, html_}, {spec_.path, old_spec_}, json);
+    const bool to_stdout =
+        check_outputs({output_, html_}, {spec_.path, old_spec_}, json, old_plan_);
     check_outputs({html_}, {old_plan_}, json);
     const Spec spec = spec_.load();
     ProgressBar bar;

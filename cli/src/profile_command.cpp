@@ -4,6 +4,7 @@
 
 #include "command.hpp"
 #include "console.hpp"
+#include "outputs.hpp"
 #include "profile_report.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
@@ -63,10 +64,7 @@ class ProfileCommand final : public Command {
   }
 
   Exit run(bool json) override {
-    std::error_code ignored;
-    if (output_ != "-" && std::filesystem::equivalent(output_, trace_path_, ignored)) {
-      throw InputError(fmt::format("-o {}: is the trace itself", output_), "write to another file");
-    }
+    check_outputs({output_}, {trace_path_}, /*json=*/false, spec_.path);
     if (spec_.path.empty()) {
       report_profile(profile_one_table(), output_, json);
     } else {

@@ -1,4 +1,5 @@
 #include "outputs.hpp"
+#include "rendering.hpp"
 #include "rowstow/report/data.hpp"
 #include "rowstow/spec/internal/files.hpp"
 #include "search_arguments.hpp"

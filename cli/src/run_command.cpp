@@ -5,6 +5,7 @@
 
 #include "console.hpp"
 #include "failure.hpp"
+#include "interrupts.hpp"
 #include "outputs.hpp"
 #include "run_report.hpp"
 #include "spec_arguments.hpp"
@@ -21,7 +22,7 @@ class RunCommand final : public Command {
         "Train the tables under a plan, and compare what happens with the prediction",
         "rowstow run spec.json plan.json --steps 100 --warmup 20 --verify",
         {spec_.file(),
-         {"PLAN", "The plan, a JSON file; - for stdin", &plan_path_, "", true},
+         plan_file(plan_path_),
          spec_.set(),
          {"--steps", "Steps to measure, after the warm-up (default: to the trace's end)",
           &options_.steps, "N"},
@@ -84,6 +85,10 @@ class RunCommand final : public Command {
     if (load_.empty() && (loading.weights_only || !loading.tables.empty())) {
       throw InputError("--load-table and --weights-only need --load DIR", "name the checkpoint");
     }
+    if (save_ == "-" || load_ == "-") {
+      throw InputError("a checkpoint is a folder, so it cannot be stdin or stdout",
+                       "name a folder");
+    }
     const bool spec_to_stdout = check_outputs({observed_path_}, inputs, json);
     const Spec spec = spec_.load();
     const Plan plan = load_plan(plan_path_);
@@ -98,14 +103,16 @@ class RunCommand final : public Command {
     options_.progress = [&bar](std::int64_t steps, std::optional<double> share) {
       bar.update(fmt::format("step {}", steps), share.value_or(-1));
     };
+    options_.before_save = hold_interrupts;
     const driver::RunReport report = driver::run(spec, plan, options_);
+    resume_interrupts();
     bar.clear();
     if (prints) {
       if (report.steady.steps < options_.steps.value_or(0)) {
         warn(fmt::format("the trace ends after {} steps", report.whole.steps));
       }
-      if (!spec_to_stdout) report_run(spec, plan, report, json);
       if (report.observed) save_spec(*report.observed, observed_path_);
+      if (!spec_to_stdout) report_run(spec, plan, report, json);
     }
     return report.deviation && !report.deviation->within_rounding() ? Exit::kNegative
                                                                     : Exit::kSuccess;

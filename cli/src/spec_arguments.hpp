@@ -30,4 +30,13 @@ struct SpecArguments {
   Spec load() { return load_spec(path, {settings, &defaults_used}); }
 };
 
+/// PLAN, or another name for a plan that is read.
+inline Argument plan_file(std::string& path, const char* name = "PLAN",
+                          const std::string& what = "The plan") {
+  return {.names = name,
+          .help = what + ", a JSON file; - for stdin",
+          .target = &path,
+          .required = true};
+}
+
 }  // namespace rowstow::cli

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "outputs.hpp"
+#include "rendering.hpp"
 #include "rowstow/report/data.hpp"
 #include "rowstow/spec/internal/files.hpp"
 #include "search_arguments.hpp"

@@ -270,7 +270,7 @@ std::optional<Diagnosis> prove_by_totals(const SearchSpace& space) {
       alone = oversized(space, table);
   }
   for (const Region& region : regions_of(space)) {
-    const auto together = prove_region(space, region);
+    auto together = prove_region(space, region);
     // One shard's want of room in a pool can be a sliver of what the whole pool lacks.
     if (together && (!alone || together->shortfall() > alone->shortfall())) return together;
   }

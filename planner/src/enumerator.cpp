@@ -1,4 +1,4 @@
-#include "rowstow/planner/enumerator.hpp"
+#include "rowstow/planner/internal/enumerator.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -6,9 +6,9 @@
 #include <set>
 
 #include "movement.hpp"
-#include "rowstow/planner/enumerator.hpp"
+#include "rowstow/planner/internal/enumerator.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
-#include "rowstow/spec/placement_check.hpp"
+#include "rowstow/spec/internal/placement_check.hpp"
 
 namespace rowstow::internal {
 namespace {

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 #include <algorithm>
 
 namespace rowstow {
@@ -60,6 +62,17 @@ double Study::expense(const Scenario& scenario) const {
   return priced ? scenario.usd_per_hour().value_or(0) : scenario.spec.topology.world_size;
 }
 
+namespace {
+
+bool is_scenario_file(std::string_view name) {
+  constexpr std::string_view kPrefix = "scenario-";
+  const std::size_t end = name.find_first_not_of("0123456789", kPrefix.size());
+  if (!name.starts_with(kPrefix) || end == kPrefix.size() || end == name.npos) return false;
+  return name.substr(end) == ".spec.json" || name.substr(end) == ".plan.json";
+}
+
+}  // namespace
+
 void save_scenarios(const Study& study, const std::filesystem::path& folder) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
@@ -67,16 +80,20 @@ void save_scenarios(const Study& study, const std::filesystem::path& folder) {
     throw EnvironmentError(fmt::format("cannot make {}: {}", folder.string(), error.message()),
                            "name a folder that can be written");
   }
+  std::set<std::filesystem::path> written;
   for (std::size_t i = 0; i < study.scenarios.size(); ++i) {
     const Scenario& scenario = study.scenarios[i];
+    const auto file = [&](const char* kind) {
+      return folder / *written.emplace(fmt::format("scenario-{}.{}.json", i + 1, kind)).first;
+    };
     if (scenario.spec.tables.empty()) continue;
-    save_spec(scenario.spec, folder / fmt::format("scenario-{}.spec.json", i + 1));
-    const std::filesystem::path plan_file = folder / fmt::format("scenario-{}.plan.json", i + 1);
-    if (scenario.feasible()) {
-      save_plan(scenario.result.plan, plan_file);
-    } else {
-      std::filesystem::remove(plan_file, error);  // an earlier study's would pass for this spec's
-    }
+    save_spec(scenario.spec, file("spec"));
+    if (scenario.feasible()) save_plan(scenario.result.plan, file("plan"));
+  }
+  // An earlier study's files would pass for this one's.
+  for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+    const std::filesystem::path name = entry.path().filename();
+    if (is_scenario_file(name.native()) && !written.contains(name)) remove(entry.path(), error);
   }
 }
 

@@ -74,6 +74,10 @@ std::vector<std::string> settings_of_variation(const std::string& variation) {
   std::vector<std::string> settings;
   for (const std::string& value : split_values(setting_value(variation))) {
     if (trimmed(value).empty()) throw malformed("has an empty value");
+    if (value.size() == 3 && value[0] == '0' &&
+        value.find_first_not_of("0123456789") == value.npos) {
+      throw malformed("may have a comma between thousands");
+    }
     std::string setting = fmt::format("{}={}", path, trimmed(value));
     if (std::ranges::count(settings, setting) > 0) throw malformed("repeats a value");
     settings.push_back(std::move(setting));

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "columns.hpp"
-#include "records.hpp"
+#include "id_tokens.hpp"
 #include "rowstow/profiler/trace_reader.hpp"
 
 namespace rowstow::profiler {

@@ -111,12 +111,20 @@ class StrictBuilder final : public Json::json_sax_t {
     throw InputError(
         fmt::format("line {}, column {}: malformed JSON: {}", std::ranges::count(before, '\n') + 1,
                     std::ranges::count_if(before.substr(line_start), is_letter_start) + 1, cause),
-        cause.find("UTF-8") != std::string::npos
-            ? "save the file as UTF-8"
-            : "look at or just before that place for a missing comma, quote or bracket");
+        cause.find("UTF-8") != std::string::npos ? "save the file as UTF-8"
+                                                 : remedy(text_.substr(before.size())));
   }
 
  private:
+  const char* remedy(std::string_view rest) const {
+    if (!root_.is_structured()) {
+      return R"(the file must be JSON, not YAML or CSV; a spec names a sheet under "tables")";
+    }
+    if (rest.starts_with('\'') || rest.starts_with("\u201c") || rest.starts_with("\u201e")) {
+      return R"(JSON takes only plain double quotes: ")";
+    }
+    return "look at or just before that place for a missing comma, quote or bracket";
+  }
   Json* place(Json value) {
     if (open_.empty()) return &(root_ = std::move(value));
     if (open_.back()->is_object()) return &(*slot_ = std::move(value));

@@ -11,17 +11,30 @@
 #include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::internal {
+namespace {
+
+std::string shortened(std::string text) {
+  std::size_t end = 60;
+  if (text.size() <= end) return text;
+  while (end > 0 && (text[end] & 0xC0) == 0x80) --end;  // not inside a letter
+  return text.substr(0, end) + "...";
+}
+
+/// Of a name as others write it: "EmbOptimType.EXACT_SGD", "Row wise", "torch.float16".
+std::string own_spelling(std::string_view written) {
+  std::string name = lower_case(trimmed(written.substr(written.rfind('.') + 1)));
+  std::ranges::replace(name, ' ', '_');
+  if (name.starts_with("exact_")) return name.substr(6);
+  if (name == "rowwiseadagrad") return "rowwise_adagrad";  // TorchRec's class
+  if (name.starts_with("float")) return "fp" + name.substr(5);
+  return name == "bfloat16" ? "bf16" : name;
+}
+
+}  // namespace
 
 void Node::fail(const std::string& rule, const std::string& hint) const {
   if (path_.empty()) throw InputError("the document " + rule, hint);
-  constexpr std::size_t kLongest = 60;
-  std::string shown = dump_inline(*value_);
-  if (shown.size() > kLongest) {
-    std::size_t end = kLongest;
-    while ((shown[end] & 0xC0) == 0x80) --end;  // not inside a letter
-    shown = shown.substr(0, end) + "...";
-  }
-  throw FieldError(path_, shown, rule, hint);
+  throw FieldError(path_, shortened(dump_inline(*value_)), rule, hint);
 }
 
 std::string Node::path_of(std::string_view key) const {
@@ -55,7 +68,7 @@ void Node::allow_only(const std::vector<std::string_view>& keys) const {
   if (!is_object()) fail("must be an object, in { }");
   for (const auto& [name, member] : value_->get_ref<const Json::object_t&>()) {
     if (std::ranges::find(keys, name) != keys.end()) continue;
-    Node(member, path_of(name)).fail("unknown key", suggestion(name, keys));
+    Node(member, path_of(shortened(name))).fail("unknown key", suggestion(name, keys));
   }
 }
 
@@ -132,9 +145,7 @@ BytesPerSecond Node::rate() const { return parsed(parse_rate); }
 
 std::size_t Node::choice(std::span<const std::string_view> names) const {
   const std::string written = text();
-  // TorchRec prints its enumerations as "ShardingType.ROW_WISE".
-  const std::string name = lower_case(trimmed(written));
-  const auto found = std::ranges::find(names, name.substr(name.find('.') + 1));
+  const auto found = std::ranges::find(names, own_spelling(written));
   if (found == names.end()) fail("unknown name", suggestion(written, names));
   return static_cast<std::size_t>(found - names.begin());
 }

@@ -1,7 +1,7 @@
 // Deliberately shares nothing with the enumerators: the rules are stated here a second time, so
 // that a mistake in one place is caught by the other.
 
-#include "rowstow/spec/placement_check.hpp"
+#include "rowstow/spec/internal/placement_check.hpp"
 
 #include <fmt/format.h>
 

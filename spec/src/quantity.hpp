@@ -5,6 +5,9 @@
 
 namespace rowstow::internal {
 
+/// A memory up to this size is written with its unit: a bare 80 is more likely GiB than bytes.
+inline constexpr int kMostBytesNeedingUnit = 16384;
+
 struct Quantity {
   double number = 0;
   std::string unit;

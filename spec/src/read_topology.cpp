@@ -31,13 +31,26 @@ std::vector<std::string_view> hardware_keys(std::vector<std::string_view> others
   return device_keys(std::move(others));
 }
 
-Reserve read_reserve(const Node& node) {
-  if (!node.is_text()) {
-    const double number = node.number();
-    return number > 0 && number < 1 ? Reserve{.share = number} : Reserve{.bytes = node.bytes()};
+bool has_unit(const Node& node) {
+  return node.is_text() && node.text().find_first_of("Bb%") != std::string::npos;
+}
+
+/// `"hbm": 80` means GiB to whoever wrote it.
+Bytes read_memory(const Node& node) {
+  const Bytes bytes = node.bytes();
+  if (bytes > 0 && bytes <= kMostBytesNeedingUnit && !has_unit(node)) {
+    node.fail("needs a unit", fmt::format(R"(write "{0} GiB", or "{0} B" for bytes)", bytes));
   }
-  const std::string text = node.text();
-  if (!trimmed(text).ends_with('%')) return {.bytes = node.bytes()};
+  return bytes;
+}
+
+Reserve read_reserve(const Node& node) {
+  const std::string text = node.is_text() ? node.text() : "";
+  if (!node.is_text() || trimmed(text).find_first_not_of("0123456789.") == std::string::npos) {
+    const double number = node.number();
+    if (number > 0 && number < 1) return {.share = number};
+  }
+  if (!trimmed(text).ends_with('%')) return {.bytes = read_memory(node)};
   try {
     const Quantity quantity = split_quantity(text);
     if (quantity.unit != "%") throw InputError("not a percentage");
@@ -73,17 +86,17 @@ void read_figures(const Node& node, Topology& topology) {
   node.read("local_world_size", topology.local_world_size);
   node.read("compute_device", topology.compute_device);
   node.read("price_per_device_hour", topology.price_per_device_hour);
-  if (const auto hbm = node.find("hbm")) topology.hbm = hbm->bytes();
+  if (const auto hbm = node.find("hbm")) topology.hbm = read_memory(*hbm);
   if (const auto reserve = node.find("reserved_hbm")) {
     topology.reserved_hbm = read_reserve(*reserve);
   }
   node.allow_either("ddr_per_host", "ddr_per_rank");
   if (const auto pool = node.find("ddr_per_host")) {
-    topology.ddr_per_host = pool->bytes();
+    topology.ddr_per_host = read_memory(*pool);
     topology.ddr_per_rank.reset();
   }
   if (const auto share = node.find("ddr_per_rank")) {
-    topology.ddr_per_rank = share->bytes();
+    topology.ddr_per_rank = read_memory(*share);
     topology.ddr_per_host.reset();
   }
   read_bandwidths(node, topology.bandwidth);
@@ -119,9 +132,9 @@ DeviceOverride read_device(const Node& node) {
   node.allow_only(device_keys({"ranks"}));
   DeviceOverride device{.ranks = node.require("ranks").as<std::vector<int>>()};
   std::ranges::sort(device.ranks);
-  if (const auto hbm = node.find("hbm")) device.hbm = hbm->bytes();
+  if (const auto hbm = node.find("hbm")) device.hbm = read_memory(*hbm);
   if (const auto reserve = node.find("reserved_hbm")) device.reserved_hbm = read_reserve(*reserve);
-  if (const auto ddr = node.find("ddr_per_rank")) device.ddr_per_rank = ddr->bytes();
+  if (const auto ddr = node.find("ddr_per_rank")) device.ddr_per_rank = read_memory(*ddr);
   read_bandwidths(node, device.bandwidth);
   return device;
 }

@@ -53,8 +53,16 @@ void split_record(std::string_view text, char separator, Record& record) {
   while (!comment) {
     while (at < text.size() && text[at] == ' ') ++at;
     const std::size_t begin = at;
+    const std::size_t lines_before = record.lines;
     skip_quoted(text, at, record);
+    const std::size_t closed = at;
     while (at < text.size() && text[at] != separator && !is_break(text[at])) ++at;
+    // A stray quote seems to be closed by one that opens a cell some lines below.
+    if (record.lines > lines_before &&
+        (text[closed - 2] == separator ||
+         !without_blanks(text.substr(closed, at - closed)).empty())) {
+      record.unclosed_quote = true;
+    }
     const bool last = at == text.size() || is_break(text[at]);
     const std::string_view cell = without_blanks(text.substr(begin, at - begin));
     const bool only_blanks = last && cell.empty() && (record.cells.empty() || separator == ' ');

@@ -91,20 +91,24 @@ std::optional<char> decimal_mark_shown(std::string_view cell, bool whole) {
   return with_point ? '.' : ',';
 }
 
-std::string plain_number(std::string_view cell, bool whole, std::optional<char> mark) {
+std::string plain_number(std::string_view cell, bool whole, DecimalMark mark) {
   const Written written = split_figure(cell);
   if (written.figure.empty()) return std::string(cell);  // the field's own reader has the message
   const auto [with_point, with_comma] = readings(written, whole);
   if (!with_point && !with_comma) {
     throw InputError("not a number: its separators do not stand between thousands");
   }
-  if (with_point && with_comma && with_point != with_comma && !mark) {
+  const bool by_comma = with_comma && (!with_point || mark.letter == ',');
+  const std::string figure = (by_comma ? with_comma : with_point).value_or("");
+  // A count with three decimals is too unlikely for other cells to vouch for it.
+  const bool padded = whole && written.rest.empty() && figure.ends_with(".000");
+  if (with_point && with_comma && with_point != with_comma &&
+      (!mark.letter || (padded && !mark.stated))) {
     throw InputError(fmt::format("ambiguous: {} with a decimal point, but {} with a decimal comma",
                                  *with_point, *with_comma),
                      R"(say which in the spec: "tables": {"file": "...", "decimal_mark": ","})");
   }
-  const bool by_comma = with_comma && (!with_point || mark == ',');
-  const std::string figure = (by_comma ? with_comma : with_point).value_or("");
+  if (padded) return figure.substr(0, figure.find('.'));
   if (written.rest == "%") return fmt::to_string(split_quantity(figure + "e-2").number);
   return figure + std::string(written.rest);
 }

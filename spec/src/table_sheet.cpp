@@ -6,11 +6,13 @@
 #include <array>
 #include <charconv>
 #include <set>
+#include <tuple>
 
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/records.hpp"
 #include "rowstow/spec/internal/text.hpp"
+#include "sheet_totals.hpp"
 #include "spreadsheet_numbers.hpp"
 #include "validation.hpp"
 
@@ -32,7 +34,7 @@ struct Column {
   std::string_view aliases;
 };
 
-constexpr std::array<Column, 22> kColumns{{
+constexpr std::array<Column, 23> kColumns{{
     {"name", Kind::kText, "", " table table_name "},
     {"module", Kind::kText},
     {"num_embeddings", Kind::kCount, "", " rows num_rows hash_size "},
@@ -54,14 +56,18 @@ constexpr std::array<Column, 22> kColumns{{
     {"ranks", Kind::kList, "constraints"},
     {"colocate", Kind::kText, "constraints"},
     {"notes", Kind::kIgnored, "", " note comment comments description "},
+    {"#", Kind::kIgnored},
     {"", Kind::kIgnored},
 }};
 
 /// Null if the heading is unknown. One that starts with '#' marks a column of notes.
 const Column* column_for(std::string_view heading) {
-  std::string key = lower_case(heading.starts_with('#') ? "notes" : heading);
-  std::ranges::replace_if(
-      key, [](char c) { return c == ' ' || c == '-' || c == '\n' || c == '.'; }, '_');
+  constexpr std::string_view kGaps = " -._\r\n\u00a0";
+  std::string key;
+  for (const char letter : lower_case(heading.starts_with('#') ? "#" : trimmed(heading))) {
+    const bool gap = kGaps.find(letter) != std::string_view::npos;
+    if (!gap || !key.ends_with('_')) key += gap ? '_' : letter;
+  }
   const auto* found = std::ranges::find_if(kColumns, [&](const Column& column) {
     return key == column.key || column.aliases.find(' ' + key + ' ') != std::string_view::npos ||
            (!column.group.empty() && key == fmt::format("{}_{}", column.group, column.key));
@@ -88,32 +94,50 @@ class Rows {
             fmt::format("line {}: longer than the limit of {}", line, format_bytes(kMaxLineBytes)));
       }
       if (std::ranges::any_of(record.cells, [](auto cell) { return !cell.empty(); })) return true;
+      if (record.is_blank() && record.text.starts_with('#')) check_comment();
     }
     return false;
   }
+  /// Whether the text stops in this record, without a line break.
+  bool is_cut_off() const { return rest_.empty() && record.bytes == record.text.size(); }
   char separator() const { return separator_; }
 
   Record record;
   std::size_t line = 1;
+  /// The header's cells, once it is known.
+  std::size_t width = 0;
 
  private:
+  void check_comment() const {
+    const auto cells = static_cast<std::size_t>(std::ranges::count(record.text, separator_)) + 1;
+    if (width < 2 || cells != width) return;
+    throw InputError(fmt::format("line {}: may be a comment or a table", line),
+                     "remove the line, or put its first cell in quotes");
+  }
+
   std::string_view rest_;
   char separator_;
 };
 
-/// At the first line that has the most known headings under some separator.
+std::ptrdiff_t known_headings(const Record& record) {
+  return std::ranges::count_if(record.cells, [](std::string_view cell) {
+    const Column* column = column_for(cell);
+    return column != nullptr && column->kind != Kind::kIgnored;
+  });
+}
+
+/// At the first line with several known headings, under the separator that gives it the most.
 Rows find_header(std::string_view text) {
   std::optional<Rows> header;
-  std::ptrdiff_t most = 0;
+  std::tuple<bool, std::ptrdiff_t, std::ptrdiff_t> best;
   for (const char separator : {'\t', ';', ',', '|'}) {
     Rows rows(text, separator);
     for (std::size_t seen = 0; seen < kMaxPreamble && rows.next(); ++seen) {
-      const auto known = std::ranges::count_if(rows.record.cells, [](std::string_view cell) {
-        const Column* column = column_for(cell);
-        return column != nullptr && column->kind != Kind::kIgnored;
-      });
-      if (known > most) header = rows;
-      most = std::max(most, known);
+      const std::ptrdiff_t known = known_headings(rows.record);
+      const std::tuple merit(known > 1, -static_cast<std::ptrdiff_t>(rows.line), known);
+      if (known == 0 || (header && merit <= best)) continue;
+      header = rows;
+      best = merit;
     }
   }
   if (header) return *header;
@@ -175,11 +199,27 @@ Json text_value(std::string_view cell) {
   return value;
 }
 
+/// "0-3" stands for four ranks.
+void append_item(std::string_view item, Json& items) {
+  const char* end = item.data() + item.size();
+  int first = 0;
+  int last = -1;
+  const char* dash = std::from_chars(item.data(), end, first).ptr;
+  const bool range = dash != item.data() && dash != end && *dash == '-' &&
+                     std::from_chars(dash + 1, end, last).ptr == end;
+  if (!range || first < 0 || last < first || last >= kMaxRanks) {
+    items.push_back(text_value(item));
+    return;
+  }
+  if (items.size() >= static_cast<std::size_t>(kMaxRanks)) throw InputError("lists too many ranks");
+  for (int rank = first; rank <= last; ++rank) items.push_back(rank);
+}
+
 Json list_value(std::string_view cell) {
   Json items = Json::array();
   for (cell = unwrapped(cell, '[', ']'); !cell.empty();) {
     const std::size_t end = std::min(cell.find_first_of(" ,;|"), cell.size());
-    if (end > 0) items.push_back(text_value(cell.substr(0, end)));
+    if (end > 0) append_item(unwrapped(cell.substr(0, end), '\'', '\''), items);
     cell.remove_prefix(std::min(end + 1, cell.size()));
   }
   return items;
@@ -194,26 +234,47 @@ Json flag_value(std::string_view cell) {
   throw InputError("must be true or false");
 }
 
-Json cell_value(std::string_view cell, const Column& column, std::optional<char> mark) {
+Json cell_value(std::string_view cell, const Column& column, DecimalMark mark) {
   if (column.kind == Kind::kFlag) return flag_value(cell);
   if (column.kind == Kind::kList) return list_value(cell);
   if (!is_numeric(column)) return text_value(cell);
   return text_value(plain_number(cell, column.kind == Kind::kCount, mark));
 }
 
-Json read_row(const Rows& row, const std::vector<const Column*>& columns,
-              std::optional<char> mark) {
+bool is_digits(std::string_view cell) {
+  return cell.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+/// In "500,000" without quotes, the second half lands in the next column.
+bool may_be_spilled(const Rows& row, const std::vector<const Column*>& columns, std::size_t i) {
+  const std::vector<std::string_view>& cells = row.record.cells;
+  return i > 0 && columns[i]->key == "notes" && is_numeric(*columns[i - 1]) &&
+         row.separator() == ',' && !cells[i - 1].empty() && is_digits(cells[i]) &&
+         cells[i - 1].data() + cells[i - 1].size() + 1 == cells[i].data();
+}
+
+Json read_row(const Rows& row, const std::vector<const Column*>& columns, DecimalMark mark) {
   if (row.record.unclosed_quote) {
     throw InputError(fmt::format("line {}: a quote is never closed", row.line));
+  }
+  if (known_headings(row.record) > 2) {
+    throw InputError(fmt::format("line {}: a second header", row.line),
+                     "put all tables under one header");
   }
   Json table = Json::object();
   for (std::size_t i = 0; i < row.record.cells.size(); ++i) {
     const std::string_view cell = row.record.cells[i];
-    if (cell.empty()) continue;
+    const bool row_number = i == 0 && columns[0]->key.empty() && is_digits(cell);  // as of pandas
+    if (cell.empty() || row_number) continue;
     if (i >= columns.size() || columns[i]->key.empty()) {
       throw InputError(
           fmt::format("line {}: \"{}\" stands in a column without a heading", row.line, cell),
           fmt::format("head the column, or quote the cells that hold a '{}'", row.separator()));
+    }
+    if (may_be_spilled(row, columns, i)) {
+      throw InputError(fmt::format("line {}: \"{},{}\" may be one number, or a number and a note",
+                                   row.line, row.record.cells[i - 1], cell),
+                       "put the number or the note in quotes");
     }
     const Column& column = *columns[i];
     if (column.kind == Kind::kIgnored) continue;
@@ -226,16 +287,6 @@ Json read_row(const Rows& row, const std::vector<const Column*>& columns,
     }
   }
   return table;
-}
-
-/// A sum under the rows would otherwise be planned as one more table.
-void refuse_total(const TableSheet& sheet) {
-  if (sheet.tables.size() < 2) return;
-  const std::string name = lower_case(sheet.tables.back().value("name", ""));
-  if (name != "total" && name != "totals" && name != "grand total" && name != "sum") return;
-  throw InputError(
-      fmt::format("line {}: \"{}\" looks like a sum, not a table", sheet.lines.back(), name),
-      "remove the row; if it is a table, move it up");
 }
 
 }  // namespace
@@ -260,14 +311,23 @@ TableSheet parse_table_sheet(std::string_view bytes, const std::string& name,
     const std::string text = decode_text(bytes);
     Rows rows = find_header(text);
     const std::vector<const Column*> columns = read_header(rows);
+    rows.width = columns.size();
     const std::optional<char> shown = shown_decimal_mark(rows, columns);
+    const DecimalMark mark{decimal_mark ? decimal_mark : shown, decimal_mark.has_value()};
     TableSheet sheet{name};
+    bool all_full = true;
     while (rows.next()) {
-      sheet.tables.push_back(read_row(rows, columns, decimal_mark ? decimal_mark : shown));
+      const bool full = rows.record.cells.size() >= columns.size();
+      if (!full && all_full && !sheet.lines.empty() && rows.is_cut_off()) {
+        throw InputError(fmt::format("line {}: the file seems to be cut off", rows.line),
+                         "if the row is whole, end it with a line break");
+      }
+      all_full = all_full && full;
+      sheet.tables.push_back(read_row(rows, columns, mark));
       sheet.lines.push_back(rows.line);
     }
     if (sheet.lines.empty()) throw InputError("no table stands under the header");
-    refuse_total(sheet);
+    refuse_totals(sheet);
     return sheet;
   });
 }

@@ -91,7 +91,12 @@ std::string printable(std::string_view text) {
 }
 
 bool matches_glob(const std::string& pattern, const std::string& text) {
-  return pattern == text || fnmatch(pattern.c_str(), text.c_str(), FNM_NOESCAPE) == 0;
+  std::string escaped;
+  for (const char letter : pattern) {
+    if (letter == '[' || letter == '\\') escaped += '\\';
+    escaped += letter;
+  }
+  return pattern == text || fnmatch(escaped.c_str(), text.c_str(), 0) == 0;
 }
 
 std::string suggestion(std::string_view word, std::span<const std::string_view> candidates) {

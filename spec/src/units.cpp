@@ -53,6 +53,9 @@ std::int64_t whole(double value) {
 
 Bytes parse_bytes(std::string_view text) {
   const auto [number, unit] = internal::split_quantity(text);
+  if (unit.empty() && number != std::floor(number)) {
+    throw InputError("not a whole number of bytes", R"(add a unit, as in "1.5 GiB")");
+  }
   if (unit.empty()) return whole(number);
   // "Gb" is a gigabit; "gb" is what people type for a gigabyte.
   const bool in_bytes = unit.back() == 'B' || (unit.back() == 'b' && unit == lower_case(unit));
@@ -68,7 +71,11 @@ BytesPerSecond parse_rate(std::string_view text) {
   const auto [number, unit] = internal::split_quantity(text);
   const std::string hint = R"(write "35 GB/s" for bytes or "400 Gb/s" for bits)";
   if (unit.empty()) throw InputError("a rate needs a unit", hint);
-  if (unit.starts_with("gb")) throw InputError("\"gb\" may be bytes or bits", hint);
+  for (const std::string_view casual : {"mb", "gb", "tb"}) {
+    if (unit.starts_with(casual) && !unit.ends_with("bit/s")) {
+      throw InputError(fmt::format("\"{}\" may be bytes or bits", casual), hint);
+    }
+  }
   constexpr std::array<std::pair<std::string_view, double>, 5> kSuffixes{
       {{"B/s", 1}, {"Bps", 1}, {"b/s", 8}, {"bps", 8}, {"bit/s", 8}}};
   for (const auto& [suffix, per_byte] : kSuffixes) {
@@ -81,9 +88,12 @@ BytesPerSecond parse_rate(std::string_view text) {
 
 std::int64_t parse_count(std::string_view text) {
   const auto [number, unit] = internal::split_quantity(text);
-  const auto factor = unit == "B" ? 1e9 : prefix_factor(unit);
+  const auto factor = unit == "B" || unit == "b" ? 1e9 : prefix_factor(unit);
   if (!factor) {
     throw InputError("not a count", R"(write 40000000, 4e7 or "40M"; K, M, B and T are known)");
+  }
+  if (internal::trimmed(text).ends_with(".000") && number >= 1 && number < 1000) {
+    throw InputError("the point may part thousands or decimals", "write the digits alone");
   }
   const double value = number * *factor;
   if (std::abs(value - std::round(value)) > 1e-15 * std::abs(value)) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "quantity.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/files.hpp"
@@ -15,6 +16,7 @@ namespace {
 Json bytes_value(Bytes bytes) {
   if (bytes % kGiB == 0) return fmt::format("{} GiB", bytes / kGiB);
   if (bytes % kMiB == 0) return fmt::format("{} MiB", bytes / kMiB);
+  if (bytes <= kMostBytesNeedingUnit) return fmt::format("{} B", bytes);
   return bytes;
 }
 

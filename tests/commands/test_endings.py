@@ -20,6 +20,10 @@ WRITERS = {
 }
 
 
+def as_in_a_terminal():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.fixture
 def output(tmp_path):
     """A file that must still be whole, and alone in its folder, when the test ends."""
@@ -64,12 +68,22 @@ def test_a_closed_pipe(rowstow, words):
     ids=lambda words: words[0],
 )
 def test_ctrl_c(command, output, words):
-    def as_in_a_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([command, *words, output], preexec_fn=as_in_a_terminal, **pipes) as child:
         time.sleep(0.5)  # any moment must do; this one is in the midst of the work
         child.send_signal(signal.SIGINT)
         assert child.wait() == -signal.SIGINT
         assert child.communicate() == (b"", b"")
+
+
+def test_ctrl_c_lets_a_save_finish(command, rowstow, tmp_path):
+    rowstow("plan", SPEC, "-o", "plan.json")
+    run = ["run", SPEC, "plan.json", "--backend=cpu", "--steps=1"]
+    words = [command, *run, "--save=saved"]
+    with subprocess.Popen(words, cwd=tmp_path, preexec_fn=as_in_a_terminal) as child:
+        while child.poll() is None and not (tmp_path / "saved").exists():
+            time.sleep(0.001)
+        child.send_signal(signal.SIGINT)
+        assert child.wait() in (0, -signal.SIGINT)  # 0 if the save outran the signal
+    assert len(list((tmp_path / "saved").iterdir())) == 2
+    rowstow(*run, "--load=saved")

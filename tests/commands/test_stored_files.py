@@ -53,9 +53,10 @@ def test_the_plan(rowstow_json):
     assert restricted(kept, load(PLAN)["tables"]) == load(PLAN)["tables"]
 
 
-def test_the_checkpoint(rowstow_json, tmp_path):
-    run = ["run", SPEC, PLAN, "--backend", "cpu", "--steps"]
-    resumed = rowstow_json(*run, "2", "--load", STORED / "checkpoint")
+@pytest.mark.parametrize("folder", [STORED, STORED / "pruned"], ids=["plain", "pruned"])
+def test_the_checkpoint(rowstow_json, folder):
+    run = ["run", folder / "spec.json", folder / "plan.json", "--backend", "cpu", "--steps"]
+    resumed = rowstow_json(*run, "2", "--load", folder / "checkpoint")
     assert resumed["last_step"] == 5
     assert resumed["weights_checksum"] == rowstow_json(*run, "5")["weights_checksum"]
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "rowstow/planner/enumerator.hpp"
+#include "rowstow/planner/internal/enumerator.hpp"
 #include "rowstow/spec/io.hpp"
 #include "support/catch.hpp"
 #include "support/files.hpp"

@@ -4,9 +4,9 @@
 #include "rowstow/planner/check.hpp"
 #include "rowstow/planner/replan.hpp"
 #include "rowstow/planner/whatif.hpp"
+#include "rowstow/spec/internal/placement_check.hpp"
 #include "rowstow/spec/io.hpp"
 #include "rowstow/spec/layout.hpp"
-#include "rowstow/spec/placement_check.hpp"
 #include "support/catch.hpp"
 
 using namespace rowstow;

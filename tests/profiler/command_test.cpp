@@ -63,7 +63,7 @@ TEST_CASE("profile refuses bad usage") {
   refused({}, "--rows is missing");
   refused({"--rows", "0", "--lookups-per-batch", "1"}, "--rows 0: must be at least 1");
   refused({"--rows", "5", "--lookups-per-batch", "3"}, "2 ids, fewer than one batch of 3");
-  refused({"--rows", "5", "--lookups-per-batch", "1", "-o", trace}, "is the trace itself");
+  refused({"--rows", "5", "--lookups-per-batch", "1", "-o", trace}, "would replace an input");
   refused({"--rows", "5", "--lookups-per-batch", "1", "--separator", "ab"}, "not a separator");
   refused({"--spec", "s.json", "--rows", "5"}, "excludes --rows");
   refused({"--spec", "s.json"}, "-o is missing");

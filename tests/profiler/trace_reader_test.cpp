@@ -178,6 +178,10 @@ TEST_CASE("bad input is refused with its place and cause") {
   }
   refused({"1\n2\n3\n1,234\n"}, "line 4: \"1,234\" may be one number or several ids");
   refused({"a;b\n1;12,0\n", "b"}, "line 2, column 2: \"12,0\" may be one number");
+  for (const std::string id : {"1,2E+02", "12,34,567"}) {
+    refused({"a;b\n1;" + id + "\n", "b"}, "\"" + id + "\" may be one number");
+  }
+  refused({"a\tb\n1\t\"red\n2\t\"blue\" shoes\n", "a"}, "line 2: a quote is never closed");
   refused({"1\n2\n3 4\n5\n"}, "line 3: \"3 4\" has several ids");
   refused({"a,b\n\"x\ny\",2\n1,2\n3\n", "b"}, "line 5: \"3\" has 1 cell, where the trace has 2");
   refused({"a,b\n1,2\n1,2\n3,\"4\n", "b"}, "line 4: a quote is never closed");

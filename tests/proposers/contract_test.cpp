@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <random>
 
-#include "rowstow/planner/enumerator.hpp"
+#include "rowstow/planner/internal/enumerator.hpp"
 #include "rowstow/planner/planner.hpp"
 #include "support/catch.hpp"
 #include "support/specs.hpp"

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "rowstow/spec/placement_check.hpp"
+#include "rowstow/spec/internal/placement_check.hpp"
 #include "support/catch.hpp"
 #include "support/specs.hpp"
 

@@ -45,13 +45,44 @@ TEST_CASE("units") {
   CHECK(parse_count("40M") == 40'000'000);
   CHECK(parse_count("4e7") == 40'000'000);
   CHECK(parse_count("2.3B") == 2'300'000'000);
-  for (const char* text : {"80 Gb", "80 G", "1,5 GiB", "GiB", "1e30 GiB", "nan"}) {
+  for (const char* text : {"80 Gb", "80 G", "1,5 GiB", "GiB", "1e30 GiB", "nan", "0.15"}) {
     CHECK_THROWS_AS(parse_bytes(text), InputError);
   }
   CHECK_THROWS_AS(parse_rate("35"), InputError);
   CHECK_THROWS_AS(parse_rate("35 gb/s"), InputError);
+  CHECK_THROWS_AS(parse_rate("2 tb/s"), InputError);
+  CHECK_THROWS_AS(parse_count("500.000"), InputError);
   CHECK_THROWS_AS(parse_count("1.5"), InputError);
   CHECK(format_bytes(153'600'000'000) == "143.05 GiB");
+}
+
+TEST_CASE("a small memory needs its unit, and a share may stand in quotes") {
+  const auto with = [](const char* field) { return parse_spec(spec_text(kTable, "", field)); };
+  CHECK(with(R"(, "reserved_hbm": "0.15")").topology.reserved_hbm == Reserve{.share = 0.15});
+  CHECK_THROWS_WITH(with(R"(, "reserved_hbm": 15)"), mentions("needs a unit"));
+  CHECK_THROWS_WITH(with(R"(, "ddr_per_host": "512")"), mentions("needs a unit"));
+  const Spec tiny = with(R"(, "ddr_per_host": "512 B")");
+  CHECK(parse_spec(to_json(tiny)).topology.ddr_per_host == 512);
+}
+
+TEST_CASE("names are taken as TorchRec and PyTorch spell them") {
+  const Spec base = parse_spec(spec_text(kTable));
+  for (const std::string name : {"EmbOptimType.EXACT_ROWWISE_ADAGRAD", "RowWiseAdagrad"}) {
+    CHECK(with_settings(base, {"training.optimizer=" + name}).training.optimizer.type ==
+          OptimizerType::kRowwiseAdagrad);
+  }
+  CHECK(with_settings(base, {"tables.data_type=torch.bfloat16"}).tables[0].data_type ==
+        DataType::kBf16);
+  CHECK(with_settings(base, {"tables.data_type=float16"}).tables[0].data_type == DataType::kFp16);
+}
+
+TEST_CASE("brackets in a table's name are no pattern") {
+  const Spec spec =
+      parse_spec(spec_text(R"("name": "f[0]", "num_embeddings": 1, "embedding_dim": 4},
+    {"name": "f0", "num_embeddings": 1, "embedding_dim": 4)"),
+                 {{"tables[f[0]].num_embeddings=7"}});
+  CHECK(spec.tables[0].num_embeddings == 7);
+  CHECK(spec.tables[1].num_embeddings == 1);
 }
 
 TEST_CASE("a preset fills the topology, and the spec's own figures win") {

@@ -40,6 +40,10 @@ TEST_CASE("a sheet as people save it reads as the list of its tables") {
       "name\trows\twidth\tpooling_factor\t# owner\n"
       "user\t40\u202f000\u202f000\t128\t2,5\tads\nтовар\t1'500\t16\t\t\n",
       "dim | name | rows | pooling_factor\n128 | user | 4E+07 | 2.5\n16.0 | товар | 1.5K |\n",
+      ",name,rows,dim,pooling_factor\n0,user,40000000,128,2.5\n1,товар,1500,16,\n",
+      "name,rows,dim,\"Pooling\r\nfactor\",notes\nuser,40M,128,2.5,\"two\nlines\"\n# a remark\n"
+      "товар,1500,16,,7\n",
+      "name,rows,dim,Pooling\u00a0factor\nuser,40M,128,2.5\nтовар,1500,16\n",
       "name,rows,dim,pooling_factor\ruser,\"4,00,00,000\",128,2.5\rтовар,1500,16,\r");
   INFO(sheet);
   CHECK(from_sheet(sheet) == expected);
@@ -60,6 +64,27 @@ TEST_CASE("a sheet's columns reach access, constraints and flags") {
         Constraints{.sharding_types = {ShardingType::kTableWise, ShardingType::kRowWise},
                     .min_cache_load_factor = 0.05,
                     .ranks = {0, 2}});
+}
+
+TEST_CASE("a sheet takes lists as pandas and the report write them") {
+  const Spec spec = from_sheet(
+      "name,rows,dim,sharding_types,ranks\na,9,8,\"['row_wise', 'table_wise']\",0-1 3\n");
+  CHECK(spec.tables.at(0).constraints ==
+        Constraints{.sharding_types = {ShardingType::kTableWise, ShardingType::kRowWise},
+                    .ranks = {0, 1, 3}});
+}
+
+TEST_CASE("a table as large as those above it is no sum") {
+  CHECK(from_sheet("name,rows,dim\na,1M,8\nb,1M,8\nc,2M,8\n").tables.size() == 3);
+}
+
+TEST_CASE("a count has three decimals only if the spec says so") {
+  const std::string sheet = "name,rows,dim\na,500.000,8\n";
+  CHECK_THROWS_WITH(from_sheet(sheet), mentions("ambiguous"));
+  CHECK(from_sheet(sheet, R"({"file": "t.csv", "decimal_mark": "."})").tables[0].num_embeddings ==
+        500);
+  CHECK(from_sheet(sheet, R"({"file": "t.csv", "decimal_mark": ","})").tables[0].num_embeddings ==
+        500'000);
 }
 
 TEST_CASE("a number that reads two ways is refused until the spec names the decimal mark") {
@@ -88,6 +113,16 @@ TEST_CASE("a bad sheet is refused with its line and the cause") {
       {header + "\"a;9;8;1\n", "line 2: a quote is never closed"},
       {header + "caf\xE9;9;8;1\n", "not UTF-8"},
       {header + "a;9;8;1\nTotal;9;8;1\n", "looks like a sum"},
+      {header + "a;9;8;1\nb;5;4;1\nSumme;14;12;\nc;5;4;1\n", "line 4: \"Summe\" looks like a sum"},
+      {header + "a;9;8;1\nb;5;4;1\nTotal:;14;6;\nMean;7;6;1\n", "line 4: \"Total:\" looks like"},
+      {header + "a;500.000;8;1.05\n", "ambiguous"},
+      {header + "a;9;8;1\nb;500;1", "line 3: the file seems to be cut off"},
+      {header + "# of clicks;9;8;1\n", "line 2: may be a comment or a table"},
+      {"name,rows,dim\na,5,8\n\nname,rows,dim,zipf\nc,6,8,1.1\n", "line 4: a second header"},
+      {"name,rows,dim,notes\na,5,8,\"big\nb,6,8,\"small\" one\n",
+       "line 2: a quote is never closed"},
+      {"name,rows,dim,notes\na,5,8,\"\nb,6,8,\"\n", "line 2: a quote is never closed"},
+      {"name,dim,rows,notes\na,8,500,000\n", "\"500,000\" may be one number"},
       {"name,rows,dim\na,1,000,8\n", "line 2: \"8\" stands in a column without a heading"},
       {header + std::string(70'000, 'a'), "longer than the limit"}};
   for (const auto& [sheet, expected] : cases) {

@@ -75,7 +75,10 @@ class RankRun {
           fmt::format("the trace ends after {} steps, so none is left to measure", done),
           "use a shorter warm-up, a smaller batch or a longer trace");
     }
-    if (!options_.save.empty()) runtime_.save(options_.save, feed_.metadata());
+    if (!options_.save.empty()) {
+      if (options_.before_save) options_.before_save();
+      runtime_.save(options_.save, feed_.metadata());
+    }
     return report(warm, done);
   }
 

@@ -42,6 +42,8 @@ struct RunOptions {
   std::filesystem::path load, save;
   /// Called now and then on one rank with the steps done, and their share of all if it is known.
   std::function<void(std::int64_t, std::optional<double>)> progress;
+  /// Called on every rank.
+  std::function<void()> before_save;
   /// Reports the spec with the statistics of the measured steps.
   bool observe = false;
   LoadOptions load_options;

@@ -27,7 +27,8 @@ class IdTokens {
   bool ids_hold_spaces_;
 };
 
-/// Whether a cell that splits into ids could also be one number: "1,234", "12 345" or "12,0".
+/// Whether a cell that splits into ids could also be one number: "1,234", "12 345", "12,34,567",
+/// "12,0" or "1,2E+07".
 bool may_be_one_number(std::string_view cell);
 
 }  // namespace rowstow::profiler

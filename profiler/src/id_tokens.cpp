@@ -1,4 +1,4 @@
-#include "records.hpp"
+#include "id_tokens.hpp"
 
 #include <algorithm>
 
@@ -32,9 +32,13 @@ bool may_be_one_number(std::string_view cell) {
   if (first == 0 || first == cell.npos || (cell[first] != ',' && cell[first] != ' ')) return false;
   if (cell[first] == ',' && cell.find_first_not_of('0', first + 1) == cell.npos) return true;
   if (first > 3) return false;
-  for (std::size_t at = first; at < cell.size(); at += 4) {
-    const std::size_t end = std::min(cell.find_first_not_of(kDigits, at + 1), cell.size());
-    if (cell[at] != cell[first] || end != at + 4) return false;
+  for (std::size_t at = first, end = 0; at < cell.size(); at = end) {
+    end = std::min(cell.find_first_not_of(kDigits, at + 1), cell.size());
+    const std::string_view after = cell.substr(end);
+    if (cell[at] != cell[first]) return false;
+    if (at == 1 && cell[at] == ',' && (after.starts_with("E+") || after.starts_with("e+"))) break;
+    const bool lakh = end == at + 3 && first < 3 && !after.empty();
+    if (end != at + 4 && !lakh) return false;
   }
   return true;
 }
