@@ -27,10 +27,11 @@ BatchLayout batch_layout(const Spec& spec) {
       FeatureLayout entry{feature.name,
                           index,
                           feature.batch_size.value_or(batch_per_rank(spec)),
-                          table.pooling == Pooling::kNone,
+                          pooling_of(table, feature) == Pooling::kNone,
                           type,
                           table.embedding_dim};
       entry.stride = entry.columns * size_of(type);
+      entry.mean = pooling_of(table, feature) == Pooling::kMean;
       if (!entry.sequence) {
         Bytes& stride = strides[{entry.samples, type}];
         entry.offset = stride;

@@ -49,7 +49,7 @@ struct Runtime::Parts {
     return call(body);
   }
 
-  runtime::SettledRank rank() { return {context, shards, ledgers, rows}; }
+  runtime::SettledRank rank() { return {context, shards, ledgers, rows, history}; }
 
   runtime::Context context;
   runtime::Shards shards{context};
@@ -57,6 +57,7 @@ struct Runtime::Parts {
   runtime::RowIo rows{context, shards, ledgers};
   runtime::Observer observer{context, shards, ledgers, rows};
   runtime::Pipeline pipeline{context, shards, ledgers};
+  runtime::SaveHistory history;
   std::atomic<bool> busy = false;
   std::optional<EnvironmentError> failure;
 };
@@ -186,8 +187,14 @@ std::vector<std::string> Runtime::all_gather(const std::string& bytes) {
   return all;
 }
 
-void Runtime::save(const std::filesystem::path& folder, const Metadata& metadata) {
-  parts_->settled([&] { runtime::save_checkpoint(parts_->rank(), folder, step(), metadata); });
+void Runtime::check_save(const std::filesystem::path& folder, const SaveOptions& options) {
+  parts_->settled([&] { runtime::check_save(parts_->rank(), folder, options); });
+}
+
+void Runtime::save(const std::filesystem::path& folder, const Metadata& metadata,
+                   const SaveOptions& options) {
+  parts_->settled(
+      [&] { runtime::save_checkpoint(parts_->rank(), folder, {step()}, metadata, options); });
 }
 
 CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOptions& options) {
@@ -197,6 +204,10 @@ CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOpti
     }
     try {
       CheckpointInfo info = runtime::load_checkpoint(parts_->rank(), folder, options);
+      if (!options.weights_only && info.seed) {
+        parts_->context.options.seed = *info.seed;
+        parts_->shards.reseed();
+      }
       parts_->pipeline.resume_at(options.weights_only ? step() : info.step);
       return info;
     } catch (const runtime::PartialLoad& error) {

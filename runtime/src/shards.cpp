@@ -149,6 +149,17 @@ void Shards::set_frozen(int table, bool frozen) {
   for (ops::ShardView& view : views_) {
     if (view.table == table) view.trains = view.rule.type != OptimizerType::kNone && !frozen;
   }
+  upload_views();
+}
+
+void Shards::reseed() {
+  for (int shard = 0; shard < count(); ++shard) {
+    views_[shard].table_key = table_key(table_of(shard).name, context_.options.seed);
+  }
+  upload_views();
+}
+
+void Shards::upload_views() {
   context_.copy_array(device_views_, views_.data(), count(), context_.input_stream);
   context_.exchanger.finish(context_.input_stream);
 }

@@ -25,6 +25,8 @@ class Shards {
 
   /// No batch may be in flight.
   void set_frozen(int table, bool frozen);
+  /// Keys later rounding and renewed rows by the options' present seed. The pipeline has settled.
+  void reseed();
 
   /// Sums over the shards, and what launches need to know.
   struct Summary {
@@ -52,6 +54,7 @@ class Shards {
   void allocate(ops::ShardView& view, const TableGrid& grid);
   void allocate_replica_gradients();
   void initialise(int shard);
+  void upload_views();
 
   Context& context_;
   std::vector<ops::ShardView> views_;

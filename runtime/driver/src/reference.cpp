@@ -93,7 +93,9 @@ int64_t Reference::row_of(std::size_t table, int64_t id) {
 Reference::Row Reference::first_row(std::size_t table, int64_t index, int64_t step) const {
   const Table& described = spec_.tables[table];
   std::vector<float> first(described.embedding_dim);
-  initial_row(described, options_, index, step, first);
+  if (described.pruning || index != padding_id(described)) {
+    initial_row(described, options_, index, step, first);
+  }
   Row fresh{{first.begin(), first.end()}};
   // A GPU's logarithm and cosine differ from the host's in the last places.
   if (options_of(table).initializer.value_or(Initializer{}).is_normal) {
@@ -118,24 +120,27 @@ double Reference::wire_error(const Table& table, bool forward) const {
 template <class Visit>
 void Reference::for_output_rows(const HostBatch& batch, Visit bag) {
   std::size_t first_bag = 0;
-  int64_t table_start = 0;
+  int64_t sequence_row = 0;
   std::vector<Lookup> lookups;
   for (std::size_t f = 0; f < layout_.features.size(); first_bag += batch.samples[f++]) {
     const FeatureLayout& feature = layout_.features[f];
     const Table& table = spec_.tables[feature.table];
-    if (f == 0 || layout_.features[f - 1].table != feature.table) {
-      table_start = batch.offsets[first_bag];
-    }
+    if (f == 0 || layout_.features[f - 1].table != feature.table) sequence_row = 0;
+    // A sequence shows the padding row, unless the table is pruned and has none.
+    const auto left_out = [&](int64_t id) {
+      return table.padding_idx && id == padding_id(table) && (!feature.sequence || table.pruning);
+    };
     for (int64_t sample = 0; sample < feature.samples; ++sample) {
       const bool present = sample < batch.samples[f];
       const int64_t begin = present ? batch.offsets[first_bag + sample] : 0;
       const int64_t end = present ? batch.offsets[first_bag + sample + 1] : 0;
-      const double share = table.pooling == Pooling::kMean
-                               ? 1.0 / static_cast<double>(std::max<int64_t>(end - begin, 1))
-                               : 1;
+      const int64_t length =
+          end - begin - std::count_if(batch.ids.begin() + begin, batch.ids.begin() + end, left_out);
+      const double share =
+          feature.mean ? 1.0 / static_cast<double>(std::max<int64_t>(length, 1)) : 1;
       for (int64_t i = begin; i < end; ++i) {
-        const int64_t output_row = feature.sequence ? i - table_start : sample;
-        if (batch.ids[i] >= 0 && batch.ids[i] < table.num_embeddings) {
+        const int64_t output_row = feature.sequence ? sequence_row++ : sample;
+        if (batch.ids[i] >= 0 && batch.ids[i] < table.num_embeddings && !left_out(batch.ids[i])) {
           lookups.push_back({f, static_cast<std::size_t>(i), batch.ids[i],
                              row_of(feature.table, batch.ids[i]), output_row,
                              table.weighted ? batch.weights[i] : 1.0, share});
@@ -196,6 +201,7 @@ void Reference::backward(const HostBatch& batch, const HostMatrix& gradient) {
   for_output_rows(batch, [&](std::size_t f, int64_t, const std::vector<Lookup>& ids) {
     const FeatureLayout& feature = layout_.features[f];
     for (const Lookup& lookup : ids) {
+      if (lookup.id == padding_id(spec_.tables[feature.table])) continue;
       if (auto& ledger = ledgers_[feature.table]; ledger && trains(feature.table)) {
         ledger->add(lookup.id, score_of(batch, lookup), step_ + 1);
       }
@@ -240,16 +246,17 @@ void Reference::update_row(const Table& table, const Optimizer& optimizer, doubl
   std::vector<double> g = gradient;
   std::vector<double> change(columns);
   if (optimizer.type == OptimizerType::kSgd) {
-    for (std::size_t i = 0; i < columns; ++i) change[i] = rate * g[i];
+    for (std::size_t i = 0; i < columns; ++i) change[i] = rate * (g[i] + decay * w[i]);
   } else if (optimizer.type == OptimizerType::kAdagrad) {
-    row.second.resize(columns);
+    row.second.resize(columns, optimizer.initial_accumulator_value);
     for (std::size_t i = 0; i < columns; ++i) {
+      g[i] += decay * w[i];
       row.second[i] += g[i] * g[i];
       change[i] = rate * g[i] / (std::sqrt(row.second[i]) + epsilon);
     }
   } else if (optimizer.type == OptimizerType::kRowwiseAdagrad) {
     const bool l2 = optimizer.weight_decay_mode == WeightDecayMode::kL2;
-    row.second.resize(1);
+    row.second.resize(1, optimizer.initial_accumulator_value);
     for (std::size_t i = 0; i < columns; ++i) {
       if (l2) g[i] += decay * w[i];
       row.second[0] += g[i] * g[i] / static_cast<double>(columns);

@@ -5,12 +5,21 @@
 
 namespace rowstow::runtime {
 
+/// What a runtime remembers of the checkpoints that it has written and loaded.
+struct SaveHistory {};
+
+/// How far training has come.
+struct Progress {
+  std::int64_t step = 0, skipped_steps = 0;
+};
+
 /// One rank's tables, with the pipeline settled.
 struct SettledRank {
   Context& context;
   const Shards& shards;
   const Ledgers& ledgers;
   RowIo& rows;
+  SaveHistory& history;
 };
 
 /// A load failed after it had begun to replace weights.
@@ -24,8 +33,10 @@ void check_save_folder(const std::filesystem::path& folder);
 
 // All ranks call these together, and if one fails all throw its error.
 
-void save_checkpoint(SettledRank rank, const std::filesystem::path& folder, std::int64_t step,
-                     const Metadata& metadata);
+/// Throws what a save into the folder would be refused for.
+void check_save(SettledRank rank, const std::filesystem::path& folder, const SaveOptions& options);
+void save_checkpoint(SettledRank rank, const std::filesystem::path& folder, Progress progress,
+                     const Metadata& metadata, const SaveOptions& options);
 CheckpointInfo load_checkpoint(SettledRank rank, const std::filesystem::path& folder,
                                const LoadOptions& options);
 

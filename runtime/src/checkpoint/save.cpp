@@ -167,8 +167,16 @@ void commit(const fs::path& folder, Manifest& manifest, const std::vector<std::s
 
 }  // namespace
 
-void save_checkpoint(SettledRank rank, const fs::path& folder, int64_t step,
-                     const Metadata& metadata) {
+void check_save(SettledRank rank, const fs::path& folder, const SaveOptions&) {
+  Together(rank.context).run([&] {
+    if (rank.context.model.rank == 0) check_save_folder(folder);
+    return std::string();
+  });
+}
+
+void save_checkpoint(SettledRank rank, const fs::path& folder, Progress progress,
+                     const Metadata& metadata, const SaveOptions&) {
+  const int64_t step = progress.step;
   const bool leads = rank.context.model.rank == 0;
   Together together(rank.context);
   Manifest manifest = describe(rank.context.model, step, metadata);

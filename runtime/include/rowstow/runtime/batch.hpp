@@ -63,6 +63,7 @@ struct FeatureLayout {
   /// Of the first row, and from one row to the next.
   Bytes offset = 0;
   Bytes stride = 0;
+  bool mean = false;
 };
 
 /// Pooled features with the same samples and type lie side by side in one row-major matrix.

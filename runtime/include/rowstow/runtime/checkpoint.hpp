@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,15 @@ struct CheckpointInfo {
   Metadata metadata;
   /// Qualified names.
   std::vector<std::string> tables;
+  /// Those of the steps that an overflow under loss scaling left without an update.
+  std::int64_t skipped_steps = 0;
+  /// Absent if the checkpoint does not hold it.
+  std::optional<std::uint64_t> seed;
+};
+
+struct SaveOptions {
+  /// Also replaces a checkpoint that this runtime neither wrote nor loaded whole.
+  bool overwrite = false;
 };
 
 struct LoadOptions {

@@ -95,7 +95,10 @@ class Runtime {
 
   /// Writes weights, optimizer state, step and pruning state into a folder that all ranks share,
   /// and replaces the checkpoint there whole or not at all.
-  void save(const std::filesystem::path& folder, const Metadata& metadata = {});
+  void save(const std::filesystem::path& folder, const Metadata& metadata = {},
+            const SaveOptions& options = {});
+  /// Throws what `save` would be refused for, so that a trainer can ask before its first step.
+  void check_save(const std::filesystem::path& folder, const SaveOptions& options = {});
   /// From a checkpoint of any plan and world size. Nothing changes unless all of it is sound.
   CheckpointInfo load(const std::filesystem::path& folder, const LoadOptions& options = {});
 

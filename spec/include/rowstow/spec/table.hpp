@@ -18,6 +18,8 @@ struct Optimizer {
   double weight_decay = 0;
   /// Row-wise Adagrad only; Adam's decay is always decoupled.
   WeightDecayMode weight_decay_mode = WeightDecayMode::kL2;
+  /// What both Adagrads' sums of squares start at.
+  double initial_accumulator_value = 0;
 
   bool operator==(const Optimizer&) const = default;
 };
@@ -29,6 +31,8 @@ struct Feature {
   double pooling_factor = 1;
   /// Samples per rank, where they differ from the training batch.
   std::optional<std::int64_t> batch_size;
+  /// Overrides the table's.
+  std::optional<Pooling> pooling;
 
   bool operator==(const Feature&) const = default;
 };
@@ -118,6 +122,8 @@ struct Table {
   std::optional<Optimizer> optimizer;
   Constraints constraints;
   std::optional<Pruning> pruning;
+  /// An id that is not trained, and is left out of its bag. A negative one counts from the end.
+  std::optional<std::int64_t> padding_idx;
 
   bool operator==(const Table&) const = default;
 };
@@ -125,6 +131,16 @@ struct Table {
 /// The rows that a plan places: one for each id, unless the table is pruned.
 inline std::int64_t physical_rows(const Table& table) {
   return table.pruning ? table.pruning->physical_rows : table.num_embeddings;
+}
+
+/// The table's `padding_idx` counted from 0, or -1 if it has none.
+inline std::int64_t padding_id(const Table& table) {
+  if (!table.padding_idx) return -1;
+  return *table.padding_idx + (*table.padding_idx < 0 ? table.num_embeddings : 0);
+}
+
+inline Pooling pooling_of(const Table& table, const Feature& feature) {
+  return feature.pooling.value_or(table.pooling);
 }
 
 /// "module.name", or the name alone.
