@@ -17,6 +17,8 @@ rowstow_library(spec
     src/placement_check.cpp
     src/plan.cpp
     src/plan_io.cpp
+    src/plan_keys.cpp
+    src/read_optimizer.cpp
     src/read_spec.cpp
     src/read_tables.cpp
     src/read_topology.cpp

@@ -187,6 +187,7 @@ MissCurve zipf_miss_curve(std::int64_t rows, double lookups, double exponent) {
 
 MissCurve miss_curve(const Spec& spec, const Table& table) {
   const double lookups = ids_per_rank(spec, table) * spec.topology.world_size;
+  if (lookups == 0) return {physical_rows(table), 0, {{0, 1}, {1, 0}}};
   if (!table.access || table.access->zipf) {
     return zipf_curve_of(table, lookups, table.access ? *table.access->zipf : 0);
   }

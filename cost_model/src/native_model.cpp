@@ -31,7 +31,9 @@ struct TableFacts {
   double forward_bytes;
   double backward_bytes;
   OptimizerType optimizer;
-  bool sequence;
+  /// The share of its ids that sequence features bring, and the pooled features' bags on one rank.
+  double sequence_share;
+  double pooled_bags;
   bool weighted;
   /// The load factor that just holds the batches in flight.
   double pinned_factor;
@@ -58,13 +60,16 @@ struct Work {
   double distinct;
   /// Ranks whose batches it serves.
   double sources;
-  /// Rows of its output.
-  double outputs;
+  /// Rows of its output: one for each id of a sequence, and one for each pooled bag.
+  double sequence_outputs;
+  double pooled_outputs;
   double columns;
   double row_bytes;
   double line_bytes;
   /// The share of its lookups that go to host memory.
   double from_host;
+
+  double outputs() const { return sequence_outputs + pooled_outputs; }
 };
 
 class NativeModel final : public CostModel {
@@ -123,10 +128,13 @@ class NativeModel final : public CostModel {
     if (layout.is_direct(split)) return cost;
 
     // What arrives is added up and put in the caller's order; gradients go the other way.
-    const double sums = table.sequence ? 1 : split.row_parts / group_size(index, split);
-    const double elements = (table.sequence ? ids : bags) * table.width;
     const auto merge_ms = [&](double wire_bytes) {
-      return pace * timing_.merge * elements * (sums * wire_bytes + table.output_bytes);
+      const auto of_rows = [&](double rows, double sums) {
+        return pace * timing_.merge * (rows * table.width) *
+               (sums * wire_bytes + table.output_bytes);
+      };
+      return of_rows(ids * table.sequence_share, 1) +
+             of_rows(table.pooled_bags, split.row_parts / group_size(index, split));
     };
     cost[kForwardComms] = merge_ms(table.forward_bytes);
     if (table.trained()) cost[kBackwardComms] = merge_ms(table.backward_bytes);
@@ -189,6 +197,17 @@ class NativeModel final : public CostModel {
     auto factors = cache_load_factors(table, traffic.curve(), pinned / kPinnedShare, {pinned});
     const DataType output = output_type_of(spec, table);
     const Comms comms = spec.training.comms.value_or(Comms{output, output});
+    double sequence_ids = 0;
+    double pooled_bags = 0;
+    for (const Feature& feature : features_of(table)) {
+      const auto bags = static_cast<double>(feature.batch_size.value_or(batch_per_rank(spec)));
+      if (pooling_of(table, feature) == Pooling::kNone) {
+        sequence_ids += feature.pooling_factor * bags;
+      } else {
+        pooled_bags += bags;
+      }
+    }
+    const double sequence_share = sequence_ids > 0 ? sequence_ids / traffic.ids_per_rank() : 0;
     return {.traffic = std::move(traffic),
             .width = static_cast<double>(table.embedding_dim),
             .element_bytes = static_cast<double>(size_of(table.data_type)),
@@ -196,7 +215,8 @@ class NativeModel final : public CostModel {
             .forward_bytes = static_cast<double>(size_of(comms.forward)),
             .backward_bytes = static_cast<double>(size_of(comms.backward)),
             .optimizer = optimizer_of(spec, table).type,
-            .sequence = table.pooling == Pooling::kNone,
+            .sequence_share = sequence_share,
+            .pooled_bags = pooled_bags,
             .weighted = table.weighted,
             .pinned_factor = pinned,
             .load_factors = std::move(factors),
@@ -225,7 +245,8 @@ class NativeModel final : public CostModel {
     return {.ids = ids,
             .distinct = distinct,
             .sources = sources,
-            .outputs = table.sequence ? ids : sources * static_cast<double>(layout.bags()),
+            .sequence_outputs = ids * table.sequence_share,
+            .pooled_outputs = sources * table.pooled_bags,
             .columns = columns,
             .row_bytes = in_sectors(columns * table.element_bytes),
             .line_bytes = in_sectors(static_cast<double>(layout.line_bytes(shard.size.columns))),
@@ -247,7 +268,7 @@ class NativeModel final : public CostModel {
         pace.memory *
             (timing_.lookup_id_bytes * work.ids + timing_.first_read * first +
              timing_.repeat_read * repeated +
-             timing_.output * work.outputs * in_sectors(work.columns * table.output_bytes)) +
+             timing_.output * work.outputs() * in_sectors(work.columns * table.output_bytes)) +
         pace.host * work.from_host * (timing_.host_read * first + timing_.host_repeat * repeated);
   }
 
@@ -289,7 +310,7 @@ class NativeModel final : public CostModel {
   void add_update(const ShardQuery& shard, const Work& work, Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
     const Paces& pace = paces_[shard.rank];
-    const double first = std::min(work.outputs, work.ids);
+    const double first = std::min(work.outputs(), work.ids);
     const double gradient_pass =
         timing_.gradient_id_bytes * work.ids +
         in_sectors(work.columns * table.output_bytes) *
@@ -324,10 +345,13 @@ class NativeModel final : public CostModel {
       ms_per_byte +=
           world_ * ((1 - 1 / group) * pace.in_host + (1 + 1 / group) * timing_.merge * pace.memory);
     }
-    const double elements_per_source = work.outputs / world_ * work.columns;
-    cost[kForwardComms] = ms_per_byte * elements_per_source * table.forward_bytes;
+    // Only pooled sums can be added up inside a host.
+    const double ms_per_element_byte =
+        ms_per_byte * (work.pooled_outputs / world_ * work.columns) +
+        pace.all_peers * (work.sequence_outputs / world_ * work.columns);
+    cost[kForwardComms] = ms_per_element_byte * table.forward_bytes;
     if (!table.trained()) return;
-    cost[kBackwardComms] = ms_per_byte * elements_per_source * table.backward_bytes;
+    cost[kBackwardComms] = ms_per_element_byte * table.backward_bytes;
     if (table.weighted) cost[kBackwardComms] += pace.all_peers * ids_per_source * kFloatBytes;
     if (shares_squares(shard)) {
       const bool one_host = shard.split.sharding_type == ShardingType::kTableColumnWise;

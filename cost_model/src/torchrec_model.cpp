@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "models.hpp"
+#include "rowstow/spec/internal/sharding_rules.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -108,7 +109,7 @@ class TorchRecModel final : public CostModel {
 
   static TorchRecTable facts_of(const Spec& spec, const Table& table,
                                 const std::vector<double>& extra) {
-    const bool sequence = table.pooling == Pooling::kNone;
+    const bool sequence = is_sequence_table(table);
     double outputs = 0;
     for (const Feature& feature : features_of(table)) {
       outputs += (sequence ? feature.pooling_factor : std::min(1.0, feature.pooling_factor)) *

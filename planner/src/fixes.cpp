@@ -193,7 +193,7 @@ class FixFinder {
     for (OptimizerType type :
          {OptimizerType::kAdagrad, OptimizerType::kRowwiseAdagrad, OptimizerType::kSgd}) {
       Settings settings{fmt::format("training.optimizer.type={}", name_of(type))};
-      if (overridden) settings.emplace_back("tables[*].optimizer=null");
+      if (overridden) settings.push_back(fmt::format("tables[*].optimizer={}", name_of(type)));
       if (state(type) < largest &&
           offer(fmt::format("train with {}, which keeps less state", name_of(type)), settings)) {
         return;

@@ -102,9 +102,9 @@ void fill_in(Table& table, std::span<const Tally> tallies, std::int64_t samples,
   for (std::size_t f = 0; f < tallies.size(); ++f) {
     const double mean =
         static_cast<double>(tallies[f].in_ended_batches) / static_cast<double>(samples);
-    // A pooling factor must be above 0, even for a feature that the trace never uses.
+    // A feature that is ever used does not round to 0.
     (table.features.empty() ? table.pooling_factor : table.features[f].pooling_factor) =
-        std::max(1.0, std::round(mean * 1e6)) / 1e6;
+        std::max(mean > 0 ? 1.0 : 0.0, std::round(mean * 1e6)) / 1e6;
     longest = std::max(longest, tallies[f].longest_sample);
   }
   if (table.max_pooling_factor && *table.max_pooling_factor < longest) {

@@ -181,13 +181,14 @@ class TableChecker {
   void check_torchrec_rules() {
     const ShardingType type = plan_.sharding_type;
     const bool by_host = type == kTableRowWise || type == kGridShard;
+    const bool sequence = pooling_of(table_, features_of(table_).front()) == Pooling::kNone;
     require(plan_.row_order == RowOrder::kIdentity, "TorchRec has no row order but identity");
     require(type != kGridShard || !table_.constraints.sharding_types.empty(),
             "TorchRec uses grid_shard only where sharding_types names it");
-    require(table_.pooling != Pooling::kNone || !(by_host || type == kTableColumnWise),
+    require(!sequence || !(by_host || type == kTableColumnWise),
             "TorchRec has no such sharding type for sequence tables");
-    require(spec_.topology.compute_device == ComputeDevice::kCuda ||
-                table_.pooling == Pooling::kNone || !(by_host || type == kRowWise),
+    require(spec_.topology.compute_device == ComputeDevice::kCuda || sequence ||
+                !(by_host || type == kRowWise),
             "TorchRec does not split a pooled table's rows on compute_device cpu");
 
     // A run is the shards of one column block, on consecutive ranks.

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "plan_keys.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/files.hpp"
@@ -128,7 +129,10 @@ Json plan_document(const Plan& plan) {
 
 Plan parse_plan(std::string_view text, const std::filesystem::path& source) {
   return internal::naming_source(internal::source_name(source), [&] {
-    return internal::read_plan(internal::Node(internal::parse_json(text)));
+    const internal::Json document = internal::parse_json(text);
+    Plan plan = internal::read_plan(internal::Node(document));
+    internal::refuse_slips_in_keys(document);
+    return plan;
   });
 }
 

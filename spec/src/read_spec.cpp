@@ -125,23 +125,6 @@ Spec read_with_sheet(Json& document, std::vector<std::string> settings, ReadCont
 
 }  // namespace
 
-Optimizer read_optimizer(const Node& node, Optimizer base) {
-  if (!node.is_object()) {
-    base.type = node.as<OptimizerType>();
-    return base;
-  }
-  node.allow_only(
-      {"type", "learning_rate", "epsilon", "beta1", "beta2", "weight_decay", "weight_decay_mode"});
-  node.read("type", base.type);
-  node.read("learning_rate", base.learning_rate);
-  node.read("epsilon", base.epsilon);
-  node.read("beta1", base.beta1);
-  node.read("beta2", base.beta2);
-  node.read("weight_decay", base.weight_decay);
-  node.read("weight_decay_mode", base.weight_decay_mode);
-  return base;
-}
-
 Spec read_spec(const Json& document, ReadContext& context,
                const std::function<void(Spec&)>& amend) {
   const Node root(document);
@@ -158,6 +141,7 @@ Spec read_spec(const Json& document, ReadContext& context,
   spec.tables = read_tables(root, spec.training.optimizer);
   if (amend) amend(spec);
   validate_as_written(spec, root);
+  refuse_idle_optimizer_keys(root, spec, context);
   note_defaults(spec, root, context);
   return spec;
 }

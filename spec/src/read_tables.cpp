@@ -68,9 +68,10 @@ Pruning read_pruning(const Node& node, Pruning pruning) {
 std::vector<Feature> read_features(const Node& node) {
   std::vector<Feature> features;
   for (const Node& element : node.elements()) {
-    element.allow_only({"name", "pooling_factor", "batch_size"});
+    element.allow_only({"name", "pooling", "pooling_factor", "batch_size"});
     Feature& feature = features.emplace_back(Feature{.name = element.require("name").text()});
     element.read("pooling_factor", feature.pooling_factor);
+    element.read("pooling", feature.pooling);
     element.read("batch_size", feature.batch_size);
   }
   if (features.empty()) node.fail("must list at least one feature");
@@ -81,7 +82,8 @@ std::vector<Feature> read_features(const Node& node) {
 void read_fields(const Node& node, const Optimizer& training_optimizer, Table& table) {
   node.allow_only({"name", "module", "num_embeddings", "embedding_dim", "data_type",
                    "output_data_type", "pooling", "weighted", "pooling_factor", "features",
-                   "max_pooling_factor", "access", "optimizer", "constraints", "pruning"});
+                   "max_pooling_factor", "access", "optimizer", "constraints", "pruning",
+                   "padding_idx"});
   node.read("name", table.name);
   node.read("module", table.module);
   node.read("num_embeddings", table.num_embeddings);
@@ -90,6 +92,7 @@ void read_fields(const Node& node, const Optimizer& training_optimizer, Table& t
   node.read("output_data_type", table.output_data_type);
   node.read("pooling", table.pooling);
   node.read("weighted", table.weighted);
+  node.read("padding_idx", table.padding_idx);
   node.read("max_pooling_factor", table.max_pooling_factor);
 
   node.allow_either("pooling_factor", "features");

@@ -14,6 +14,10 @@ struct ReadContext {
   /// Where files that the spec names are looked for.
   std::filesystem::path folder;
   std::vector<std::string> defaults_used;
+  /// Whether a setting names an optimizer's type, which may leave the old type's keys idle.
+  bool retypes_optimizer = false;
+  /// The keys of optimizers that settings name.
+  std::vector<std::string> optimizer_keys_set;
 };
 
 /// Reads, lets `amend` change the result, and validates. Errors have a path but no file name.
@@ -23,6 +27,8 @@ Topology read_topology(const Node& node, ReadContext& context);
 std::vector<Table> read_tables(const Node& root, const Optimizer& training_optimizer);
 /// A name, or an object; what it leaves out stays as in `base`.
 Optimizer read_optimizer(const Node& node, Optimizer base);
+/// Refuses a value that none of the optimizers that it reaches would use.
+void refuse_idle_optimizer_keys(const Node& root, const Spec& spec, const ReadContext& context);
 
 /// Reads the document as the `PATH=VALUE` settings leave it.
 Spec read_spec_with(const nlohmann::ordered_json& document,

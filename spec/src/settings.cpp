@@ -103,6 +103,14 @@ void assign(Json& object, const Keys& keys, Json value) {
     throw FieldError(fmt::format("{}", fmt::join(keys, ".")), "", "is not a field of the spec");
   }
   const std::string& key = keys.back();
+  if (key == "optimizer" && !value.is_null()) {
+    // Key by key, as a table's optimizer lies over the training's: a new type keeps the rate.
+    Json& optimizer = (*parent)[key];
+    if (optimizer.is_string() && value.is_object()) optimizer = Json{{"type", optimizer}};
+    if (optimizer.is_object()) {
+      return optimizer.update(value.is_object() ? value : Json{{"type", value}});
+    }
+  }
   if (key == "zipf") parent->clear();
   for (const auto& [one, other] : {std::pair{"batch_size", "global_batch_size"},
                                    {"ddr_per_host", "ddr_per_rank"},
@@ -130,6 +138,18 @@ Json current_figures(const Spec& spec) {
   figures["topology"]["ddr_per_rank"] = pool / local;
   figures["training"]["batch_size"] = batch_per_rank(spec);
   figures["training"]["global_batch_size"] = global_batch(spec);
+  const auto spell_out = [](Json& owner, const Optimizer& optimizer) {
+    owner["optimizer"] = {{"learning_rate", optimizer.learning_rate},
+                          {"epsilon", optimizer.epsilon},
+                          {"beta1", optimizer.beta1},
+                          {"beta2", optimizer.beta2},
+                          {"weight_decay", optimizer.weight_decay},
+                          {"initial_accumulator_value", optimizer.initial_accumulator_value}};
+  };
+  spell_out(figures["training"], spec.training.optimizer);
+  for (std::size_t i = 0; i < spec.tables.size(); ++i) {
+    spell_out(figures["tables"][i], optimizer_of(spec, spec.tables[i]));
+  }
   return figures;
 }
 
@@ -144,6 +164,14 @@ void apply_to(Json& object, const Json& current, const Setting& setting) {
     Json features = current["features"];
     for (Json& feature : features) apply_to(feature, Json(feature), setting);
     return assign(object, {"features"}, features);
+  }
+  // A feature's own pooling would hide the table's.
+  if (setting.keys == Keys{"pooling"} && current.contains("features")) {
+    Json features = current["features"];
+    for (Json& feature : features) {
+      if (feature.is_object()) feature.erase("pooling");
+    }
+    assign(object, {"features"}, features);
   }
   assign(object, setting.keys,
          setting.factor ? multiplied(value_at(current, setting.keys), setting, *setting.factor)
@@ -180,6 +208,18 @@ void apply_to_tables(Json& document, const Json& current, const Setting& setting
   }
 }
 
+void note_optimizer_keys(const Setting& setting, ReadContext& context) {
+  const auto optimizer = std::ranges::find(setting.keys, "optimizer");
+  if (optimizer == setting.keys.end()) return;
+  const auto note = [&](const std::string& key) {
+    if (key == "type") context.retypes_optimizer = true;
+    context.optimizer_keys_set.push_back(key);
+  };
+  if (optimizer + 1 != setting.keys.end()) return note(optimizer[1]);
+  if (!setting.value.is_object()) return note("type");
+  for (const auto& member : setting.value.items()) note(member.key());
+}
+
 std::optional<Spec> read_if_valid(const Json& document, ReadContext context) {
   try {
     return read_spec(document, context);
@@ -199,7 +239,9 @@ void pin_miss_curves(const Spec& before, Spec& after) {
     };
     pin(table.access->global_batch_size, global_batch(before), global_batch(after));
     pin(table.access->num_embeddings, old_table.num_embeddings, table.num_embeddings);
-    pin(table.access->pooling_factor, total_pooling_factor(old_table), total_pooling_factor(table));
+    if (const double factor = total_pooling_factor(old_table); factor > 0) {
+      pin(table.access->pooling_factor, factor, total_pooling_factor(table));
+    }
   }
 }
 
@@ -236,6 +278,7 @@ Spec read_spec_with(const Json& document, const std::vector<std::string>& settin
   }
   Json edited = document;
   for (const Setting& setting : parsed) {
+    note_optimizer_keys(setting, context);
     Json current;
     if (setting.factor || setting.tables) {
       const auto spec = &setting == parsed.data() ? before : read_if_valid(edited, context);

@@ -7,16 +7,23 @@ namespace rowstow::internal {
 
 using enum ShardingType;
 
+bool is_sequence_table(const Table& table) {
+  if (table.features.empty()) return table.pooling == Pooling::kNone;
+  return std::ranges::all_of(table.features, [&](const Feature& feature) {
+    return pooling_of(table, feature) == Pooling::kNone;
+  });
+}
+
 std::optional<std::string_view> rule_against(const Spec& spec, const Table& table,
                                              ShardingType type) {
   const Topology& topology = spec.topology;
   const bool torchrec = spec.cost_model == CostModelKind::kTorchRec;
   const bool by_host = type == kTableRowWise || type == kGridShard;
   const bool by_row = by_host || type == kRowWise;
-  if (torchrec && table.pooling == Pooling::kNone && (by_host || type == kTableColumnWise)) {
+  if (torchrec && is_sequence_table(table) && (by_host || type == kTableColumnWise)) {
     return "is not one that TorchRec has for sequence tables (pooling none)";
   }
-  if (torchrec && by_row && table.pooling != Pooling::kNone &&
+  if (torchrec && by_row && !is_sequence_table(table) &&
       topology.compute_device == ComputeDevice::kCpu) {
     return "is not one that TorchRec has for pooled tables on compute_device cpu";
   }

@@ -34,7 +34,7 @@ struct Column {
   std::string_view aliases;
 };
 
-constexpr std::array<Column, 23> kColumns{{
+constexpr std::array<Column, 24> kColumns{{
     {"name", Kind::kText, "", " table table_name "},
     {"module", Kind::kText},
     {"num_embeddings", Kind::kCount, "", " rows num_rows hash_size "},
@@ -43,6 +43,7 @@ constexpr std::array<Column, 23> kColumns{{
     {"output_data_type", Kind::kText},
     {"pooling", Kind::kText},
     {"weighted", Kind::kFlag},
+    {"padding_idx", Kind::kCount},
     {"pooling_factor", Kind::kNumber},
     {"max_pooling_factor", Kind::kNumber},
     {"optimizer", Kind::kText},

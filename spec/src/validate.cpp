@@ -145,6 +145,7 @@ void validate_optimizer(const Optimizer& optimizer, const Fields& fields) {
   fields.within("beta1", optimizer.beta1, 0, below_one);
   fields.within("beta2", optimizer.beta2, 0, below_one);
   fields.within("weight_decay", optimizer.weight_decay, 0, 1e6);
+  fields.within("initial_accumulator_value", optimizer.initial_accumulator_value, 0, 1e30);
 }
 
 }  // namespace internal

@@ -26,7 +26,8 @@ void validate_name(std::string_view key, const std::string& name, const Fields& 
 
 void validate_features(const Table& table, const Fields& fields) {
   const auto validate_pooling = [&](double factor, const Fields& owner) {
-    owner.within("pooling_factor", factor, 1e-9, kMaxPoolingFactor);
+    owner.within("pooling_factor", factor, 0, kMaxPoolingFactor);
+    if (factor > 0) owner.within("pooling_factor", factor, 1e-9, kMaxPoolingFactor);
     fields.within("max_pooling_factor", table.max_pooling_factor, factor, kMaxPoolingFactor);
   };
   if (table.features.empty()) validate_pooling(table.pooling_factor, fields);
@@ -41,6 +42,21 @@ void validate_features(const Table& table, const Fields& fields) {
     validate_pooling(feature.pooling_factor, inner);
     inner.within("batch_size", feature.batch_size, 1, kMaxBatch);
   }
+}
+
+/// TorchRec keeps pooled and sequence tables in different collections.
+void validate_one_kind_of_feature(const Table& table, const Fields& fields) {
+  const auto is_sequence = [&](const Feature& feature) {
+    return pooling_of(table, feature) == Pooling::kNone;
+  };
+  const auto sequence = std::ranges::find_if(table.features, is_sequence);
+  const auto pooled = std::ranges::find_if_not(table.features, is_sequence);
+  if (sequence == table.features.end() || pooled == table.features.end()) return;
+  fields.fail("features", "",
+              fmt::format("TorchRec cannot serve a pooled feature (\"{}\") and a sequence feature "
+                          "(\"{}\") from one table",
+                          pooled->name, sequence->name),
+              "set cost_model to native, or give each kind of feature its own table");
 }
 
 void validate_access(const Access& access, const Table& table, const Fields& fields) {
@@ -148,7 +164,9 @@ void validate_table(const Spec& spec, const Table& table, const Fields& fields) 
                 "TorchRec needs a multiple of 4",
                 fmt::format("pad the table to {}", (table.embedding_dim + 3) / 4 * 4));
   }
+  fields.within("padding_idx", table.padding_idx, -table.num_embeddings, table.num_embeddings - 1);
   validate_features(table, fields);
+  if (spec.cost_model == CostModelKind::kTorchRec) validate_one_kind_of_feature(table, fields);
   if (table.optimizer) validate_optimizer(*table.optimizer, fields.inside("optimizer"));
   if (table.access) validate_access(*table.access, table, fields.inside("access"));
   if (table.pruning) validate_pruning(spec, table, *table.pruning, fields.inside("pruning"));

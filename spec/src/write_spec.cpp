@@ -93,13 +93,17 @@ Json topology_value(const Topology& topology) {
 Json optimizer_value(const Optimizer& optimizer, Optimizer base) {
   base.type = optimizer.type;
   if (optimizer == base) return name_of(optimizer.type);
-  return {{"type", name_of(optimizer.type)},
-          {"learning_rate", optimizer.learning_rate},
-          {"epsilon", optimizer.epsilon},
-          {"beta1", optimizer.beta1},
-          {"beta2", optimizer.beta2},
-          {"weight_decay", optimizer.weight_decay},
-          {"weight_decay_mode", name_of(optimizer.weight_decay_mode)}};
+  Json value{{"type", name_of(optimizer.type)},
+             {"learning_rate", optimizer.learning_rate},
+             {"epsilon", optimizer.epsilon},
+             {"beta1", optimizer.beta1},
+             {"beta2", optimizer.beta2},
+             {"weight_decay", optimizer.weight_decay},
+             {"weight_decay_mode", name_of(optimizer.weight_decay_mode)}};
+  if (optimizer.initial_accumulator_value != base.initial_accumulator_value) {
+    value["initial_accumulator_value"] = optimizer.initial_accumulator_value;
+  }
+  return value;
 }
 
 Json training_value(const Training& training) {
@@ -160,9 +164,11 @@ Json table_value(const Table& table, const Optimizer& training_optimizer) {
   if (table.output_data_type) value["output_data_type"] = name_of(*table.output_data_type);
   value["pooling"] = name_of(table.pooling);
   if (table.weighted) value["weighted"] = true;
+  put(value, "padding_idx", table.padding_idx);
   if (table.features.empty()) value["pooling_factor"] = table.pooling_factor;
   for (const Feature& feature : table.features) {
     Json entry{{"name", feature.name}, {"pooling_factor", feature.pooling_factor}};
+    if (feature.pooling) entry["pooling"] = name_of(*feature.pooling);
     put(entry, "batch_size", feature.batch_size);
     value["features"].push_back(entry);
   }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "rowstow/planner/planner.hpp"
 #include "support/catch.hpp"
@@ -176,4 +177,33 @@ TEST_CASE("row shards may take some of the hosts") {
   CHECK(planned(spec).plan.tables.at(0).shards.size() >= 4);
   spec.tables[0].constraints.ranks = {2, 3, 4, 5};
   CHECK(planned(spec).plan.tables.at(0).shards.size() == 4);
+}
+
+TEST_CASE("a table of pooled and sequence features exchanges what the two would apart") {
+  const auto rated_with = [](std::vector<Feature> features) {
+    Table table = table_of("t", kGiB);
+    table.features = std::move(features);
+    return rated(native(2, 2, {table}), {whole(table, 0)}).ranks[0].cost[kForwardComms];
+  };
+  const Feature bag{.name = "bag", .pooling_factor = 3};
+  const Feature history{.name = "history", .pooling_factor = 20, .pooling = Pooling::kNone};
+  const Feature unused{.name = "unused", .pooling_factor = 0, .pooling = Pooling::kNone};
+  const double fixed = rated_with({unused});
+  CHECK(rated_with({history}) - fixed == Approx(20 * (rated_with({bag}) - fixed)));
+  CHECK(rated_with({bag, history}) == Approx(rated_with({bag}) + rated_with({history}) - fixed));
+}
+
+TEST_CASE("a table with no lookups is planned, and leaves the HBM to the others") {
+  Spec spec = native(1, 1, {zipf_table("idle", 50 * kGiB, 0), zipf_table("used", 50 * kGiB, 10)});
+  spec.cost_model = GENERATE(CostModelKind::kNative, CostModelKind::kTorchRec);
+  if (GENERATE(false, true)) {
+    spec.tables[0].access =
+        Access{.unique_lookups = 9, .miss_curve = {{0, 1}}, .pooling_factor = 2};
+  }
+  const Plan plan = planned(spec).plan;
+  REQUIRE(plan.tables.size() == 2);
+  const Evaluation evaluation = check(spec, plan);
+  CHECK(evaluation.tables[0].cost.memory.host.weights > 0);
+  CHECK(evaluation.tables[1].cost.memory.host.weights == 0);
+  CHECK(std::isfinite(evaluation.cost_ms));
 }

@@ -12,6 +12,9 @@ namespace rowstow::internal {
 /// TorchRec's kernels load four elements at a time.
 inline constexpr std::int64_t kTorchRecWidthStep = 4;
 
+/// Whether no feature of the table is pooled. Under `torchrec`, either all are or none is.
+bool is_sequence_table(const Table& table);
+
 /// Why the table cannot have this sharding type, whatever its `sharding_types` say.
 std::optional<std::string_view> rule_against(const Spec& spec, const Table& table,
                                              ShardingType type);

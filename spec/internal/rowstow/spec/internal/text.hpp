@@ -22,6 +22,9 @@ std::string printable(std::string_view text);
 /// `*` matches any run of characters, and `?` one.
 bool matches_glob(const std::string& pattern, const std::string& text);
 
+/// The fewest letters to insert, remove or replace.
+std::size_t edit_distance(std::string_view from, std::string_view to);
+
 /// `did you mean "x"?` if a candidate is close to `word`, else a list of the candidates.
 std::string suggestion(std::string_view word, std::span<const std::string_view> candidates);
 std::string suggestion(std::string_view word, const std::vector<std::string>& candidates);
