@@ -12,13 +12,16 @@ set(sources
   src/context.cpp
   src/cpu/cpu_device.cpp
   src/cpu/deduplicate.cpp
+  src/cpu/host_pages.cpp
   src/cpu/simd.cpp
   src/cpu/thread_pool.cpp
   src/device.cpp
   src/exchange/copy_schedule.cpp
   src/exchange/exchanger.cpp
+  src/exchange/host_collectives.cpp
   src/exchange/mpi_launch.cpp
   src/exchange/peer_collectives.cpp
+  src/exchange/shared_library.cpp
   src/fetcher.cpp
   src/hash.cpp
   src/intake.cpp
@@ -37,7 +40,7 @@ set(sources
   src/slot.cpp
   src/start_up.cpp
   src/wiring.cpp)
-set(libraries Threads::Threads hwy::hwy ${ROWSTOW_JSON})
+set(libraries Threads::Threads hwy::hwy ${CMAKE_DL_LIBS} ${ROWSTOW_JSON})
 
 if(ROWSTOW_HAS_CUDA)
   list(APPEND sources src/cuda/cuda_device.cpp src/cuda/kernels.cu src/cuda/nvidia/sort.cu
@@ -47,14 +50,12 @@ else()
   list(APPEND sources src/cuda/without_cuda.cpp)
 endif()
 if(ROWSTOW_HAS_NCCL)
-  list(APPEND sources src/cuda/nccl_collectives.cpp src/cuda/with_nccl.cpp)
-  list(APPEND libraries ${ROWSTOW_NCCL_LIBRARY})
+  list(APPEND sources src/cuda/nccl_collectives.cpp src/cuda/watchdog.cpp src/cuda/with_nccl.cpp)
 else()
   list(APPEND sources src/cuda/without_nccl.cpp)
 endif()
 if(ROWSTOW_HAS_MPI)
   list(APPEND sources src/exchange/mpi_collectives.cpp)
-  list(APPEND libraries MPI::MPI_CXX)
 else()
   list(APPEND sources src/exchange/without_mpi.cpp)
 endif()
@@ -82,6 +83,11 @@ if(ROWSTOW_HAS_CUDA)
 endif()
 if(ROWSTOW_HAS_NCCL)
   target_include_directories(rowstow_runtime SYSTEM PRIVATE ${ROWSTOW_NCCL_INCLUDE})
+endif()
+if(ROWSTOW_HAS_MPI)
+  target_include_directories(rowstow_runtime SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
+  target_compile_definitions(rowstow_runtime PRIVATE ${MPI_CXX_COMPILE_DEFINITIONS}
+                                                     ROWSTOW_MPI_SONAME="${ROWSTOW_MPI_SONAME}")
 endif()
 
 add_subdirectory(driver)

@@ -1,4 +1,5 @@
-# CUDA, NCCL and MPI are each used if they are found, and set ROWSTOW_HAS_<NAME>.
+# CUDA, NCCL and MPI are each used if they are found, and set ROWSTOW_HAS_<NAME>. NCCL and MPI
+# give only their headers: the runtime loads the libraries when they are first used.
 
 set(ROWSTOW_HAS_CUDA OFF)
 set(ROWSTOW_HAS_NCCL OFF)
@@ -28,8 +29,7 @@ endif()
 if(ROWSTOW_HAS_CUDA)
   cmake_path(GET CUDAToolkit_BIN_DIR PARENT_PATH toolkit)
   find_path(ROWSTOW_NCCL_INCLUDE nccl.h HINTS ${toolkit} ENV NCCL_ROOT PATH_SUFFIXES include)
-  find_library(ROWSTOW_NCCL_LIBRARY nccl HINTS ${toolkit} ENV NCCL_ROOT PATH_SUFFIXES lib lib64)
-  if(ROWSTOW_NCCL AND ROWSTOW_NCCL_INCLUDE AND ROWSTOW_NCCL_LIBRARY)
+  if(ROWSTOW_NCCL AND ROWSTOW_NCCL_INCLUDE)
     set(ROWSTOW_HAS_NCCL ON)
   endif()
 endif()
@@ -38,6 +38,18 @@ if(ROWSTOW_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI QUIET COMPONENTS CXX)
   set(ROWSTOW_HAS_MPI ${MPI_CXX_FOUND})
+endif()
+if(ROWSTOW_HAS_MPI)
+  # The C library's SONAME, which names the one ABI that these headers fit.
+  set(library ${MPI_CXX_LIBRARIES})
+  list(FILTER library INCLUDE REGEX "/libmpi(ch)?\\.so")
+  execute_process(COMMAND ${CMAKE_OBJDUMP} -p ${library} OUTPUT_VARIABLE headers ERROR_QUIET)
+  if(library AND headers MATCHES "SONAME +([^\n]+)")
+    set(ROWSTOW_MPI_SONAME ${CMAKE_MATCH_1})
+  else()
+    message(WARNING "Building without MPI: no shared libmpi is among \"${MPI_CXX_LIBRARIES}\"")
+    set(ROWSTOW_HAS_MPI OFF)
+  endif()
 endif()
 
 set(HWY_ENABLE_TESTS OFF)

@@ -4,6 +4,8 @@
 #include <fstream>
 #include <limits>
 
+#include "cpu/cpu_device.hpp"
+#include "cuda/found_gpus.hpp"
 #include "handles.hpp"
 
 namespace rowstow {
@@ -26,8 +28,11 @@ void Device::finish(Stream stream) {
   synchronize(event);
 }
 
-std::shared_ptr<Device> make_default_device() {
-  return cuda_device_count() > 0 ? make_cuda_device() : make_cpu_device();
+int cuda_device_count() { return runtime::find_gpus().count; }
+
+std::shared_ptr<Device> make_default_device(int cpu_threads) {
+  const runtime::FoundGpus gpus = runtime::find_gpus();
+  return gpus.count > 0 ? make_cuda_device() : cpu::make_device(cpu_threads, gpus.why_none);
 }
 
 Bytes available_host_memory() {

@@ -262,6 +262,7 @@ TEST_CASE("a trainer's NCCL communicator is adopted, and outlives the runtime", 
   const auto errors = errors_of(2, [&](const Group& peers) {
     emulator::ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     emulator::ncclComm_t own = nullptr;
+    make_device(Machine::kEmulator, peers->rank())->activate();
     bool sound = emulator::ncclCommInitRankConfig(&own, 2, id, peers->rank(), &config) == 0;
     for (int use = 0; use < 2; ++use) {
       sound &=
@@ -293,6 +294,7 @@ TEST_CASE("a runtime that cannot start says so on all ranks, and leaves the coll
     const int rank = peers->rank();
     emulator::ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     emulator::ncclComm_t own = nullptr;
+    make_device(Machine::kEmulator, rank)->activate();
     if (emulator::ncclCommInitRankConfig(&own, 2, id, rank, &config) != 0) return;
     const Group group = nccl ? emulated::adopt_nccl(own, Timeout(60)) : peers;
     RuntimeOptions options{.device = make_device(Machine::kEmulator, rank), .collectives = group};

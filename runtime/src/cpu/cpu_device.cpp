@@ -1,5 +1,6 @@
+#include "cpu/cpu_device.hpp"
+
 #include <fmt/format.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
@@ -7,9 +8,9 @@
 #include <numeric>
 
 #include "cpu/deduplicate.hpp"
+#include "cpu/host_pages.hpp"
 #include "cpu/simd.hpp"
 #include "ops/operation.hpp"
-#include "rowstow/runtime/device.hpp"
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow {
@@ -20,35 +21,30 @@ using std::int64_t;
 /// Does all work before it returns, so streams and events have nothing to do.
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) : pool_(threads), deduplicator_(pool_) {}
+  CpuDevice(int threads, std::string remark)
+      : remark_(std::move(remark)), pool_(threads), deduplicator_(pool_) {}
 
   std::string backend() const override { return "cpu"; }
   std::string description() const override {
-    return fmt::format("{} thread{}, {}", pool_.size(), pool_.size() == 1 ? "" : "s",
-                       instruction_set_);
+    return fmt::format("{} thread{}, {}{}{}", pool_.size(), pool_.size() == 1 ? "" : "s",
+                       instruction_set_, remark_.empty() ? "" : "; ", remark_);
   }
   bool is_host() const override { return true; }
   void activate() override {}
 
   void* allocate(Bytes bytes, MemoryKind) override {
-    // The kernel would promise more than it has, and kill the process when it is touched.
-    const Bytes available = bytes > 16 * kMiB ? available_host_memory() : bytes;
-    void* data = bytes > available ? MAP_FAILED
-                                   : mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) {
+    void* data = cpu::map_pages(bytes);
+    if (data == nullptr) {
       throw EnvironmentError(
           fmt::format("too little host memory: {} are needed, and {} are free", format_bytes(bytes),
                       format_bytes(available_host_memory())),
           "the cpu device also keeps a plan's HBM in host memory; use smaller tables");
     }
-#if defined(MADV_HUGEPAGE)
-    // Random rows miss the TLB as often as the cache.
-    if (bytes > 4 * kMiB) madvise(data, bytes, MADV_HUGEPAGE);
-#endif
     return data;
   }
-  void deallocate(void* data, Bytes bytes, MemoryKind) noexcept override { munmap(data, bytes); }
+  void deallocate(void* data, Bytes bytes, MemoryKind) noexcept override {
+    cpu::unmap_pages(data, bytes);
+  }
 
   Stream create_stream(StreamPriority) override { return this; }
   void destroy_stream(Stream) noexcept override {}
@@ -108,6 +104,7 @@ class CpuDevice final : public Device {
   }
 
   const char* instruction_set_ = cpu::instruction_set();
+  std::string remark_;
   /// Several runtimes may share the device.
   std::mutex busy_;
   cpu::ThreadPool pool_;
@@ -116,11 +113,14 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::shared_ptr<Device> make_cpu_device(int threads) {
+std::shared_ptr<Device> cpu::make_device(int threads, std::string remark) {
   if (threads < 0 || threads > 4096) {
     throw InputError(fmt::format("{} threads were asked for; the range is 0 to 4096", threads));
   }
-  return std::make_shared<CpuDevice>(threads > 0 ? threads : cpu::usable_cores());
+  return std::make_shared<CpuDevice>(threads > 0 ? threads : cpu::usable_cores(),
+                                     std::move(remark));
 }
+
+std::shared_ptr<Device> make_cpu_device(int threads) { return cpu::make_device(threads, {}); }
 
 }  // namespace rowstow

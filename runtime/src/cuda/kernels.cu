@@ -1,9 +1,14 @@
 // Turns the operations into kernels.
 
+#include <cxxabi.h>
+
 #include <algorithm>
 #include <bit>
+#include <cstring>
+#include <typeinfo>
 
 #include "cuda/gpu.hpp"
+#include "libraries.hpp"
 #include "warp.cuh"
 
 namespace rowstow::ROWSTOW_GPU {
@@ -54,6 +59,20 @@ __global__ void __launch_bounds__(kBlockThreads, kIsCollective<Op> ? 3 : 4)
   }
 }
 
+/// An NVTX range with the name of the operation's type. A kernel's own name cannot come from a
+/// template argument, so profilers take it from here.
+template <class Op>
+struct NamedRange {
+  NamedRange() {
+    static const char* const qualified =
+        abi::__cxa_demangle(typeid(Op).name(), nullptr, nullptr, nullptr);
+    nvtxRangePushA(std::strrchr(qualified, ':') + 1);
+  }
+  NamedRange(const NamedRange&) = delete;
+  NamedRange& operator=(const NamedRange&) = delete;
+  ~NamedRange() { nvtxRangePop(); }
+};
+
 template <class Op>
 void run(const Op& op, Queue queue) {
   const ops::Grid& grid = op.grid;
@@ -66,11 +85,15 @@ void run(const Op& op, Queue queue) {
   const int group_blocks = std::min(grid.groups, kMostGroupBlocks);
   const int64_t item_blocks =
       std::min((grid.items + per_block - 1) / per_block, (most + group_blocks - 1) / group_blocks);
+  const NamedRange<Op> range;
   launch_kernel(for_each_item<Op>, dim3(item_blocks, group_blocks), queue.stream, op, lane_bits);
   check(cudaGetLastError(), "a kernel launch");
 }
 
-void run(const ops::Scan& op, Queue queue) { scan(op, queue.stream); }
+void run(const ops::Scan& op, Queue queue) {
+  const NamedRange<ops::Scan> range;
+  scan(op, queue.stream);
+}
 
 /// By id, up to the host's bound: numbers the ids, and gives those past the last no key.
 struct NumberIds {
@@ -131,6 +154,7 @@ struct WriteRuns {
 };
 
 void run(const ops::Deduplicate& op, Queue queue) {
+  const NamedRange<ops::Deduplicate> range;
   int side = 0;
   if (op.most > 0) {
     run(NumberIds{{op.most}, op}, queue);

@@ -6,13 +6,17 @@
 // - A failure may show only in ncclCommGetAsyncError, and only ncclCommAbort ends the kernels.
 // - On a non-blocking communicator a call may return ncclInProgress, and has not enqueued its work
 //   until that state ends.
+// - One thread at a time uses a communicator: the caller and the watchdog share a mutex.
 
 #include <fmt/format.h>
 #include <nccl.h>
 
+#include <cstring>
+#include <optional>
 #include <thread>
 
-#include "cuda/gpu.hpp"
+#include "cuda/watchdog.hpp"
+#include "libraries.hpp"
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow::ROWSTOW_GPU {
@@ -20,8 +24,9 @@ namespace {
 
 void check_nccl(ncclResult_t result, const char* call) {
   if (result == ncclSuccess || result == ncclInProgress) return;
-  throw EnvironmentError(fmt::format("{} failed: {}", call, ncclGetErrorString(result)),
-                         "run with NCCL_DEBUG=WARN for the cause");
+  throw EnvironmentError(
+      fmt::format("{} failed: {}", call, ROWSTOW_NCCL(ncclGetErrorString)(result)),
+      "run with NCCL_DEBUG=WARN for the cause");
 }
 
 class NcclCollectives final : public Collectives {
@@ -29,16 +34,18 @@ class NcclCollectives final : public Collectives {
   NcclCollectives(ncclComm_t communicator, bool owned, Timeout timeout)
       : communicator_(communicator), owned_(owned), timeout_(timeout) {
     await("starting NCCL");
-    check_nccl(ncclCommUserRank(communicator, &rank_), "ncclCommUserRank");
-    check_nccl(ncclCommCount(communicator, &world_size_), "ncclCommCount");
+    check_nccl(ROWSTOW_NCCL(ncclCommUserRank)(communicator, &rank_), "ncclCommUserRank");
+    check_nccl(ROWSTOW_NCCL(ncclCommCount)(communicator, &world_size_), "ncclCommCount");
+    check_nccl(ROWSTOW_NCCL(ncclCommCuDevice)(communicator, &gpu_), "ncclCommCuDevice");
   }
   NcclCollectives(const NcclCollectives&) = delete;
   NcclCollectives& operator=(const NcclCollectives&) = delete;
   ~NcclCollectives() override {
+    watchdog_.reset();
     if (!owned_ || communicator_ == nullptr) return;
     try {
-      complete(ncclCommFinalize(communicator_), "ncclCommFinalize");
-      check_nccl(ncclCommDestroy(communicator_), "ncclCommDestroy");
+      complete(ROWSTOW_NCCL(ncclCommFinalize)(communicator_), "ncclCommFinalize");
+      check_nccl(ROWSTOW_NCCL(ncclCommDestroy)(communicator_), "ncclCommDestroy");
     } catch (const Error&) {
       // It has been aborted, which frees it too.
     }
@@ -52,45 +59,75 @@ class NcclCollectives final : public Collectives {
   void exchange_async(Device& device, Stream stream, std::span<const Message> sends,
                       std::span<const Message> receives) override {
     if (device.is_host()) throw InputError("NCCL needs the cuda device");
-    check();
+    if (device.index() != gpu_) {
+      throw InputError(
+          fmt::format("the NCCL communicator is on GPU {}, but the runtime is on GPU {}", gpu_,
+                      device.index()),
+          fmt::format("set the runtime's device to make_cuda_device({})", gpu_));
+    }
+    const DeviceScope scope(device);
+    const ProfileRange range(device, "NCCL exchange");
+    const std::lock_guard lock(mutex_);
+    if (!watchdog_) {
+      watchdog_.emplace(gpu_, mutex_, timeout_, [this](Timeout waited) { check_stalled(waited); });
+    }
+    static_cast<void>(state("an NCCL exchange"));
     auto* queue = static_cast<cudaStream_t>(stream);
     ncclResult_t first_failure = ncclSuccess;
     const auto note = [&](ncclResult_t result) {
       if (first_failure == ncclSuccess && result != ncclInProgress) first_failure = result;
     };
-    check_nccl(ncclGroupStart(), "ncclGroupStart");
+    check_nccl(ROWSTOW_NCCL(ncclGroupStart)(), "ncclGroupStart");
     for (const Message& message : sends) {
-      note(ncclSend(message.data, message.bytes, ncclUint8, message.peer, communicator_, queue));
+      note(ROWSTOW_NCCL(ncclSend)(message.data, message.bytes, ncclUint8, message.peer,
+                                  communicator_, queue));
     }
     for (const Message& message : receives) {
-      note(ncclRecv(message.data, message.bytes, ncclUint8, message.peer, communicator_, queue));
+      note(ROWSTOW_NCCL(ncclRecv)(message.data, message.bytes, ncclUint8, message.peer,
+                                  communicator_, queue));
     }
     // The group is closed even after a failure, or the thread's later calls would join it.
-    const ncclResult_t ended = ncclGroupEnd();
+    const ncclResult_t ended = ROWSTOW_NCCL(ncclGroupEnd)();
     complete(first_failure != ncclSuccess ? first_failure : ended, "an NCCL exchange");
+    watchdog_->mark(queue);
   }
 
-  void check() override { static_cast<void>(state("an NCCL exchange")); }
+  void check() override {
+    const std::lock_guard lock(mutex_);
+    static_cast<void>(state("an NCCL exchange"));
+  }
 
   void abort(const std::string& reason) noexcept override {
-    if (communicator_ == nullptr) return;
-    reason_ = reason;
-    // Nothing is left to try if this fails.
-    static_cast<void>(ncclCommAbort(communicator_));
-    communicator_ = nullptr;
+    const std::lock_guard lock(mutex_);
+    give_up(reason);
   }
 
  private:
+  void give_up(const std::string& reason) noexcept {
+    if (communicator_ == nullptr) return;
+    reason_ = reason;
+    // Nothing is left to try if this fails.
+    static_cast<void>(ROWSTOW_NCCL(ncclCommAbort)(communicator_));
+    communicator_ = nullptr;
+  }
+
+  void check_stalled(Timeout waited) {
+    static_cast<void>(state("an NCCL exchange"));
+    if (waited <= timeout_) return;
+    give_up(fmt::format("rank {} waited {:g} s for the other ranks", rank_, timeout_.count()));
+  }
+
   void require(ncclResult_t result, const char* call) {
     if (result == ncclSuccess || result == ncclInProgress) return;
-    abort(fmt::format("{} failed: {}", call, ncclGetErrorString(result)));
+    give_up(fmt::format("{} failed: {}", call, ROWSTOW_NCCL(ncclGetErrorString)(result)));
     check_nccl(result, call);
   }
 
+  /// Throws if the communicator has failed.
   ncclResult_t state(const char* call) {
     if (communicator_ == nullptr) throw EnvironmentError("NCCL was aborted: " + reason_);
     ncclResult_t state = ncclSuccess;
-    require(ncclCommGetAsyncError(communicator_, &state), "ncclCommGetAsyncError");
+    require(ROWSTOW_NCCL(ncclCommGetAsyncError)(communicator_, &state), "ncclCommGetAsyncError");
     require(state, call);
     return state;
   }
@@ -99,7 +136,7 @@ class NcclCollectives final : public Collectives {
     const auto start = std::chrono::steady_clock::now();
     while (state(call) == ncclInProgress) {
       if (std::chrono::steady_clock::now() - start > timeout_) {
-        abort(fmt::format("{} took more than {:g} s", call, timeout_.count()));
+        give_up(fmt::format("{} took more than {:g} s", call, timeout_.count()));
       }
       std::this_thread::yield();
     }
@@ -113,33 +150,54 @@ class NcclCollectives final : public Collectives {
   ncclComm_t communicator_;
   bool owned_;
   Timeout timeout_;
-  int rank_ = 0, world_size_ = 1;
+  int rank_ = 0, world_size_ = 1, gpu_ = 0;
   std::string reason_;
+  std::mutex mutex_;
+  std::optional<Watchdog> watchdog_;
 };
 
 }  // namespace
 
-std::shared_ptr<Collectives> make_nccl(Collectives& bootstrap, Device& device) {
+std::string make_nccl_id() {
   ncclUniqueId id{};
-  std::vector<Message> sends, receives;
-  if (bootstrap.rank() == 0) {
-    check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
-    for (int peer = 1; peer < bootstrap.world_size(); ++peer)
-      sends.push_back({peer, &id, sizeof id});
-  } else {
-    receives.push_back({0, &id, sizeof id});
-  }
-  bootstrap.exchange_async(*make_cpu_device(1), nullptr, sends, receives);
+  check_nccl(ROWSTOW_NCCL(ncclGetUniqueId)(&id), "ncclGetUniqueId");
+  return {reinterpret_cast<const char*>(&id), sizeof id};
+}
 
-  device.activate();
+std::shared_ptr<Collectives> make_nccl(const std::string& id, int rank, int world_size,
+                                       Device& device, Timeout timeout) {
+  ncclUniqueId native_id{};
+  if (id.size() != sizeof native_id) {
+    throw InputError(fmt::format("an NCCL id has {} bytes, not {}", sizeof native_id, id.size()),
+                     "pass what make_nccl_id returned");
+  }
+  if (rank < 0 || rank >= world_size) {
+    throw InputError(fmt::format("there is no rank {} among {}", rank, world_size));
+  }
+  if (device.is_host()) throw InputError("NCCL needs the cuda device");
+  std::memcpy(&native_id, id.data(), id.size());
+
+  const DeviceScope scope(device);
   // Non-blocking, so that a rank that never connects is a time-out and not a hang.
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   ncclComm_t communicator = nullptr;
   check_nccl(
-      ncclCommInitRankConfig(&communicator, bootstrap.world_size(), id, bootstrap.rank(), &config),
+      ROWSTOW_NCCL(ncclCommInitRankConfig)(&communicator, world_size, native_id, rank, &config),
       "ncclCommInitRankConfig");
-  return std::make_shared<NcclCollectives>(communicator, true, bootstrap.timeout());
+  return std::make_shared<NcclCollectives>(communicator, true, timeout);
+}
+
+std::shared_ptr<Collectives> make_nccl(Collectives& bootstrap, Device& device) {
+  const bool first = bootstrap.rank() == 0;
+  std::string id = first ? make_nccl_id() : std::string(sizeof(ncclUniqueId), '\0');
+  std::vector<Message> sends, receives;
+  for (int peer = 1; first && peer < bootstrap.world_size(); ++peer) {
+    sends.push_back({peer, id.data(), std::ssize(id)});
+  }
+  if (!first) receives.push_back({0, id.data(), std::ssize(id)});
+  bootstrap.exchange_async(*make_cpu_device(1), nullptr, sends, receives);
+  return make_nccl(id, bootstrap.rank(), bootstrap.world_size(), device, bootstrap.timeout());
 }
 
 std::shared_ptr<Collectives> adopt_nccl(void* communicator, Timeout timeout) {

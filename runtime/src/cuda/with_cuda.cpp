@@ -2,7 +2,7 @@
 
 namespace rowstow {
 
-int cuda_device_count() { return gpu::device_count(); }
+runtime::FoundGpus runtime::find_gpus() { return gpu::find_gpus(); }
 std::shared_ptr<Device> make_cuda_device(int index) { return gpu::make_device(index); }
 
 }  // namespace rowstow

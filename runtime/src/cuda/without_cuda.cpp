@@ -1,9 +1,10 @@
+#include "cuda/found_gpus.hpp"
 #include "rowstow/runtime/device.hpp"
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow {
 
-int cuda_device_count() { return 0; }
+runtime::FoundGpus runtime::find_gpus() { return {0, "this build has no CUDA"}; }
 
 std::shared_ptr<Device> make_cuda_device(int) {
   throw EnvironmentError("no GPU can be used: this build has no CUDA",

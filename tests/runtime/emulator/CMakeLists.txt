@@ -3,6 +3,7 @@ find_package(Boost 1.65 REQUIRED COMPONENTS context)
 set(runtime_sources ${PROJECT_SOURCE_DIR}/runtime/src)
 add_library(rowstow_emulator STATIC
   ${runtime_sources}/cuda/cuda_device.cpp ${runtime_sources}/cuda/nccl_collectives.cpp
+  ${runtime_sources}/cuda/watchdog.cpp
   cuda_runtime.cpp fiber.cpp kernels.cpp nccl.cpp scheduler.cpp warps.cpp)
 target_compile_definitions(rowstow_emulator PRIVATE ROWSTOW_GPU=emulated)
 target_include_directories(rowstow_emulator PUBLIC include PRIVATE ${runtime_sources})

@@ -4,10 +4,13 @@
 #include <cstring>
 #include <utility>
 
+#include "libraries.hpp"
 #include "scheduler.hpp"
 #include "warp.cuh"
 
 namespace emulator {
+
+struct Context {};
 
 struct Marker {
   /// The last record.
@@ -23,9 +26,16 @@ constexpr std::size_t kPage = 4096;
 constexpr std::size_t kSmallestGuarded = 128 << 10;
 thread_local cudaError_t last_error = cudaSuccess;
 
+/// One for each GPU.
+Context contexts[64];
+thread_local Context* bound_context = nullptr;
+/// Without owning them, so that a range allocates nothing.
+thread_local const char* open_ranges[16];
+thread_local int open_range_count = 0;
+
 /// Runs the call, unless it is the one that is to fail.
 template <class Body>
-cudaError_t call(Body body) {
+cudaError_t query(Body body) {
   Access machine;
   if (machine->fails_now()) return last_error = cudaErrorUnknown;
   if constexpr (std::is_void_v<decltype(body(machine))>) {
@@ -35,6 +45,15 @@ cudaError_t call(Body body) {
     const cudaError_t status = body(machine);
     return status == cudaSuccess ? status : last_error = status;
   }
+}
+
+/// A call that needs a context.
+template <class Body>
+cudaError_t call(Body body) {
+  return query([&](Access& machine) {
+    machine->observations.used_gpus.insert(current_device());
+    return body(machine);
+  });
 }
 
 std::size_t whole_pages(std::size_t bytes) { return (bytes + kPage - 1) / kPage * kPage; }
@@ -58,15 +77,45 @@ const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorUnknown ? "injected failure" : "emulated error";
 }
 
+int current_device() {
+  return bound_context != nullptr ? static_cast<int>(bound_context - contexts) : 0;
+}
+void cuCtxGetCurrent(CUcontext* context) { *context = bound_context; }
+void cuCtxSetCurrent(CUcontext context) { bound_context = context; }
+
+void nvtxRangePushA(const char* name) { open_ranges[open_range_count++] = name; }
+void nvtxRangePop() { --open_range_count; }
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = Access()->settings.driver_version;
+  return cudaSuccess;
+}
 cudaError_t cudaGetDeviceCount(int* count) {
-  return call([&](Access&) { *count = 64; });
+  return query([&](Access& machine) {
+    if (machine->settings.driver_version < CUDART_VERSION) return cudaErrorInsufficientDriver;
+    *count = machine->settings.gpus;
+    return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
+  });
+}
+cudaError_t cudaGetDevice(int* device) {
+  return query([&](Access&) { *device = current_device(); });
 }
 cudaError_t cudaSetDevice(int device) {
-  return call([&](Access&) { current_device = device; });
+  return query([&](Access& machine) {
+    bound_context = &contexts[device];
+    machine->observations.used_gpus.insert(device);
+  });
 }
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
-  return call([&](Access& machine) {
-    *properties = {"emulator", 1 + static_cast<int>(machine->settings.seed % 3), 1, 1};
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = Access()->settings.numa_node;
+  return cudaSuccess;
+}
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  return query([&](Access& machine) {
+    const Settings& settings = machine->settings;
+    *properties = {"emulator",           1 + static_cast<int>(settings.seed % 3), 1, 1, 1,
+                   settings.can_register};
+    properties->uuid.bytes[0] = static_cast<char>(device);
   });
 }
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int, int) {
@@ -96,6 +145,13 @@ cudaError_t cudaMalloc(void** data, std::size_t bytes) {
 }
 cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned) {
   return call([&](Access&) { *data = allocate_garbage(bytes); });
+}
+cudaError_t cudaHostRegister(void* data, std::size_t, unsigned) {
+  return call([&](Access& machine) { machine->observations.registered.insert(data); });
+}
+cudaError_t cudaHostUnregister(void* data) {
+  Access()->observations.registered.erase(data);
+  return cudaSuccess;
 }
 cudaError_t cudaMallocManaged(void** data, std::size_t bytes, unsigned flags) {
   return cudaHostAlloc(data, bytes, flags);
@@ -135,6 +191,11 @@ void enqueue_kernel(dim3 blocks, cudaStream_t stream, std::function<void()> thre
   // As on a GPU, the status is left for cudaGetLastError.
   static_cast<void>(call([&](Access& machine) {
     if (blocks.x == 0 || blocks.y == 0 || blocks.y > 65535) return cudaErrorInvalidConfiguration;
+    if (machine->settings.notes_ranges) {
+      std::string path;
+      for (int i = 0; i < open_range_count; ++i) path.append("/").append(open_ranges[i]);
+      machine->observations.kernel_ranges.insert(path);
+    }
     machine->enqueue(stream, {nullptr, std::move(thread), kBlockThreads, blocks});
     return cudaSuccess;
   }));
@@ -160,6 +221,16 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   stream->destroyed = true;
   return cudaSuccess;
 }
+void set_capturing(rowstow::Stream stream, bool capturing) {
+  static_cast<cudaStream_t>(stream)->capturing = capturing;
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return call([&](Access&) {
+    const bool capturing = stream != nullptr && stream != kStreamPerThread && stream->capturing;
+    *status = capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  });
+}
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   return call([&](Access& machine) { machine->enqueue(stream, {.awaited = event->signal}); });
 }

@@ -6,7 +6,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
+#include <string>
 
+#include "cuda/found_gpus.hpp"
 #include "rowstow/runtime/collectives.hpp"
 
 namespace emulator {
@@ -18,12 +21,35 @@ struct Settings {
   bool guard_device_memory = false;
   /// If not negative, the CUDA call after this many fails. Calls that only free are not counted.
   std::int64_t fail_after = -1;
+  /// The newest CUDA that the driver supports; 0 is no driver.
+  int driver_version = 13000;
+  int gpus = 64;
+  int numa_node = -1;
+  bool can_register = true;
+  /// Notes the NVTX ranges around each kernel.
+  bool notes_ranges = false;
+};
+
+/// Since `configure`.
+struct Observations {
+  /// The GPUs on which a call made or needed a context.
+  std::set<int> used_gpus;
+  /// Of cudaHostRegister, less what was unregistered.
+  std::set<void*> registered;
+  /// For each kernel, the ranges around its launch, as in "/outer/inner".
+  std::set<std::string> kernel_ranges;
 };
 
 void configure(const Settings& settings);
 /// Whether the failure that `fail_after` asked for has happened.
 bool has_failed();
+Observations observations();
 bool checks_races();
+
+/// This thread's GPU: 0 until one is chosen.
+int current_device();
+/// Marks a stream as being captured into a graph, or not.
+void set_capturing(rowstow::Stream stream, bool capturing);
 
 /// The value of `cudaStreamPerThread`, which is another stream in each thread.
 inline const rowstow::Stream kStreamPerThread = reinterpret_cast<rowstow::Stream>(2);
@@ -34,7 +60,11 @@ int priority_of(rowstow::Stream stream);
 
 namespace rowstow::emulated {
 
+runtime::FoundGpus find_gpus();
 std::shared_ptr<Device> make_device(int index);
+std::string make_nccl_id();
+std::shared_ptr<Collectives> make_nccl(const std::string& id, int rank, int world_size,
+                                       Device& device, Timeout timeout);
 std::shared_ptr<Collectives> make_nccl(Collectives& bootstrap, Device& device);
 std::shared_ptr<Collectives> adopt_nccl(void* communicator, Timeout timeout);
 

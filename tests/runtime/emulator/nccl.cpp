@@ -51,6 +51,7 @@ struct Communicator {
   std::shared_ptr<Clique> clique;
   int rank, ranks;
   bool blocking;
+  int device = current_device();
   int polls_left = 0;
   std::vector<Call> pending;
   std::vector<std::shared_ptr<Transfer>> transfers;
@@ -121,6 +122,11 @@ ncclResult_t ncclCommUserRank(ncclComm_t communicator, int* rank) {
 
 ncclResult_t ncclCommCount(ncclComm_t communicator, int* ranks) {
   *ranks = communicator->ranks;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int* device) {
+  *device = communicator->device;
   return ncclSuccess;
 }
 

@@ -64,6 +64,7 @@ void Scheduler::configure(const Settings& chosen) {
   drain();
   settings = chosen;
   failed = false;
+  observations = {};
   random_.seed(chosen.seed);
   constexpr unsigned kEagerness[] = {0, 2, 4, 7};
   eagerness_ = kEagerness[chosen.seed % 4];
@@ -82,7 +83,7 @@ StreamQueue* Scheduler::create_stream() {
 
 void Scheduler::enqueue(StreamQueue* stream, Task task) {
   if (stream == nullptr) {
-    StreamQueue*& own = default_streams_[current_device];
+    StreamQueue*& own = default_streams_[current_device()];
     stream = own = own != nullptr ? own : create_stream();
   } else if (stream == kStreamPerThread) {
     thread_local const ThreadsStream own{create_stream()};
@@ -162,6 +163,7 @@ void Scheduler::protect(int access) {
 }
 
 void configure(const Settings& settings) { Scheduler::Access()->configure(settings); }
+Observations observations() { return Scheduler::Access()->observations; }
 bool has_failed() { return Scheduler::Access()->failed; }
 
 }  // namespace emulator

@@ -31,14 +31,12 @@ struct StreamQueue {
   std::uint64_t priority = 0;
   /// To CUDA it is only a hint, so the order of work ignores it.
   int asked_priority = 0;
-  bool destroyed = false;
+  bool destroyed = false, capturing = false;
   /// The stream's thread, to ThreadSanitizer. Its kernels have threads of their own.
   Fiber fiber;
   std::shared_ptr<Warps> warps;
   std::uint64_t started = 0, ended = 0;
 };
-
-inline thread_local int current_device = 0;
 
 /// The whole machine. Work runs on whichever host thread is inside it.
 class Scheduler {
@@ -71,6 +69,7 @@ class Scheduler {
 
   Settings settings;
   bool failed = false;
+  Observations observations;
   /// By address: the size, and whether it is guarded.
   std::map<void*, std::pair<std::size_t, bool>> device_memory;
 

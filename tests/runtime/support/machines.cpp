@@ -67,6 +67,11 @@ void SpyDevice::activate() {
   inner_->activate();
 }
 
+void SpyDevice::check_caller(Stream stream) {
+  const Inside inside(*this);
+  inner_->check_caller(stream);
+}
+
 void* SpyDevice::allocate(Bytes bytes, MemoryKind kind) {
   ++allocations;
   return inner_->allocate(bytes, kind);

@@ -32,7 +32,14 @@ class SpyDevice final : public Device {
   std::string backend() const override { return inner_->backend(); }
   std::string description() const override { return inner_->description(); }
   bool is_host() const override { return inner_->is_host(); }
+  int index() const override { return inner_->index(); }
+  std::string uuid() const override { return inner_->uuid(); }
   void activate() override;
+  void* enter() noexcept override { return inner_->enter(); }
+  void leave(void* previous) noexcept override { inner_->leave(previous); }
+  void begin_range(const char* name) noexcept override { inner_->begin_range(name); }
+  void end_range() noexcept override { inner_->end_range(); }
+  void check_caller(Stream stream) override;
   void* allocate(Bytes bytes, MemoryKind kind) override;
   void deallocate(void* data, Bytes bytes, MemoryKind kind) noexcept override;
   Stream create_stream(StreamPriority priority) override;

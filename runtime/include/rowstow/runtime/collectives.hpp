@@ -29,7 +29,7 @@ class Collectives {
  public:
   virtual ~Collectives() = default;
 
-  /// "peers", "mpi" or "nccl".
+  /// "peers", "mpi", "nccl", or what `make_host_collectives` was given.
   virtual std::string name() const = 0;
   virtual int rank() const = 0;
   virtual int world_size() const = 0;
@@ -70,23 +70,52 @@ std::vector<std::shared_ptr<Collectives>> make_peer_group(int world_size, PeerOp
 void run_ranks(int world_size, const std::function<void(const std::shared_ptr<Collectives>&)>& body,
                PeerOptions options = {});
 
+/// Carries host memory between ranks, as MPI or gloo does. It is called only on the thread that
+/// calls the runtime.
+class HostExchange {
+ public:
+  virtual ~HostExchange() = default;
+
+  /// Returns when all messages have been sent and received. It must start all before it waits for
+  /// any. Those between two ranks match in the order listed; none is empty or addressed to the
+  /// caller, and a rank that has none is not called. Throws on a failure or after `timeout`.
+  virtual void exchange(std::span<const Message> sends, std::span<const Message> receives,
+                        Timeout timeout) = 0;
+  /// This rank has given up, and makes no more exchanges.
+  virtual void abort() noexcept {}
+};
+
+/// Collectives over `exchange`. A GPU's messages are staged in pinned memory, outside the plan's
+/// budget, and the host waits for each exchange.
+std::shared_ptr<Collectives> make_host_collectives(std::string name, int rank, int world_size,
+                                                   std::shared_ptr<HostExchange> exchange,
+                                                   Timeout timeout = kDefaultTimeout);
+
 /// This process's rank, if `mpirun` or a like launcher started it. Does not initialise MPI.
 std::optional<int> mpi_launch_rank();
 
-/// The ranks of MPI_COMM_WORLD, for the `cpu` device. Initialises MPI unless the program has, and
-/// then also finalises it at exit, or ends the job if a rank gave up.
+/// The ranks of MPI_COMM_WORLD, as host collectives. Loads MPI, and initialises it unless the
+/// program has; it then also finalises it at exit, or ends the job if a rank gave up.
 std::shared_ptr<Collectives> make_mpi_collectives(Timeout timeout = kDefaultTimeout);
 
 /// This process's place among the ranks on its host, which picks its GPU.
 struct MpiHost {
   int rank = 0;
   int ranks = 1;
+  /// The world rank of the host's first process, which tells hosts apart.
+  int leader = 0;
 };
 /// All ranks call it together.
 MpiHost mpi_host();
 
-/// NCCL between the ranks of `bootstrap`, which must work on host memory, as MPI's does. `device`
-/// is this rank's GPU; NCCL refuses two ranks on one.
+/// Names a new NCCL communicator. One rank makes it, and sends it to the others.
+std::string make_nccl_id();
+/// NCCL between the ranks that were given `id`, which all call this together. `device` is this
+/// rank's GPU; NCCL refuses two ranks on one. NCCL is loaded on first use.
+std::shared_ptr<Collectives> make_nccl_collectives(const std::string& id, int rank, int world_size,
+                                                   Device& device,
+                                                   Timeout timeout = kDefaultTimeout);
+/// The same between the ranks of `bootstrap`, which must work on host memory, as MPI's does.
 std::shared_ptr<Collectives> make_nccl_collectives(Collectives& bootstrap, Device& device);
 /// Over the trainer's own `ncclComm_t`, which is never destroyed here. It is aborted, which frees
 /// it, after a time-out or a failed CUDA or NCCL call, since nothing else stops NCCL's kernels.

@@ -52,8 +52,23 @@ class Device : public Allocator, public std::enable_shared_from_this<Device> {
   virtual std::string description() const = 0;
   /// Whether device memory is host memory, and all work is done before a call returns.
   virtual bool is_host() const = 0;
-  /// Makes this the calling thread's current device.
+  /// The GPU's number in this process; -1 for the CPU.
+  virtual int index() const { return -1; }
+  /// The GPU's UUID, on which processes agree even if they number it differently. Empty for the
+  /// CPU.
+  virtual std::string uuid() const { return {}; }
+
+  /// Makes this the calling thread's current device, for good. No other method changes that.
   virtual void activate() = 0;
+  /// For DeviceScope: `enter` returns what was current, and `leave` makes it so again.
+  virtual void* enter() noexcept { return nullptr; }
+  virtual void leave(void* /*previous*/) noexcept {}
+  /// For ProfileRange.
+  virtual void begin_range(const char* /*name*/) noexcept {}
+  virtual void end_range() noexcept {}
+  /// Call it before enqueueing for a caller. Throws InputError if `stream` is being captured into
+  /// a graph, or if this thread has an unread CUDA error, which is then cleared.
+  virtual void check_caller(Stream /*stream*/) {}
 
   virtual Stream create_stream(StreamPriority priority) = 0;
   virtual void destroy_stream(Stream stream) noexcept = 0;
@@ -78,14 +93,43 @@ class Device : public Allocator, public std::enable_shared_from_this<Device> {
   void finish(Stream stream);
 };
 
+/// Makes a device the calling thread's current one, and at its end restores the caller's.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device& device) : device_(device), previous_(device.enter()) {}
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope() { device_.leave(previous_); }
+
+ private:
+  Device& device_;
+  void* previous_;
+};
+
+/// An NVTX range on the calling thread, for a profiler. The `cpu` device has none.
+class ProfileRange {
+ public:
+  ProfileRange(Device& device, const char* name) : device_(device) { device.begin_range(name); }
+  ProfileRange(const ProfileRange&) = delete;
+  ProfileRange& operator=(const ProfileRange&) = delete;
+  ~ProfileRange() { device_.end_range(); }
+
+ private:
+  Device& device_;
+};
+
+/// Stands for the calling thread's current GPU.
+inline constexpr int kCurrentGpu = -1;
+
 /// 0 threads are as many as this process may use.
 std::shared_ptr<Device> make_cpu_device(int threads = 0);
 /// Throws EnvironmentError if there is no such GPU, or the build has no CUDA.
-std::shared_ptr<Device> make_cuda_device(int index = 0);
-/// 0 without a driver or without CUDA.
+std::shared_ptr<Device> make_cuda_device(int index = kCurrentGpu);
+/// 0 without a driver, a visible GPU or CUDA in the build. Any other fault, such as a driver that
+/// is too old, throws EnvironmentError.
 int cuda_device_count();
-/// The first GPU if there is one, else the CPU.
-std::shared_ptr<Device> make_default_device();
+/// The current GPU. If the count is 0 it is the CPU, whose description then says why.
+std::shared_ptr<Device> make_default_device(int cpu_threads = 0);
 
 /// Memory that the operating system could give to this process now.
 Bytes available_host_memory();

@@ -43,7 +43,7 @@ enum class BadIds {
 };
 
 struct RuntimeOptions {
-  /// If null, the first GPU, or the CPU where there is none or the topology is of CPUs.
+  /// If null, the current GPU, or the CPU where there is none or the topology is of CPUs.
   std::shared_ptr<Device> device;
   /// Needed for more than one rank, and says which rank this is.
   std::shared_ptr<Collectives> collectives;

@@ -23,11 +23,19 @@ enum [[nodiscard]] cudaError_t{cudaSuccess,
                                cudaErrorNotReady,
                                cudaErrorPeerAccessAlreadyEnabled,
                                cudaErrorInvalidConfiguration,
+                               cudaErrorInsufficientDriver,
+                               cudaErrorNoDevice,
+                               cudaErrorStubLibrary,
+                               cudaErrorStreamCaptureImplicit,
                                cudaErrorUnknown};
+enum cudaDeviceAttr { cudaDevAttrHostNumaId };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 enum cudaMemcpyKind { cudaMemcpyDefault };
 enum cudaMemLocationType { cudaMemLocationTypeHost, cudaMemLocationTypeDevice };
 enum cudaMemoryAdvise { cudaMemAdviseSetPreferredLocation, cudaMemAdviseSetAccessedBy };
 inline constexpr unsigned cudaHostAllocPortable = 1, cudaHostAllocMapped = 2,
+                          cudaHostRegisterPortable = 1, cudaHostRegisterMapped = 2,
                           cudaMemAttachGlobal = 1, cudaStreamNonBlocking = 1,
                           cudaEventDisableTiming = 2;
 
@@ -37,7 +45,11 @@ struct cudaMemLocation {
 };
 struct cudaDeviceProp {
   const char* name;
-  int multiProcessorCount, unifiedAddressing, canMapHostMemory;
+  int multiProcessorCount, unifiedAddressing, canMapHostMemory, hostRegisterSupported,
+      canUseHostPointerForRegisteredMem;
+  struct {
+    char bytes[16];
+  } uuid;
 };
 using cudaStream_t = struct StreamQueue*;
 using cudaEvent_t = struct Marker*;
@@ -45,6 +57,9 @@ using cudaEvent_t = struct Marker*;
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDeviceCount(int* count);
+cudaError_t cudaDriverGetVersion(int* version);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int device, int peer);
@@ -53,6 +68,8 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags);
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total);
 cudaError_t cudaMalloc(void** data, std::size_t bytes);
 cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned flags);
+cudaError_t cudaHostRegister(void* data, std::size_t bytes, unsigned flags);
+cudaError_t cudaHostUnregister(void* data);
 cudaError_t cudaMallocManaged(void** data, std::size_t bytes, unsigned flags);
 cudaError_t cudaMemAdvise(const void* data, std::size_t bytes, cudaMemoryAdvise advice,
                           cudaMemLocation location);
@@ -65,6 +82,8 @@ cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest);
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);

@@ -24,6 +24,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUni
                                     ncclConfig_t* config);
 ncclResult_t ncclCommUserRank(ncclComm_t communicator, int* rank);
 ncclResult_t ncclCommCount(ncclComm_t communicator, int* ranks);
+ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int* device);
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state);
 ncclResult_t ncclCommFinalize(ncclComm_t communicator);
 ncclResult_t ncclCommDestroy(ncclComm_t communicator);
