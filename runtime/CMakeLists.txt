@@ -7,6 +7,8 @@ set(sources
   src/checkpoint/load.cpp
   src/checkpoint/manifest.cpp
   src/checkpoint/save.cpp
+  src/checkpoint/save_checks.cpp
+  src/checkpoint/save_lock.cpp
   src/checkpoint/shard_file.cpp
   src/checkpoint/together.cpp
   src/context.cpp

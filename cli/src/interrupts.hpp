@@ -2,9 +2,11 @@
 
 namespace rowstow::cli {
 
-/// From now on the first Ctrl-C only waits for `resume_interrupts`; a second one stops at once.
+/// From now on Ctrl-C, SIGTERM and SIGHUP only wait for `resume_interrupts`. A second Ctrl-C stops
+/// at once.
 void hold_interrupts();
-/// Ends the process if a Ctrl-C was held.
+bool interrupt_is_held();
+/// Ends the process by the signal that was held, if any.
 void resume_interrupts();
 
 }  // namespace rowstow::cli

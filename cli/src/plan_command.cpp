@@ -30,6 +30,9 @@ class PlanCommand final : public Command {
     if (old_plan_.empty() && (tolerance_ || !old_spec_.empty())) {
       throw InputError("--tolerance and --old-spec are for re-planning", "add --from OLD_PLAN");
     }
+    if (old_plan_.empty() && search_.effort() && !search_.is_auto()) {
+      throw InputError("--effort is for --proposer auto, and for re-planning", "leave it out");
+    }
     // The JSON holds the plan already. The new plan may replace the old one, but a page may not.
     if (json && output_ == "-") output_.clear();
     const bool to_stdout =

@@ -48,10 +48,16 @@ class RunCommand final : public Command {
           &options_.load_options.tables, "NAME"},
          {"--weights-only", "Load neither the optimizer state nor the step",
           &options_.load_options.weights_only},
-         {"--save", "Write a checkpoint at the end", &save_, "DIR"},
+         {"--from-start", "After --load, read the trace from its start again",
+          &options_.from_start},
+         {"--save", "Write a checkpoint at the end, or when the run is stopped", &save_, "DIR"},
+         {"--save-every", "Also save after every N-th step", &options_.save_every, "N"},
+         {"--overwrite", "Let --save replace a checkpoint that this run did not load whole",
+          &options_.overwrite},
          {"--write-spec", "Write the spec with the pooling factors and skew that were observed",
           &observed_path_, "FILE"},
-         {"--seed", "Of drawn ids and first weights (default: 0)", &seed_, "N"},
+         {"--seed", "Of drawn ids and first weights (default: the checkpoint's, or 0)", &seed_,
+          "N"},
          {"--sorted-ids", "Draw the most frequent ids from the start of each table",
           &options_.source.sorted_ids},
          {"--trace",
@@ -59,7 +65,9 @@ class RunCommand final : public Command {
           "column",
           &traces_, "FILE"},
          {"--column", "A feature's column in the trace, if it is not named after it", &columns_,
-          "FEATURE=COLUMN"}}};
+          "FEATURE=COLUMN"},
+         {"--draw-missing", "Let a run that saves train on random ids where traces are lacking",
+          &options_.draw_missing}}};
     for (Argument& argument : trace_.arguments()) usage.arguments.push_back(std::move(argument));
     return usage;
   }
@@ -81,10 +89,7 @@ class RunCommand final : public Command {
     options_.source.traces = traces();
     for (const driver::Trace& trace : options_.source.traces) inputs.push_back(trace.path);
     check_stdin(inputs);
-    const LoadOptions& loading = options_.load_options;
-    if (load_.empty() && (loading.weights_only || !loading.tables.empty())) {
-      throw InputError("--load-table and --weights-only need --load DIR", "name the checkpoint");
-    }
+    refuse_idle_options();
     if (save_ == "-" || load_ == "-") {
       throw InputError("a checkpoint is a folder, so it cannot be stdin or stdout",
                        "name a folder");
@@ -94,7 +99,8 @@ class RunCommand final : public Command {
     const Plan plan = load_plan(plan_path_);
     options_.backend = *from_name<driver::Backend>(backend_);
     options_.peers.timeout = Timeout(timeout_);
-    options_.runtime.seed = options_.source.seed = static_cast<std::uint64_t>(seed_);
+    options_.runtime.seed = options_.source.seed = static_cast<std::uint64_t>(seed_.value_or(0));
+    options_.load_options.keep_seed = seed_.has_value();
     options_.load = load_;
     options_.save = save_;
     options_.observe = !observed_path_.empty();
@@ -103,10 +109,15 @@ class RunCommand final : public Command {
     options_.progress = [&bar](std::int64_t steps, std::optional<double> share) {
       bar.update(fmt::format("step {}", steps), share.value_or(-1));
     };
-    options_.before_save = hold_interrupts;
+    if (!save_.empty()) {
+      options_.before_training = hold_interrupts;
+      options_.stop_requested = interrupt_is_held;
+    }
     const driver::RunReport report = driver::run(spec, plan, options_);
-    resume_interrupts();
     bar.clear();
+    if (report.stopped && prints) report_stop(report, json);
+    resume_interrupts();
+    if (report.stopped) return Exit::kEnvironment;  // another rank had the signal
     if (prints) {
       if (report.steady.steps < options_.steps.value_or(0)) {
         warn(fmt::format("the trace ends after {} steps", report.whole.steps));
@@ -116,6 +127,34 @@ class RunCommand final : public Command {
     }
     return report.deviation && !report.deviation->within_rounding() ? Exit::kNegative
                                                                     : Exit::kSuccess;
+  }
+
+  void report_stop(const driver::RunReport& report, bool json) const {
+    report_failure(report.saved
+                       ? EnvironmentError(fmt::format("interrupted; step {} is saved in {}",
+                                                      report.last_step, save_),
+                                          "go on with --load " + save_)
+                       : EnvironmentError("interrupted before the first step, so nothing is saved"),
+                   json);
+  }
+
+  void refuse_idle_options() const {
+    const auto require = [](bool given, bool met, const char* rule) {
+      if (given && !met) throw InputError(rule, "add what is needed, or leave the option out");
+    };
+    const LoadOptions& loading = options_.load_options;
+    require(loading.weights_only || !loading.tables.empty(), !load_.empty(),
+            "--load-table and --weights-only need --load DIR");
+    require(options_.overwrite || options_.save_every, !save_.empty(),
+            "--overwrite and --save-every need --save DIR");
+    require(options_.from_start, !load_.empty() && !traces_.empty(),
+            "--from-start needs --load DIR and --trace FILE");
+    require(options_.draw_missing, !load_.empty() || !traces_.empty(),
+            "--draw-missing needs --trace FILE or --load DIR");
+    require(options_.threads != 0, backend_ != "cuda", "--threads needs the CPU backend");
+    require(options_.runtime.managed_memory, backend_ != "cpu", "--managed-memory needs a GPU");
+    require(trace_.any_given(), !traces_.empty(),
+            "--format, --width, --ids, --separator, --id-separator and --header need --trace FILE");
   }
 
   void check_stdin(const std::vector<std::string>& inputs) const {
@@ -134,15 +173,16 @@ class RunCommand final : public Command {
     std::vector<FeatureColumn> columns;
     columns.reserve(columns_.size());
     for (const std::string& text : columns_) columns.push_back(feature_column_from(text));
+    TraceOptions options = trace_.options();
+    options.shared = traces_.size() > 1;
     std::vector<driver::Trace> traces;
     for (const std::string& text : traces_) {
       const std::size_t equals = text.find('=');
       std::error_code ignored;
       if (equals == std::string::npos || std::filesystem::exists(text, ignored)) {
-        traces.push_back({text, std::exchange(columns, {}), trace_.options()});
+        traces.push_back({text, std::exchange(columns, {}), options});
       } else {
-        traces.push_back(
-            {text.substr(equals + 1), {{text.substr(0, equals), ""}}, trace_.options()});
+        traces.push_back({text.substr(equals + 1), {{text.substr(0, equals), ""}}, options});
       }
     }
     if (!columns.empty()) throw InputError("--column needs --trace FILE", "name the trace");
@@ -154,7 +194,7 @@ class RunCommand final : public Command {
   driver::RunOptions options_;
   std::string backend_ = "auto";
   double timeout_ = kDefaultTimeout.count();
-  std::int64_t seed_ = 0;
+  std::optional<std::int64_t> seed_;
   std::string load_, save_, observed_path_;
   std::vector<std::string> traces_, columns_;
   TraceArguments trace_;

@@ -1,5 +1,11 @@
 #include "search_arguments.hpp"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rowstow/spec/error.hpp"
+
 namespace rowstow::cli {
 namespace {
 
@@ -39,7 +45,29 @@ std::vector<Argument> SearchArguments::after(std::vector<Argument> arguments,
   return arguments;
 }
 
+void SearchArguments::refuse_idle_options() const {
+  const SearchArguments usual;
+  const auto refuse = [&](const char* options) {
+    return InputError(fmt::format("{} would have no effect on --proposer {}", options, proposer_),
+                      "leave one of them out");
+  };
+  const bool probes_budgets = proposer_ == "auto" || proposer_ == "scaleup";
+  if (!probes_budgets &&
+      (search_.probes != usual.search_.probes || budget_search_ != usual.budget_search_)) {
+    throw refuse("--probes and --budget-search");
+  }
+  if (proposer_ == "exhaustive" && partitioner_ != usual.partitioner_)
+    throw refuse("--partitioner");
+  // These two narrow the options of every proposer.
+  const auto is_autos = [](const std::string& name) {
+    const auto technique = named<Technique>(name);
+    return technique != Technique::kAllWidths && technique != Technique::kCacheSizing;
+  };
+  if (proposer_ != "auto" && std::ranges::any_of(disabled_, is_autos)) throw refuse("--without");
+}
+
 PlanOptions SearchArguments::options(ProgressBar& bar) const {
+  refuse_idle_options();
   PlanOptions options{.proposer = make_proposer(proposer_), .search = search_};
   options.search.effort = effort_.value_or(search_.effort);
   options.search.seed = static_cast<std::uint64_t>(seed_);

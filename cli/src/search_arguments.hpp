@@ -17,10 +17,13 @@ class SearchArguments {
                               const std::string& default_effort = "1");
   /// Absent unless the user gave one.
   std::optional<double> effort() const { return effort_; }
+  bool is_auto() const { return proposer_ == "auto"; }
   /// The search shows its progress on `bar`, which must outlive it.
   PlanOptions options(ProgressBar& bar) const;
 
  private:
+  void refuse_idle_options() const;
+
   SearchOptions search_;
   std::optional<double> effort_;
   std::int64_t seed_ = 0;

@@ -17,6 +17,9 @@ class TraceArguments {
  public:
   std::vector<Argument> arguments();
   TraceOptions options() const;
+  /// Whether any of them differs from its default.
+  bool any_given() const { return *this != TraceArguments(); }
+  bool operator==(const TraceArguments&) const = default;
 
  private:
   std::string format_ = "auto";

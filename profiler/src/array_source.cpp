@@ -45,6 +45,11 @@ class ArraySource final : public SampleSource {
     return done;
   }
 
+  std::vector<std::int64_t> state() const override {
+    return {static_cast<std::int64_t>(samples_read_)};
+  }
+  void restore(const std::vector<std::int64_t>& state) override { samples_read_ = state[0]; }
+
  private:
   std::size_t sample_bytes() const { return header_.width * header_.value_bytes; }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 #include <iconv.h>
+#include <poll.h>
+#include <unistd.h>
 #define ZLIB_CONST
 #include <zlib.h>
 
@@ -22,8 +24,10 @@ constexpr std::size_t kBlock = std::size_t{1} << 17;
 
 class FileStream final : public ByteStream {
  public:
-  FileStream(const std::filesystem::path& path, std::string name)
-      : name_(std::move(name)), file_(path == "-" ? stdin : std::fopen(path.c_str(), "rb")) {
+  FileStream(const std::filesystem::path& path, std::string name, std::function<bool()> cancelled)
+      : name_(std::move(name)),
+        cancelled_(std::move(cancelled)),
+        file_(path == "-" ? stdin : std::fopen(path.c_str(), "rb")) {
     if (!file_) {
       throw InputError(fmt::format("{}: cannot open: {}", name_, std::strerror(errno)),
                        "check the trace's path; - is standard input");
@@ -38,12 +42,20 @@ class FileStream final : public ByteStream {
   }
 
   std::size_t read(std::span<char> out) override {
-    const std::size_t count = std::fread(out.data(), 1, out.size(), file_.get());
-    if (std::ferror(file_.get())) {
-      throw EnvironmentError(fmt::format("{}: cannot read: {}", name_, std::strerror(errno)));
-    }
+    if (cancelled_) await_bytes();
+    const ssize_t count = ::read(fileno(file_.get()), out.data(), out.size());
+    if (count < 0) throw unreadable();
     position_ += count;
     return count;
+  }
+
+  std::optional<std::int64_t> offset() const override {
+    return size_ == 0 ? std::nullopt : std::optional<std::int64_t>(position_);
+  }
+
+  void seek(std::int64_t offset) override {
+    if (::lseek(fileno(file_.get()), offset, SEEK_SET) < 0) throw unreadable();
+    position_ = offset;
   }
 
   std::optional<double> share_read() const override {
@@ -58,7 +70,22 @@ class FileStream final : public ByteStream {
     }
   };
 
+  EnvironmentError unreadable() const {
+    return EnvironmentError(fmt::format("{}: cannot read: {}", name_, std::strerror(errno)));
+  }
+
+  /// It asks last, so that a line cut off by the Ctrl-C that also ended its writer is never read.
+  void await_bytes() const {
+    constexpr int kPatienceMs = 100;
+    pollfd file{.fd = fileno(file_.get()), .events = POLLIN};
+    for (bool ready = false; !ready;) {
+      ready = ::poll(&file, 1, kPatienceMs) > 0;
+      if (cancelled_()) throw Cancelled();
+    }
+  }
+
   std::string name_;
+  std::function<bool()> cancelled_;
   std::unique_ptr<std::FILE, Close> file_;
   std::uintmax_t size_ = 0;
   std::uintmax_t position_ = 0;
@@ -189,9 +216,21 @@ void Input::refill(std::size_t count) {
   }
 }
 
-Input open_input(const std::filesystem::path& path) {
+std::optional<std::int64_t> Input::offset() const {
+  const std::optional<std::int64_t> read = stream_->offset();
+  if (!read) return std::nullopt;
+  return *read - static_cast<std::int64_t>(end_ - begin_);
+}
+
+void Input::seek(std::int64_t offset) {
+  stream_->seek(offset);
+  begin_ = end_ = 0;
+  exhausted_ = false;
+}
+
+Input open_input(const std::filesystem::path& path, std::function<bool()> cancelled) {
   const std::string name = internal::source_name(path);
-  Input input(name, std::make_unique<FileStream>(path, name));
+  Input input(name, std::make_unique<FileStream>(path, name, std::move(cancelled)));
   if (is_gzip(input, path)) return through<GzipStream>(std::move(input));
   return input;
 }

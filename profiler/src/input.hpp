@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -19,6 +20,9 @@ class ByteStream {
   virtual std::size_t read(std::span<char> out) = 0;
   /// Of the underlying file; absent for a pipe.
   virtual std::optional<double> share_read() const = 0;
+  /// The bytes read so far, if `seek` can return there.
+  virtual std::optional<std::int64_t> offset() const { return std::nullopt; }
+  virtual void seek(std::int64_t /*offset*/) {}
 };
 
 /// A stream of bytes that can be looked at before it is consumed.
@@ -32,6 +36,10 @@ class Input {
     return {buffer_.data() + begin_, end_ - begin_};
   }
   void consume(std::size_t count) { begin_ += count; }
+
+  /// The bytes consumed so far, if `seek` can return there.
+  std::optional<std::int64_t> offset() const;
+  void seek(std::int64_t offset);
 
   const std::string& name() const { return name_; }
   std::optional<double> share_read() const { return stream_->share_read(); }
@@ -48,7 +56,7 @@ class Input {
 };
 
 /// Opens a file, or standard input for "-", and inflates it if it is gzip.
-Input open_input(const std::filesystem::path& path);
+Input open_input(const std::filesystem::path& path, std::function<bool()> cancelled);
 
 /// The text as UTF-8, without its byte-order mark.
 Input as_utf8(Input input);

@@ -19,6 +19,12 @@ class SampleSource {
   virtual std::size_t read(Input& input, std::size_t max_samples, std::size_t max_ids,
                            std::vector<ColumnIds>& out) = 0;
 
+  /// What reading has changed, for a TracePlace. It is never empty.
+  virtual std::vector<std::int64_t> state() const = 0;
+  virtual void restore(const std::vector<std::int64_t>& state) = 0;
+
+  /// The header's.
+  std::vector<std::string> names;
   /// Where each wanted column lies.
   std::vector<CellRange> ranges;
   std::vector<std::string> notes;

@@ -246,6 +246,7 @@ TextLayout infer_layout(std::string_view start, const std::vector<TraceColumn>& 
                      "write one sample a line");
   }
   layout.cells_per_line = found.count;
+  layout.names = found.names;
   layout.ranges = locate(columns, found, file);
   infer_styles(data, columns, options, layout);
   return layout;

@@ -24,6 +24,7 @@ struct TextLayout {
   std::size_t cells_per_line = 1;
   /// The header's text; empty without one.
   std::string header;
+  std::vector<std::string> names;
   /// The title and header that come before the data.
   std::size_t preamble_bytes = 0;
   std::size_t preamble_lines = 0;

@@ -31,6 +31,7 @@ class TextSource final : public SampleSource {
     layout_ = infer_layout(start, columns, options, file_);
     input.consume(layout_.preamble_bytes);
     line_ += layout_.preamble_lines;
+    names = layout_.names;
     ranges = layout_.ranges;
     notes = layout_.notes;
   }
@@ -61,6 +62,22 @@ class TextSource final : public SampleSource {
       input.consume(record_.bytes);
     }
     return samples;
+  }
+
+  /// The line, and then the columns that are known to hold lists.
+  std::vector<std::int64_t> state() const override {
+    std::vector<std::int64_t> state{static_cast<std::int64_t>(line_)};
+    for (std::int64_t c = 0; c < std::ssize(layout_.styles); ++c) {
+      if (layout_.styles[c].lists) state.push_back(c);
+    }
+    return state;
+  }
+
+  void restore(const std::vector<std::int64_t>& state) override {
+    line_ = state[0];
+    for (const std::size_t column : std::span(state).subspan(1)) {
+      if (column < layout_.styles.size()) layout_.styles[column].lists = true;
+    }
   }
 
  private:

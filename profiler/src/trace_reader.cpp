@@ -57,6 +57,19 @@ void require_text(Input& input) {
   }
 }
 
+void refuse_idle_options(const TraceOptions& options, const std::string& file) {
+  using enum TraceFormat;
+  if (options.width != 1 && (options.format == kText || options.format == kNpy)) {
+    throw InputError(fmt::format("{}: says its own width, so --width would have no effect", file),
+                     "leave it out; for raw integers, give --format too");
+  }
+  if (options.format != kText && (options.separator || options.id_separator || options.header)) {
+    throw InputError(
+        fmt::format("{}: is not text, so separators and --header would have no effect", file),
+        "leave them out, or give --format text");
+  }
+}
+
 }  // namespace
 
 struct TraceReader::State {
@@ -72,7 +85,7 @@ TraceReader::TraceReader(const std::filesystem::path& path, const std::vector<Tr
     throw InputError(
         fmt::format("a table has {} rows; it needs at least 1", column.num_embeddings));
   }
-  Input input = profiler::open_input(path);
+  Input input = profiler::open_input(path, options.cancelled);
   TraceOptions settled = options;
   if (settled.format == TraceFormat::kAuto) settled.format = infer_format(input, path);
   const bool text = settled.format == TraceFormat::kText;
@@ -80,6 +93,7 @@ TraceReader::TraceReader(const std::filesystem::path& path, const std::vector<Tr
     input = profiler::as_utf8(std::move(input));
     require_text(input);
   }
+  if (!settled.shared) refuse_idle_options(settled, input.name());
   auto source = (text ? profiler::open_text : profiler::open_array)(input, columns, settled);
   state_ = std::make_unique<State>(State{std::move(input), std::move(source)});
 }
@@ -97,6 +111,22 @@ std::size_t TraceReader::read(std::size_t max_samples, std::vector<ColumnIds>& o
   }
   return state_->source->read(state_->input, max_samples, std::max<std::size_t>(1, max_ids), out);
 }
+
+std::optional<TracePlace> TraceReader::place() const {
+  const std::optional<std::int64_t> offset = state_->input.offset();
+  if (!offset) return std::nullopt;
+  return TracePlace{*offset, state_->source->state()};
+}
+
+void TraceReader::go_to(const TracePlace& place) {
+  if (!state_->input.offset() || place.state.empty()) {
+    throw InputError(fmt::format("{}: cannot jump to that place", name()));
+  }
+  state_->input.seek(place.bytes);
+  state_->source->restore(place.state);
+}
+
+const std::vector<std::string>& TraceReader::column_names() const { return state_->source->names; }
 
 bool TraceReader::has_column(std::size_t index) const {
   return state_->source->ranges.at(index).size() > 0;

@@ -43,8 +43,10 @@ void Pruner::before_reuse(const Slot& slot) {
 }
 
 void Pruner::after_update(const Slot& slot, std::int64_t step) {
+  // Every n-th step would see only one phase of data whose order has a period.
+  const auto step_hash = static_cast<std::int64_t>(ops::mix(step) >> 1);
   const bool sampled = std::ranges::any_of(
-      ledgers_.pruned(), [&](int s) { return step % ledgers_[s].sample_interval == 0; });
+      ledgers_.pruned(), [&](int s) { return step_hash % ledgers_[s].sample_interval == 0; });
   const bool reassigns = reassigns_within(step - 1, step);
   if (!sampled && !keeps_scores_ && !reassigns) return;
 
@@ -53,7 +55,7 @@ void Pruner::after_update(const Slot& slot, std::int64_t step) {
     const ops::Grid ids{slot.most_ids, 1, 1,
                         slot.lookups.offsets + context_.wiring.received_bags.back()};
     context_.launch(ops::AddUp{ids, slot.lookups, ledgers_.on_device(), slot.positions, slot.scores,
-                               sampled, step},
+                               sampled, step_hash},
                     stream_);
   }
   if (reassigns) reassign(slot, step);

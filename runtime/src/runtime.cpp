@@ -204,7 +204,7 @@ CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOpti
     }
     try {
       CheckpointInfo info = runtime::load_checkpoint(parts_->rank(), folder, options);
-      if (!options.weights_only && info.seed) {
+      if (!options.weights_only && !options.keep_seed && info.seed) {
         parts_->context.options.seed = *info.seed;
         parts_->shards.reseed();
       }

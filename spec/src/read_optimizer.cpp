@@ -10,15 +10,15 @@
 namespace rowstow::internal {
 namespace {
 
-/// The keys that some types have no use for.
-constexpr std::array<std::string_view, 5> kTypedKeys{
-    "epsilon", "beta1", "beta2", "weight_decay_mode", "initial_accumulator_value"};
+/// The keys that ask for something that some types do not do. `epsilon` is not one: it only keeps
+/// a division safe, and SGD has none.
+constexpr std::array<std::string_view, 4> kTypedKeys{"beta1", "beta2", "weight_decay_mode",
+                                                     "initial_accumulator_value"};
 
 /// Whether an optimizer of this type does what `given` says under the key.
 bool honours(OptimizerType type, std::string_view key, const Optimizer& given) {
   using enum OptimizerType;
   const Optimizer usual;
-  if (key == "epsilon") return type != kSgd || given.epsilon == usual.epsilon;
   if (key == "beta1") return type == kAdam || given.beta1 == usual.beta1;
   if (key == "beta2") return type == kAdam || given.beta2 == usual.beta2;
   if (key == "initial_accumulator_value") {

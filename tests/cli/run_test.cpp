@@ -86,11 +86,10 @@ TEST_CASE("run verifies, and its checksum follows the seed and the steps alone")
   files.document({"--steps", "4", "--save", files.path("saved")});
   CHECK(checksum({"--steps", "2", "--load", files.path("saved"), "--verify"}) ==
         first["weights_checksum"]);
-  // The saved weights started from another seed than this reference does.
-  const CommandResult other =
-      files.run({"--steps", "2", "--load", files.path("saved"), "--verify", "--seed", "1"});
-  CHECK(other.status == 2);
-  CHECK_THAT(other.err, mentions("cannot verify from this checkpoint"));
+  const json other =
+      files.document({"--steps", "2", "--load", files.path("saved"), "--verify", "--seed", "1"});
+  CHECK(other["verified"] == true);
+  CHECK(other["weights_checksum"] != first["weights_checksum"]);
 
   // These weights overflow, and the reference's doubles do not.
   const CommandResult overflow =
@@ -103,8 +102,8 @@ TEST_CASE("run verifies, and its checksum follows the seed and the steps alone")
 TEST_CASE("run goes on in the checkpoint's trace, and reads any other from its start") {
   const Files files;
   const std::string trace = files.trace(), saved = files.path("saved");
-  const json whole = files.document({"--trace", trace, "--save", files.path("whole")});
-  files.document({"--trace", trace, "--steps", "1", "--save", saved});
+  const json whole = files.document({"--trace", trace});
+  files.document({"--trace", trace, "--draw-missing", "--steps", "1", "--save", saved});
   const auto resumed = [&](const Words& words, const std::string& note) {
     Words all{"--json"};
     all.insert(all.end(), words.begin(), words.end());
@@ -120,16 +119,15 @@ TEST_CASE("run goes on in the checkpoint's trace, and reads any other from its s
   CHECK(rest["verified"] == true);
   CHECK(resumed({"--trace", trace, "--load", saved, "--set", "training.batch_size=150"},
                 "after the 400 samples")["steps"] == 2);
-  CHECK(resumed({"--trace", trace, "--load", files.path("whole")}, "all of it")["steps"] == 3);
+  CHECK(resumed({"--trace", trace, "--load", saved, "--from-start"}, "its start")["steps"] == 3);
 
   std::string text = read_text(trace);
   const std::string other = files.write("other.csv", text.replace(text.find(",7\n"), 2, ",8"));
-  CHECK(resumed({"--trace", other, "--load", saved}, "trained on another")["steps"] == 3);
-  const CommandResult verified = files.run({"--trace", other, "--load", saved, "--verify"});
-  CHECK(verified.status == 2);
-  CHECK_THAT(verified.err, mentions("leave out --verify"));
+  const json another = resumed({"--trace", other, "--load", saved, "--verify"}, "on another");
+  CHECK(another["steps"] == 3);
+  CHECK(another["verified"] == true);
 
-  files.document({"--steps", "2", "--save", saved});
+  files.document({"--steps", "2", "--save", saved, "--overwrite"});
   CHECK(resumed({"--trace", trace, "--load", saved}, "no place in a trace")["steps"] == 3);
 }
 
@@ -144,7 +142,8 @@ TEST_CASE("run refuses a folder that it cannot save to before it trains") {
   files.write("manifest.json", "{}");
   CHECK_THAT(files.run({"--trace", trace, "--save", files.path()}).err,
              mentions("not a checkpoint's"));
-  CHECK_THAT(files.run({"--trace", trace, "--save", files.path("new/a")}).err, mentions("20000"));
+  CHECK_THAT(files.run({"--trace", trace, "--draw-missing", "--save", files.path("new/a")}).err,
+             mentions("20000"));
   CHECK_FALSE(std::filesystem::exists(files.path("new")));
 }
 

@@ -21,6 +21,8 @@ rowstow_test(runtime SOURCES cache_test.cpp checkpoint_test.cpp faults_test.cpp 
              LIBRARIES rowstow_runtime_support rowstow_file_calls hwy::hwy LABELS runtime)
 rowstow_test(runtime_ranks SOURCES exchange_test.cpp ordering_test.cpp random_plans_test.cpp
              LIBRARIES rowstow_runtime_support LABELS runtime)
+rowstow_test(runtime_runs SOURCES resuming_test.cpp saving_test.cpp
+             LIBRARIES rowstow_runtime_support LABELS runtime)
 add_dependencies(test_runtime runtime_child)
 add_dependencies(test_runtime_ranks runtime_child)
 

@@ -150,7 +150,7 @@ TEST_CASE("a load is whole although another job saves into its folder at any poi
   Trainer first(problem, Machine::kCpu, {.seed = 1}), second(problem, Machine::kCpu, {.seed = 2});
   first->save(folder.path());
   const std::size_t files = files_in(folder.path()).size();
-  file_calls.interruption = [&] { second->save(folder.path()); };
+  file_calls.interruption = [&] { second->save(folder.path(), {}, {.overwrite = true}); };
   int reads = 0;
   for (bool interrupted = true; interrupted; ++reads) {
     INFO("at read " << reads);
@@ -160,7 +160,7 @@ TEST_CASE("a load is whole although another job saves into its folder at any poi
     interrupted = file_calls.interrupt_after.exchange(-1) < 0;
     REQUIRE(trainer->weights_checksum() == first->weights_checksum());
     // This also removes what was kept for the load.
-    first->save(folder.path());
+    first->save(folder.path(), {}, {.overwrite = true});
     REQUIRE(files_in(folder.path()).size() == files);
   }
   CHECK(reads > 16);
@@ -202,9 +202,12 @@ TEST_CASE("a save that is killed or meets a full disk at any point leaves a whol
   const bool killed = GENERATE(false, true);
   const Case problem = saved_by_child();
   const ScratchFolder folder;
-  const Setup saving{.save = folder.path()};
-  const std::uint64_t sums[] = {train(problem, plain_script(problem.spec, 1), saving).weights(),
-                                train(problem, plain_script(problem.spec, 2), {}).weights()};
+  const Script script = plain_script(problem.spec, 2);
+  const auto save_first_step = [&] {
+    fs::remove(folder.path("manifest.json"));
+    return train(problem, {script[0]}, {.save = folder.path()}).weights();
+  };
+  const std::uint64_t sums[] = {save_first_step(), train(problem, script, {}).weights()};
   int kept = 0;
   bool finished = false;
   for (int calls = 0; !finished; ++calls) {
@@ -216,7 +219,7 @@ TEST_CASE("a save that is killed or meets a full disk at any point leaves a whol
     } else {
       file_calls.fail_after = calls;
       try {
-        train(problem, plain_script(problem.spec, 2), saving);
+        train(problem, {script[1]}, {.load = folder.path(), .save = folder.path()});
         finished = true;
       } catch (const EnvironmentError& error) {
         CHECK_THAT(error.what(), mentions("No space left"));
@@ -227,6 +230,7 @@ TEST_CASE("a save that is killed or meets a full disk at any point leaves a whol
     const Outcome loaded = train(problem, {}, {.load = folder.path()});
     REQUIRE(loaded.weights() == sums[loaded.ranks[0].step - 1]);
     kept += loaded.ranks[0].step == 1;
+    if (!finished && loaded.ranks[0].step == 2) save_first_step();
   }
   CHECK(kept >= 20);
   CHECK(read_checkpoint_info(folder.path()).step == 2);

@@ -1,5 +1,5 @@
 // usage: runtime_child train-without WAIT   exits 0 only if every result is right all the same
-//        runtime_child killed-save DIR N    trains two steps, and dies in the save's N-th call
+//        runtime_child killed-save DIR N    trains a second step, and dies in the save's N-th call
 //        runtime_child mpi-plans COUNT      under mpirun: random plans against the reference
 //        runtime_child mpi-fault KIND       under mpirun: rank 1 dies, hangs or gets a bad id
 
@@ -70,7 +70,7 @@ int killed_save(const std::string& folder, int calls) {
   const Case problem = saved_by_child();
   file_calls.kill = true;
   file_calls.fail_after = calls;
-  train(problem, plain_script(problem.spec, 2), {.save = folder});
+  train(problem, {plain_script(problem.spec, 2)[1]}, {.load = folder, .save = folder});
   return 0;
 }
 

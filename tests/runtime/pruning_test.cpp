@@ -99,22 +99,23 @@ TEST_CASE("a cold id's row passes to a hot one after the stated step, fresh unde
 }
 
 TEST_CASE("only sampled steps that update count, and a frozen table keeps its map") {
-  Trainer trainer(on_one_rank(pruned_spec(10, {4, 4, 2, 0.5}), kFused),
+  Trainer trainer(on_one_rank(pruned_spec(10, {4, 5, 3, 0.5}), kFused),
                   GENERATE(from_range(machines())));
   const Ids id = by_row(trainer);
   const Ids first = all_rows(trainer, 10);
-  for (int step = 1; step <= 4; ++step) {
+  // Of the first fifteen steps, the hash picks 1, 5, 13 and 15.
+  for (int step = 1; step <= 5; ++step) {
     trainer.prefetch(batch_of({{id[4]}}));
     trainer.forward();
     trainer->skip();
-    trainer.step(batch_of({step % 2 == 1 ? Ids{id[5]} : Ids{}}));
+    trainer.step(batch_of({step == 1 || step == 5 ? Ids{} : Ids{id[5]}}));
   }
   CHECK(all_rows(trainer, 10) == first);
   trainer->set_frozen("t", true);
-  for (int step = 0; step < 4; ++step) trainer.step(batch_of({{id[5]}}));
+  for (int step = 0; step < 5; ++step) trainer.step(batch_of({{id[5]}}));
   CHECK(all_rows(trainer, 10) == first);
   trainer->set_frozen("t", false);
-  for (int step = 0; step < 4; ++step) trainer.step(batch_of({{id[6]}}));
+  for (int step = 0; step < 5; ++step) trainer.step(batch_of({{id[6]}}));
   CHECK(trainer->rows_of("t", Ids{id[4], id[5], id[6]}) == Ids{3, 3, 2});
 }
 

@@ -100,11 +100,10 @@ TEST_CASE("changing an optimizer's type keeps its other keys") {
 }
 
 TEST_CASE("an optimizer's key that would do nothing is refused") {
-  for (const char* idle :
-       {R"("sgd", "epsilon": 0.1)", R"("sgd", "beta1": 0.5)", R"("adagrad", "beta2": 0.5)",
-        R"("adam", "initial_accumulator_value": 1)",
-        R"("adam", "weight_decay": 0.1, "weight_decay_mode": "l2")",
-        R"("adagrad", "weight_decay": 0.1, "weight_decay_mode": "decoupled")"}) {
+  for (const char* idle : {R"("sgd", "beta1": 0.5)", R"("adagrad", "beta2": 0.5)",
+                           R"("adam", "initial_accumulator_value": 1)",
+                           R"("adam", "weight_decay": 0.1, "weight_decay_mode": "l2")",
+                           R"("adagrad", "weight_decay": 0.1, "weight_decay_mode": "decoupled")"}) {
     const std::string optimizer = fmt::format(R"({{"type": {}}})", idle);
     CAPTURE(optimizer);
     CHECK_THROWS_WITH(one_table("", optimizer), mentions("would have no effect"));

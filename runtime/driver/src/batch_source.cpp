@@ -1,128 +1,74 @@
 #include "rowstow/driver/batch_source.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <utility>
 
 #include "hash.hpp"
 #include "id_laws.hpp"
-#include "rowstow/profiler/internal/feature_columns.hpp"
 #include "rowstow/spec/internal/text.hpp"
+#include "trace_set.hpp"
 
 namespace rowstow::driver {
 namespace {
 
 using std::int64_t;
 
+/// Starting away from 0 and 1 keeps rounding errors from adding an id to a whole mean.
+constexpr double kFirstOwed = 0.5 + 0x1p-13;
+
 struct FeatureSource {
   Feature feature;
   /// Of one rank.
   int64_t samples = 0;
-  /// Into the traces, or -1 if it is drawn.
-  int trace = -1;
-  /// The global batch.
+  /// The global batch, unless a trace has the feature.
   ColumnIds column;
 };
 
 struct TableSource {
   /// Into the features, which are in the spec's order.
-  std::size_t first_feature, end_feature;
+  std::size_t first_feature = 0, end_feature = 0;
   std::unique_ptr<IdLaw> law;
-  Random random;
-  /// The part of an id that the bags so far are short of their mean.
-  double owed = 0;
+  std::uint64_t seed = 0;
+  Random random{seed};
+  /// As in DrawPlace.
+  std::uint64_t key = 0;
+  double owed = kFirstOwed;
+  bool draws = false;
 };
 
-/// The reader's hints speak of a bare `--column`, which chooses the one column of a profile.
-TraceReader open_reader(const Trace& trace, const std::vector<TraceColumn>& columns) {
-  try {
-    return {trace.path, columns, trace.options};
-  } catch (const InputError& error) {
-    const std::string& hint = error.hint();
-    if (!hint.starts_with("choose")) throw;
-    throw InputError(error.what(),
-                     "give --trace FILE --column FEATURE=COLUMN, with a name or a position from 1" +
-                         hint.substr(std::min(hint.find(": "), hint.size())));
-  }
+/// Takes a table's key, a count and that many integers from the front of a draw memory.
+std::pair<std::uint64_t, std::vector<int64_t>> take_entry(std::string_view& memory) {
+  const auto take = [&](std::size_t most) {
+    std::vector<int64_t> values(std::min(most, memory.size() / 8));
+    std::copy_n(memory.data(), 8 * values.size(), reinterpret_cast<char*>(values.data()));
+    memory.remove_prefix(8 * values.size());
+    return values;
+  };
+  const std::vector<int64_t> head = take(2);
+  return {head[0], take(head[1])};
 }
 
 }  // namespace
 
 struct BatchSource::State {
-  void open(const Spec& spec, const Trace& trace);
-  /// False at the end of a trace.
-  bool read_traces(int64_t samples);
   void draw(TableSource& table);
 
+  TraceSet traces;
   int ranks = 1;
   int64_t global_samples = 0;
   bool weighted = false;
   std::vector<std::size_t> order;
   std::vector<TableSource> tables;
   std::vector<FeatureSource> features;
-  std::vector<TraceReader> readers;
-  TracePosition position;
   std::vector<std::string> notes;
 };
-
-void BatchSource::State::open(const Spec& spec, const Trace& trace) {
-  std::vector<TraceColumn> columns = profiler::columns_for(spec, trace.columns);
-  TraceReader reader = open_reader(trace, columns);
-  if (columns.size() == 1 && !reader.has_column(0) && trace.path != "-") {
-    reader = open_reader(trace, {{"", columns[0].num_embeddings}});
-  }
-  const int index = static_cast<int>(readers.size());
-  for (std::size_t f = 0; f < features.size(); ++f) {
-    if (!reader.has_column(f)) continue;
-    const auto refuse = [&](const char* problem, const char* hint) {
-      return InputError(
-          fmt::format("{}: feature {} {}", reader.name(), features[f].feature.name, problem), hint);
-    };
-    if (features[f].trace >= 0) throw refuse("is in an earlier trace too", "give it once");
-    if (features[f].samples * ranks != global_samples) {
-      throw refuse("has its own batch size, so it cannot take one line of the trace per sample",
-                   "leave its column out, and its ids are drawn");
-    }
-    features[f].trace = index;
-  }
-  if (std::ranges::count(features, index, &FeatureSource::trace) == 0) {
-    throw InputError(fmt::format("{}: no column is named after a feature", reader.name()),
-                     "pair them with --column FEATURE=COLUMN");
-  }
-  notes.insert(notes.end(), reader.notes().begin(), reader.notes().end());
-  readers.push_back(std::move(reader));
-}
-
-bool BatchSource::State::read_traces(int64_t samples) {
-  std::vector<ColumnIds> columns;
-  for (int index = 0; index < std::ssize(readers); ++index) {
-    if (readers[index].read(samples, columns) == 0) return false;
-    for (std::size_t f = 0; f < features.size(); ++f) {
-      if (features[f].trace == index) features[f].column = std::move(columns[f]);
-    }
-  }
-  const int64_t first = position.samples;
-  for (const FeatureSource& source : features) {
-    if (source.trace < 0) continue;
-    const std::uint64_t seed = runtime::hash_of(source.feature.name);
-    const int64_t* ids = source.column.ids.data();
-    int64_t sample = first;
-    for (const std::int32_t length : source.column.lengths) {
-      if (length > 0) position.checksum += runtime::hash_of(ids, Bytes{8} * length, seed + sample);
-      ids += length;
-      ++sample;
-    }
-    position.samples = std::max(position.samples, sample);
-  }
-  return true;
-}
 
 void BatchSource::State::draw(TableSource& table) {
   std::vector<FeatureSource*> drawn;
   for (std::size_t f = table.first_feature; f < table.end_feature; ++f) {
-    if (features[f].trace >= 0) continue;
+    if (traces.has(f)) continue;
     drawn.push_back(&features[f]);
     features[f].column.lengths.clear();
   }
@@ -149,44 +95,54 @@ void BatchSource::State::draw(TableSource& table) {
 }
 
 BatchSource::BatchSource(const Spec& spec, const SourceOptions& options)
-    : state_(std::make_unique<State>()) {
+    : state_(std::make_unique<State>(State{TraceSet(spec, options.traces)})) {
   State& state = *state_;
   state.ranks = spec.topology.world_size;
   state.global_samples = batch_per_rank(spec) * state.ranks;
   state.weighted = std::ranges::any_of(spec.tables, &Table::weighted);
   state.order = table_order(spec);
+  state.notes = state.traces.notes();
+  std::vector<std::string> drawn;
   for (const Table& table : spec.tables) {
-    const std::size_t first = state.features.size();
+    const std::uint64_t name = runtime::hash_of(qualified_name(table));
+    TableSource source{.first_feature = state.features.size(),
+                       .law = make_id_law(spec, table, options.sorted_ids),
+                       .seed = name + options.seed,
+                       .key = name + static_cast<std::uint64_t>(table.num_embeddings)};
     for (const Feature& feature : features_of(table)) {
+      if (!state.traces.has(state.features.size()) && feature.pooling_factor > 0) {
+        drawn.push_back(feature.name);
+        source.draws = true;
+      }
       state.features.push_back({feature, feature.batch_size.value_or(batch_per_rank(spec))});
     }
-    // Starting away from 0 and 1 keeps rounding errors from adding an id to a whole mean.
-    state.tables.push_back(
-        {first, state.features.size(), make_id_law(spec, table, options.sorted_ids),
-         Random(runtime::hash_of(qualified_name(table)) + options.seed), 0.5 + 0x1p-13});
+    source.end_feature = state.features.size();
+    state.tables.push_back(std::move(source));
   }
-  for (const Trace& trace : options.traces) state.open(spec, trace);
-
-  std::vector<std::string> drawn;
-  for (const FeatureSource& source : state.features) {
-    if (source.trace < 0) drawn.push_back(source.feature.name);
+  if (is_endless()) return;
+  if (drawn.empty() && options.sorted_ids) {
+    throw InputError("--sorted-ids would have no effect: the traces have all features' ids",
+                     "leave it out");
   }
-  if (!is_endless() && !drawn.empty()) {
-    state.notes.push_back("ids are drawn for features in no trace: " + internal::listed(drawn));
-  }
+  if (drawn.empty()) return;
+  if (!options.draw_missing) throw state.traces.lacking(drawn);
+  state.notes.push_back("ids are drawn for features in no trace: " + internal::listed(drawn));
 }
 
 BatchSource::~BatchSource() = default;
 
 std::vector<HostBatch> BatchSource::next(int64_t most_trace_samples) {
   State& state = *state_;
-  if (!state.read_traces(std::min(state.global_samples, most_trace_samples))) return {};
+  if (!is_endless() && !state.traces.read(std::min(state.global_samples, most_trace_samples))) {
+    return {};
+  }
   std::vector<HostBatch> batches(state.ranks);
   for (const std::size_t index : state.order) {
     TableSource& table = state.tables[index];
     state.draw(table);
     for (std::size_t f = table.first_feature; f < table.end_feature; ++f) {
-      const auto& [ids, lengths] = state.features[f].column;
+      const bool traced = state.traces.has(f);
+      const auto& [ids, lengths] = traced ? state.traces.column(f) : state.features[f].column;
       auto id = ids.begin();
       int64_t sample = 0;
       for (HostBatch& batch : batches) {
@@ -198,7 +154,8 @@ std::vector<HostBatch> BatchSource::next(int64_t most_trace_samples) {
         batch.ids.insert(batch.ids.end(), id, id + count);
         id += count;
         for (int64_t i = 0; state.weighted && i < count; ++i) {
-          batch.weights.push_back(static_cast<float>(0.5 + table.random.unit()));
+          // A trace has no weights, and none are made up for it.
+          batch.weights.push_back(traced ? 1 : static_cast<float>(0.5 + table.random.unit()));
         }
       }
     }
@@ -206,15 +163,56 @@ std::vector<HostBatch> BatchSource::next(int64_t most_trace_samples) {
   return batches;
 }
 
-TracePosition BatchSource::position() const { return state_->position; }
+void BatchSource::check_lengths() const { state_->traces.check_lengths(); }
 
-bool BatchSource::is_endless() const { return state_->readers.empty(); }
+TracePosition BatchSource::position() const { return state_->traces.position(); }
 
-std::optional<double> BatchSource::share_read() const {
-  std::optional<double> most;
-  for (const TraceReader& reader : state_->readers) most = std::max(most, reader.share_read());
-  return most;
+SourcePlace BatchSource::place() const {
+  SourcePlace place{position(), state_->traces.places()};
+  for (const TableSource& table : state_->tables) {
+    if (table.draws) place.draws.push_back({table.key, table.random.place(), table.owed});
+  }
+  return place;
 }
+
+std::optional<std::uint64_t> BatchSource::fingerprint(const SourcePlace& place) const {
+  return state_->traces.fingerprint(place.traces);
+}
+
+void BatchSource::go_to_in_traces(const SourcePlace& place) {
+  state_->traces.go_to(place.position, place.traces);
+}
+
+std::string BatchSource::draw_memory() const {
+  std::string memory;
+  for (const TableSource& table : state_->tables) {
+    std::vector<int64_t> entry = table.law->memory();
+    if (entry.empty()) continue;
+    entry.insert(entry.begin(), {static_cast<int64_t>(table.key), std::ssize(entry)});
+    memory.append(reinterpret_cast<const char*>(entry.data()), 8 * entry.size());
+  }
+  return memory;
+}
+
+void BatchSource::go_on_drawing(const std::vector<DrawPlace>& draws, std::string_view memory,
+                                int64_t steps) {
+  std::map<std::uint64_t, DrawPlace> places;
+  for (const DrawPlace& place : draws) places[place.table_key] = place;
+  std::map<std::uint64_t, std::vector<int64_t>> memories;
+  while (memory.size() >= 16) memories.insert(take_entry(memory));
+  for (TableSource& table : state_->tables) {
+    table.law->remember(memories[table.key]);
+    table.random = Random(table.seed + ops::mix(steps));
+    if (const auto place = places.find(table.key); place != places.end()) {
+      table.random.go_to(place->second.random);
+      table.owed = place->second.owed;
+    }
+  }
+}
+
+bool BatchSource::is_endless() const { return state_->traces.empty(); }
+
+std::optional<double> BatchSource::share_read() const { return state_->traces.share_read(); }
 
 const std::vector<std::string>& BatchSource::notes() const { return state_->notes; }
 

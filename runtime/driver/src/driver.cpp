@@ -23,11 +23,27 @@ void check_options(const RunOptions& options) {
   }
   require("the number of steps", options.steps.value_or(1), 1);
   require("the warm-up", options.warmup, 0);
+  require("the number of steps between saves", options.save_every.value_or(1), 1);
   const double timeout = options.peers.timeout.count();
   if (!(timeout > 0 && timeout <= 1e6)) {
     throw InputError(
         fmt::format("the time-out is {} s, and must be above 0 and at most 10^6", timeout));
   }
+}
+
+/// With the settings that follow from others, or from the checkpoint.
+RunOptions completed(RunOptions options) {
+  options.source.draw_missing = options.draw_missing || options.save.empty();
+  // MPI's ranks must all read the same batches, whichever of them is asked to stop.
+  for (Trace& trace : options.source.traces) {
+    if (!options.mpi) trace.options.cancelled = options.stop_requested;
+  }
+  const LoadOptions& loading = options.load_options;
+  if (options.load.empty() || loading.weights_only || loading.keep_seed) return options;
+  if (const auto seed = read_checkpoint_info(options.load).seed) {
+    options.runtime.seed = options.source.seed = *seed;
+  }
+  return options;
 }
 
 bool uses_gpus(const Spec& spec, Backend backend) {
@@ -87,9 +103,10 @@ TableCounters Totals::all_tables() const {
   return sum;
 }
 
-RunReport run(const Spec& spec, const Plan& plan, const RunOptions& options) {
-  check_options(options);
+RunReport run(const Spec& spec, const Plan& plan, const RunOptions& given) {
+  check_options(given);
   runtime::check_plan(spec, plan);
+  const RunOptions options = completed(given);
   if (!options.save.empty()) runtime::check_save_folder(options.save);
   const bool gpus = uses_gpus(spec, options.backend);
   if (!options.mpi) check_host_memory(spec, plan, gpus);

@@ -1,21 +1,12 @@
 #include "feed.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <limits>
-#include <sstream>
 #include <utility>
 
 namespace rowstow::driver {
 
 using std::int64_t;
-
-namespace {
-
-constexpr const char* kPositionKey = "rowstow.trace_position";
-
-}  // namespace
 
 Feed::Feed(const Spec& spec, const RunOptions& options)
     : spec_(spec),
@@ -30,63 +21,38 @@ Feed::Feed(const Spec& spec, const RunOptions& options)
 
 HostMatrix Feed::gradient(int rank) const { return made_up_gradient(layout_, rank); }
 
-void Feed::resume(int64_t steps, const Metadata& saved) {
-  const std::lock_guard lock(mutex_);
-  if (std::exchange(resumed_, true) || steps == 0) return;
-  try {
-    if (!source_->is_endless()) resume_note_ = resume_traces(saved);
-    for (int64_t step = 0; source_->is_endless() && step < steps; ++step) follow(source_->next());
-  } catch (const Error&) {
-    failure_ = std::current_exception();  // for the first round, where the ranks share errors
-  }
-}
-
-std::string Feed::resume_traces(const Metadata& saved) {
-  const std::string from_start = "the trace is read from its start: ";
-  TracePosition position;
-  const auto entry = saved.find(kPositionKey);
-  if (entry == saved.end() ||
-      !(std::istringstream(entry->second) >> position.samples >> position.checksum)) {
-    return from_start + "the checkpoint has no place in a trace";
-  }
-  const auto can_be_read_again = [](const Trace& trace) {
-    std::error_code ignored;
-    return trace.path != "-" && is_regular_file(trace.path, ignored);
-  };
-  if (!std::ranges::all_of(options_.source.traces, can_be_read_again)) {
-    return from_start + "a pipe cannot be compared with the checkpoint's trace";
-  }
-  const bool same = skip_to(position);
-  if (std::vector<HostBatch> next; same && !(next = source_->next()).empty()) {
-    round_.batches.push_back(std::move(next));
-    return fmt::format("the trace goes on after the {} samples that the checkpoint has trained on",
-                       position.samples);
-  }
-  source_.emplace(spec_, options_.source);
-  // Another trace may give the saved weights by chance, and yet another optimizer state.
-  if (!same && reference_) reference_.emplace(spec_, options_.runtime);
-  return from_start + (same ? "the checkpoint has trained on all of it"
-                            : "the checkpoint was trained on another");
-}
-
-bool Feed::skip_to(TracePosition position) {
-  try {
-    while (source_->position().samples < position.samples) {
-      const std::vector<HostBatch> batches =
-          source_->next(position.samples - source_->position().samples);
-      if (batches.empty()) break;
-      follow(batches);
+void Feed::start(const std::optional<CheckpointInfo>& loaded) {
+  std::call_once(started_, [&] {
+    try {
+      if (loaded && reference_) reference_->start_from(options_.load, options_.load_options);
+      if (loaded && !options_.load_options.weights_only) {
+        steps_before_ = loaded->step;
+        Resumption resumed = resume_source(source_, spec_, options_, *loaded);
+        round_.batches = std::move(resumed.batches);
+        resume_note_ = resumed.note;
+      }
+      source_->check_lengths();
+    } catch (const Error&) {
+      round_.batches.clear();
+      round_.failure = std::current_exception();
     }
-  } catch (const InputError&) {
-    return false;  // the checkpoint's samples were sound
-  }
-  return source_->position() == position;
+  });
 }
 
-Metadata Feed::metadata() const {
-  if (source_->is_endless()) return {};
-  const TracePosition position = source_->position();
-  return {{kPositionKey, fmt::format("{} {}", position.samples, position.checksum)}};
+void Feed::finish() {
+  std::call_once(finished_, [&] {
+    if (reference_) reference_->release_checkpoint();
+  });
+}
+
+bool Feed::saves_after(int64_t steps) const {
+  return options_.save_every && (steps_before_ + steps) % *options_.save_every == 0;
+}
+
+Bookmark Feed::bookmark(int64_t steps) const {
+  const int64_t index = steps - round_.first - 1;
+  return make_bookmark(*source_, index < 0 ? round_start_ : round_.batches[index].after,
+                       steps == batches_made());
 }
 
 std::vector<std::string> Feed::notes() const {
@@ -95,26 +61,28 @@ std::vector<std::string> Feed::notes() const {
   return notes;
 }
 
-const Round& Feed::round(int64_t first) {
+const Round& Feed::round(int64_t first, bool stop) {
   const std::lock_guard lock(mutex_);
-  if (failure_) std::rethrow_exception(failure_);
-  if (round_.first == first) return round_;
-  try {
-    make_round(first);
-  } catch (...) {
-    failure_ = std::current_exception();
-    throw;
-  }
+  if (std::exchange(has_round_, true) && round_.first == first) return round_;
+  if (stop) last_ = std::min(last_, batches_made());
+  make_round(first);
   return round_;
 }
 
 bool Feed::read_ahead(int64_t step) {
-  while (round_.first + std::ssize(round_.batches) <= step) {
-    // A trace is not read past the last step, where it might be at fault.
-    if (!source_->is_endless() && round_.first + std::ssize(round_.batches) >= last_) return false;
-    std::vector<HostBatch> batches = source_->next();
-    if (batches.empty()) return false;
-    round_.batches.push_back(std::move(batches));
+  // A trace is not read past the last step, where it might be at fault; and a checkpoint needs the
+  // source to stand at its step.
+  const bool ends_at_last = !source_->is_endless() || !options_.save.empty();
+  while (batches_made() <= step) {
+    if (round_.failure || (ends_at_last && batches_made() >= last_)) return false;
+    if (!round_.batches.empty() && saves_after(batches_made())) return false;
+    try {
+      std::vector<HostBatch> batches = source_->next();
+      if (batches.empty()) return false;
+      round_.batches.push_back({std::move(batches), source_->place()});
+    } catch (const Error&) {
+      round_.failure = std::current_exception();
+    }
   }
   return true;
 }
@@ -123,14 +91,16 @@ void Feed::make_round(int64_t first) {
   // Long enough for a pipeline to settle, unless that takes too much memory.
   constexpr int64_t kMostSteps = 64;
   constexpr std::size_t kMostIntegers = 64 << 20;
-  round_.batches.erase(round_.batches.begin(),
-                       round_.batches.begin() + (round_.end - std::max<int64_t>(round_.first, 0)));
+  if (const int64_t done = first - round_.first; done > 0) {
+    round_start_ = std::move(round_.batches[done - 1].after);
+    round_.batches.erase(round_.batches.begin(), round_.batches.begin() + done);
+  }
   round_.first = round_.end = first;
   const bool measured = first >= options_.warmup;
-  const int64_t limit = std::min(first + kMostSteps, measured ? last_ : options_.warmup);
-  for (std::size_t size = 0; round_.end < limit && size < kMostIntegers && read_ahead(round_.end);
-       ++round_.end) {
-    for (const HostBatch& batch : round_.batches[round_.end - first]) {
+  const int64_t limit = std::min({first + kMostSteps, last_, measured ? last_ : options_.warmup});
+  for (std::size_t size = 0;
+       round_.end < limit && size < kMostIntegers && read_ahead(round_.end);) {
+    for (const HostBatch& batch : round_.batches[round_.end - first].by_rank) {
       size += batch.ids.size() + batch.offsets.size();
       int64_t lacking = 0;
       for (std::size_t f = 0; f < batch.samples.size(); ++f) {
@@ -138,6 +108,7 @@ void Feed::make_round(int64_t first) {
       }
       if (measured) samples_ += batch_per_rank(spec_) - lacking;
     }
+    if (saves_after(++round_.end)) break;
   }
   read_ahead(round_.end + pipeline_shape(spec_).window - 2);
   round_.share_done = options_.steps ? static_cast<double>(round_.end) / static_cast<double>(last_)
@@ -145,7 +116,7 @@ void Feed::make_round(int64_t first) {
 
   round_.expected.clear();
   for (int64_t step = first; reference_ && step < round_.end; ++step) {
-    const std::vector<HostBatch>& batches = round_.batches[step - first];
+    const std::vector<HostBatch>& batches = round_.batches[step - first].by_rank;
     for (std::size_t rank = 0; step + 1 == round_.end && rank < batches.size(); ++rank) {
       round_.expected.push_back(reference_->forward(batches[rank]));
     }
@@ -154,7 +125,6 @@ void Feed::make_round(int64_t first) {
 }
 
 void Feed::follow(const std::vector<HostBatch>& batches) {
-  if (!reference_) return;
   for (std::size_t rank = 0; rank < batches.size(); ++rank) {
     reference_->backward(batches[rank], gradients_[rank]);
   }

@@ -2,7 +2,8 @@
 
 #include <mutex>
 
-#include "rowstow/driver/driver.hpp"
+#include "bookmark.hpp"
+#include "resumption.hpp"
 
 namespace rowstow::driver {
 
@@ -11,28 +12,34 @@ namespace rowstow::driver {
 struct Round {
   /// Counted from the first step of this run. No steps at all end the run.
   std::int64_t first = 0, end = 0;
-  /// From step `first` on, by rank; with the later ones that keep the pipeline full.
-  std::vector<std::vector<HostBatch>> batches;
+  /// From step `first` on; with the later ones that keep the pipeline full.
+  std::vector<PlacedBatches> batches;
   /// If the run is verified: the last step's output, by rank.
   std::vector<std::vector<Reference::Expected>> expected;
   std::optional<double> share_done;
+  /// What keeps the source from giving more than `batches`.
+  std::exception_ptr failure;
 };
 
-/// Makes rounds for all ranks of this process, and keeps the reference in step with them.
+/// Makes rounds for all ranks of this process, and keeps the reference in step with them. Of the
+/// ranks that make a call, the first does the work.
 class Feed {
  public:
   /// The spec and the options must outlive it.
   Feed(const Spec& spec, const RunOptions& options);
 
-  /// Before the first round: passes over the batches that a checkpoint has trained on, and takes
-  /// the reference through them. The first rank to call does the work.
-  void resume(std::int64_t steps, const Metadata& saved);
-  /// What `resume` needs, after the last round.
-  Metadata metadata() const;
-
-  /// The round from step `first`, which the first rank to ask makes. All must have finished the
-  /// one before.
-  const Round& round(std::int64_t first);
+  /// Before the first round: takes the source and the reference to the checkpoint, if one was
+  /// loaded. A failure is the first round's.
+  void start(const std::optional<CheckpointInfo>& loaded);
+  /// The round from step `first`. All ranks must have finished the one before. With `stop`, no
+  /// more batches are made, and those that are in the pipeline end the run.
+  const Round& round(std::int64_t first, bool stop);
+  /// Whether a checkpoint is due after this many steps of the run, beside the one at its end.
+  bool saves_after(std::int64_t steps) const;
+  /// For a checkpoint after this many steps, which end within the present round.
+  Bookmark bookmark(std::int64_t steps) const;
+  /// After the last round, so that a save can remove the loaded checkpoint's files.
+  void finish();
 
   HostMatrix gradient(int rank) const;
   /// Null unless the run is verified.
@@ -42,13 +49,10 @@ class Feed {
   std::int64_t samples() const { return samples_; }
 
  private:
-  /// Returns where the traces now stand, in words.
-  std::string resume_traces(const Metadata& saved);
-  /// False if the traces do not start with the samples that led there.
-  bool skip_to(TracePosition position);
   void make_round(std::int64_t first);
   bool read_ahead(std::int64_t step);
   void follow(const std::vector<HostBatch>& batches);
+  std::int64_t batches_made() const { return round_.first + std::ssize(round_.batches); }
 
   const Spec& spec_;
   const RunOptions& options_;
@@ -56,13 +60,17 @@ class Feed {
   std::optional<BatchSource> source_;
   std::optional<Reference> reference_;
   std::vector<HostMatrix> gradients_;
-  std::int64_t last_, samples_ = 0;
-  bool resumed_ = false;
+  /// The checkpoint's step, and this run's last.
+  std::int64_t steps_before_ = 0, last_;
+  std::int64_t samples_ = 0;
+  std::once_flag started_, finished_;
   std::string resume_note_;
 
   std::mutex mutex_;
-  Round round_{.first = -1};
-  std::exception_ptr failure_;
+  bool has_round_ = false;
+  Round round_;
+  /// Before the round's first batch.
+  SourcePlace round_start_;
 };
 
 }  // namespace rowstow::driver

@@ -73,6 +73,12 @@ class RecencyStack {
     return std::exchange(rows_[time], -1);
   }
 
+  std::vector<int64_t> oldest_first() const {
+    std::vector<int64_t> rows = rows_;
+    std::erase(rows, -1);
+    return rows;
+  }
+
   void push(int64_t row) {
     if (rows_.size() + 1 >= counts_.size()) compact();
     count(rows_.size(), 1);
@@ -117,6 +123,15 @@ class CurveLaw final : public IdLaw {
     }
     for (int64_t i = distinct; i < std::ssize(ids); ++i) ids[i] = ids[random.below(distinct)];
     for (int64_t i = 1; i < std::ssize(ids); ++i) std::swap(ids[i], ids[random.below(i + 1)]);
+  }
+
+  std::vector<int64_t> memory() const override { return used_.oldest_first(); }
+
+  void remember(std::span<const int64_t> memory) override {
+    used_ = {};
+    for (const int64_t row : memory) {
+      if (row >= 0 && row < rows_ && used_.size() < rows_) used_.push(row);
+    }
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "ops/numbers.hpp"
 #include "rowstow/spec/spec.hpp"
@@ -13,6 +14,10 @@ namespace rowstow::driver {
 class Random {
  public:
   explicit Random(std::uint64_t seed) : state_(ops::mix(seed)) {}
+
+  /// `go_to(place())` makes another generator go on as this one will.
+  std::uint64_t place() const { return state_; }
+  void go_to(std::uint64_t place) { state_ = place; }
 
   std::uint64_t bits() { return ops::mix(state_ += 0x9E3779B97F4A7C15); }
   /// In [0, 1).
@@ -31,6 +36,9 @@ class IdLaw {
   virtual ~IdLaw() = default;
   /// One global batch.
   virtual void draw(std::span<std::int64_t> ids, Random& random) = 0;
+  /// What later draws depend on, beside the generator. It is no longer than the table.
+  virtual std::vector<std::int64_t> memory() const { return {}; }
+  virtual void remember(std::span<const std::int64_t> /*memory*/) {}
 };
 
 std::unique_ptr<IdLaw> make_id_law(const Spec& spec, const Table& table, bool sorted_ids);

@@ -9,6 +9,7 @@
 
 #include "handles.hpp"
 #include "rowstow/driver/counting_allocator.hpp"
+#include "saver.hpp"
 
 namespace rowstow::driver {
 namespace {
@@ -58,62 +59,82 @@ class RankRun {
     HostMatrix gradient = feed_.gradient(runtime_.rank());
     device_.copy_async(gradient_.data(), gradient.data(), gradient.size(), stream_);
     device_.finish(stream_);
-    if (!options_.load.empty()) resume();
+    std::optional<CheckpointInfo> loaded;
+    if (!options_.load.empty()) loaded = runtime_.load(options_.load, options_.load_options);
+    Saver saver(runtime_, options_, feed_, loaded ? loaded->metadata : Metadata{});
+    feed_.start(loaded);
+    if (options_.before_training) options_.before_training();
 
-    Counters warm = runtime_.counters();
-    int64_t done = 0;
-    for (const Round* round = nullptr; (round = &next_round(done))->end > done;) {
-      train(*round);
-      done = round->end;
-      if (done <= options_.warmup) warm = runtime_.counters();
-      // This starts the statistics afresh.
-      if (done == options_.warmup && options_.observe) runtime_.observed_spec();
-      if (options_.progress && runtime_.rank() == 0) options_.progress(done, round->share_done);
+    try {
+      train_rounds(saver);
+    } catch (const BatchError&) {
+      failure_ = std::current_exception();
+      runtime_.recover();
     }
-    if (done <= options_.warmup) {
-      throw InputError(
-          fmt::format("the trace ends after {} steps, so none is left to measure", done),
-          "use a shorter warm-up, a smaller batch or a longer trace");
+    feed_.finish();
+    if (!failure_ && !stopped_ && done_ <= options_.warmup) {
+      failure_ = std::make_exception_ptr(InputError(
+          fmt::format("the trace ends after {} steps, so none is left to measure", done_),
+          "use a shorter warm-up, a smaller batch or a longer trace"));
     }
-    if (!options_.save.empty()) {
-      if (options_.before_save) options_.before_save();
-      runtime_.save(options_.save, feed_.metadata());
-    }
-    return report(warm, done);
+    if (failure_) saver.save_and_throw(failure_);
+    saver.save();
+    RunReport result = stopped_ ? RunReport{.stopped = true} : report(warm_, done_);
+    result.saved = saver.has_saved();
+    result.last_step = runtime_.step();
+    return result;
   }
 
  private:
-  void resume() {
-    const CheckpointInfo info = runtime_.load(options_.load, options_.load_options);
-    feed_.resume(runtime_.step(), info.metadata);
-    if (feed_.reference() == nullptr) return;
-    const Deviation deviation = worst_deviation();
-    if (deviation.within_rounding() && feed_.reference()->step() == runtime_.step()) return;
-    throw InputError(
-        fmt::format("{}: cannot verify from this checkpoint: its weights are not what these ids, "
-                    "this seed and this spec give from step 0",
-                    options_.load.string()),
-        "leave out --verify, or give the trace, --seed and spec of all the saved steps");
+  void train_rounds(Saver& saver) {
+    warm_ = runtime_.counters();
+    while (const Round* round = next_round()) {
+      train(*round);
+      done_ = round->end;
+      if (done_ <= options_.warmup) warm_ = runtime_.counters();
+      // This starts the statistics afresh.
+      if (done_ == options_.warmup && options_.observe) runtime_.observed_spec();
+      if (options_.progress && runtime_.rank() == 0) options_.progress(done_, round->share_done);
+      if (feed_.saves_after(done_)) saver.save();
+    }
   }
 
-  /// Between two meetings of all ranks: none still reads the last round, and all start together.
-  const Round& next_round(int64_t first) {
-    runtime_.all_gather({});
-    const Round* round = nullptr;
-    std::string error;
-    std::exception_ptr own;
+  /// Null at the end, for whatever reason. It is made between two meetings of all ranks: none still
+  /// reads the last round, and all start together.
+  const Round* next_round() {
+    const bool asked = options_.stop_requested && options_.stop_requested();
+    for (const std::string& word : runtime_.all_gather(asked ? "stop" : "")) {
+      stopped_ = stopped_ || !word.empty();
+    }
+    const Round& round = feed_.round(done_, stopped_);
+    const std::size_t own = round.batches.size();
+    const std::vector<std::size_t> batches = gather<std::size_t>(runtime_, {&own, 1});
+    const bool alike = std::ranges::count(batches, own) == std::ssize(batches);
+    if (alike && round.end > done_) return &round;
+    share_failure(round.failure);
+    if (!alike && !failure_ && !stopped_) {
+      failure_ = std::make_exception_ptr(InputError("the ranks see traces of different lengths",
+                                                    "name files that all ranks share"));
+    }
+    return nullptr;
+  }
+
+  /// If the source has failed on any rank, it fails all.
+  void share_failure(const std::exception_ptr& own) {
+    std::string message;
     try {
-      round = &feed_.round(first);
-    } catch (const Error& failure) {
-      error = failure.what();
-      own = std::current_exception();
+      if (own) std::rethrow_exception(own);
+    } catch (const Cancelled&) {
+      stopped_ = true;  // only within one process, where the ranks share a source
+    } catch (const Error& error) {
+      failure_ = own;
+      message = error.what();
     }
-    const std::vector<std::string> errors = runtime_.all_gather(error);
-    if (own) std::rethrow_exception(own);
-    for (std::size_t rank = 0; rank < errors.size(); ++rank) {
-      if (!errors[rank].empty()) throw InputError(fmt::format("rank {}: {}", rank, errors[rank]));
+    const std::vector<std::string> all = runtime_.all_gather(message);
+    for (std::size_t rank = 0; rank < all.size() && !failure_; ++rank) {
+      if (all[rank].empty()) continue;
+      failure_ = std::make_exception_ptr(InputError(fmt::format("rank {}: {}", rank, all[rank])));
     }
-    return *round;
   }
 
   void train(const Round& round) {
@@ -125,7 +146,7 @@ class RankRun {
     for (int64_t step = round.first; step < round.end; ++step) {
       for (int64_t next = step - round.first + runtime_.in_flight();
            runtime_.in_flight() < runtime_.window() && next < std::ssize(round.batches); ++next) {
-        runtime_.prefetch(round.batches[next][runtime_.rank()].view(), stream_);
+        runtime_.prefetch(round.batches[next].by_rank[runtime_.rank()].view(), stream_);
       }
       runtime_.forward(output_.data(), stream_);
       runtime_.backward(gradient_.data(), {}, stream_);
@@ -197,7 +218,6 @@ class RankRun {
     }
     if (timed_) report.stage_ms = slowest;
     report.samples_per_s = static_cast<double>(feed_.samples()) / seconds;
-    report.last_step = runtime_.step();
     if (options_.checksum) report.weights_checksum = runtime_.weights_checksum();
     if (feed_.reference() != nullptr) report.deviation = worst_deviation();
     if (options_.observe) report.observed = runtime_.observed_spec();
@@ -214,6 +234,13 @@ class RankRun {
   runtime::OwnedStream stream_;
   Buffer output_, gradient_;
   Runtime runtime_;
+
+  /// This run's steps, and the counters at the end of its warm-up.
+  int64_t done_ = 0;
+  Counters warm_;
+  bool stopped_ = false;
+  /// What ended the run with the weights still sound, on all ranks alike.
+  std::exception_ptr failure_;
 
   RankReport own_;
   std::vector<double> step_ms_;

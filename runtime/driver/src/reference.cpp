@@ -7,6 +7,8 @@
 #include <cmath>
 #include <limits>
 
+#include "checkpoint_rows.hpp"
+
 namespace rowstow::driver {
 namespace {
 
@@ -68,6 +70,24 @@ Reference::Reference(Spec spec, const RuntimeOptions& options)
   }
 }
 
+void Reference::start_from(const std::filesystem::path& checkpoint, const LoadOptions& options) {
+  checkpoint_ = std::make_shared<CheckpointRows>(spec_, checkpoint, options);
+  for (std::size_t t = 0; t < ledgers_.size(); ++t) {
+    if (auto& ledger = ledgers_[t]) checkpoint_->restore(t, *ledger);
+  }
+  if (options.weights_only) return;
+  step_ = checkpoint_->manifest().step;
+  skipped_steps_ = checkpoint_->manifest().skipped_steps;
+}
+
+void Reference::release_checkpoint() {
+  // An id that has lost its row reads one that no lookup may have used.
+  for (std::size_t t = 0; checkpoint_ && t < used_.size(); ++t) {
+    for (const int64_t id : used_[t]) row(t, ledgers_[t]->row_of(id));
+  }
+  checkpoint_.reset();
+}
+
 const TableOptions& Reference::options_of(std::size_t table) const {
   return options_.tables.at(qualified_name(spec_.tables[table]));
 }
@@ -91,6 +111,9 @@ int64_t Reference::row_of(std::size_t table, int64_t id) {
 }
 
 Reference::Row Reference::first_row(std::size_t table, int64_t index, int64_t step) const {
+  if (auto saved = checkpoint_ && step == 0 ? checkpoint_->row(table, index) : std::nullopt) {
+    return {std::move(saved->weights), std::move(saved->first), std::move(saved->second)};
+  }
   const Table& described = spec_.tables[table];
   std::vector<float> first(described.embedding_dim);
   if (described.pruning || index != padding_id(described)) {
@@ -267,8 +290,8 @@ void Reference::update_row(const Table& table, const Optimizer& optimizer, doubl
   } else {
     row.first.resize(columns);
     row.second.resize(columns);
-    const double bias1 = 1 - std::pow(optimizer.beta1, step_);
-    const double bias2 = 1 - std::pow(optimizer.beta2, step_);
+    const double bias1 = 1 - std::pow(optimizer.beta1, step_ - skipped_steps_);
+    const double bias2 = 1 - std::pow(optimizer.beta2, step_ - skipped_steps_);
     for (std::size_t i = 0; i < columns; ++i) {
       row.first[i] = optimizer.beta1 * row.first[i] + (1 - optimizer.beta1) * g[i];
       row.second[i] = optimizer.beta2 * row.second[i] + (1 - optimizer.beta2) * g[i] * g[i];

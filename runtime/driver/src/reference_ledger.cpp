@@ -6,6 +6,8 @@
 #include <numeric>
 #include <set>
 
+#include "ops/numbers.hpp"
+
 namespace rowstow::driver {
 
 using std::int64_t;
@@ -39,9 +41,20 @@ RowScore ReferenceLedger::scores_of(int64_t row) const {
           static_cast<float>(sums.utility) / 16};
 }
 
+void ReferenceLedger::restore(int64_t position, int row_in_bucket, uint64_t utility,
+                              uint64_t score) {
+  if (!pruning_.has_scores()) score = 0;
+  if (utility > 0 || score > 0) sums_[position] = {utility, score};
+  const int64_t bucket = buckets_.of_position(position);
+  const bool as_at_first = position == buckets_.first_position(bucket) + row_in_bucket;
+  if (as_at_first || row_in_bucket >= buckets_.own_rows(bucket)) return;
+  if (!owners_.contains(bucket)) owners_.emplace(bucket, owners_of(bucket));
+  owners_[bucket][row_in_bucket] = position;
+}
+
 void ReferenceLedger::add(int64_t id, double score, int64_t step) {
   Sums& sums = sums_[order_.position_of(id)];
-  if (step % pruning_.sample_interval == 0) {
+  if ((ops::mix(step) >> 1) % pruning_.sample_interval == 0) {
     sums.utility = std::min(sums.utility + 16, uint64_t{1} << 31);
   }
   if (pruning_.has_scores()) {

@@ -1,12 +1,17 @@
 #pragma once
 
+#include <set>
+
 #include "row_io.hpp"
 #include "rowstow/runtime/checkpoint.hpp"
 
 namespace rowstow::runtime {
 
-/// What a runtime remembers of the checkpoints that it has written and loaded.
-struct SaveHistory {};
+/// The checkpoints that a runtime may replace: those that it wrote, or loaded without leaving
+/// anything out. Each is known by its subfolder, whose name is random.
+struct SaveHistory {
+  std::set<std::string> generations;
+};
 
 /// How far training has come.
 struct Progress {

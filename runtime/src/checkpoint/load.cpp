@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
 #include <optional>
 
 #include "checkpoint/generation_lock.hpp"
@@ -58,6 +60,20 @@ const SavedTable& match(const Manifest& manifest, const TableGrid& grid, const f
   return *saved;
 }
 
+/// Whether the runtime will hold all that the checkpoint has of the table, to the bit.
+bool keeps_all_of(const SavedTable& saved, const TableGrid& grid) {
+  const DataType type = grid.table->data_type;
+  return (type == saved.data_type || type == DataType::kFp32) &&
+         (grid.optimizer == saved.optimizer || state_floats(saved.optimizer, 1) == 0) &&
+         (grid.scored || !saved.pruning || !saved.pruning->has_scores);
+}
+
+/// The least magnitude that rounds to infinity.
+float overflow_of(DataType type) {
+  if (type == DataType::kFp16) return 65520;
+  return type == DataType::kBf16 ? 0x1.FFp127F : std::numeric_limits<float>::infinity();
+}
+
 /// What one local shard takes from one file.
 class Overlap {
  public:
@@ -98,7 +114,10 @@ class Overlap {
         if (row < 0 || row >= view_.rows) continue;
         if (!reader) reader.emplace(folder, row_tensors(table_, saved_), saved_);
         if (!bytes) bytes = reader->read(block);
-        if (!apply) break;
+        if (!apply) {
+          check_values(folder, first, *bytes, first - shape_.first_row(block), staged.state_floats);
+          continue;
+        }
         append(staged, row, *bytes, first - shape_.first_row(block));
         if (staged.count < staged.capacity) continue;
         rank.rows.write(staged);
@@ -115,6 +134,32 @@ class Overlap {
     const int64_t position = saved_.offset.rows + saved_row;
     return (same_order_ ? position : view_.map.position_of(saved_map_.id_at(position))) -
            view_.first_row;
+  }
+
+  /// Refuses a weight or a state that would be NaN or infinite once it is loaded.
+  void check_values(const fs::path& folder, int64_t saved_row, const Block& bytes, int64_t index,
+                    int64_t state_floats) const {
+    const auto refuse = [&](const char* what, float value) {
+      const bool overflows = std::isfinite(value);
+      return InputError(
+          fmt::format("{}: {} of row {} of table {} is {}{}", (folder / saved_.file).string(), what,
+                      saved_map_.id_at(saved_.offset.rows + saved_row), table_.name, value,
+                      overflows ? fmt::format(", too large for {}", name_of(view_.type)) : ""),
+          overflows ? fmt::format("keep the table's data_type at {}", name_of(table_.data_type))
+                    : "load an earlier checkpoint, or leave the table out with --load-table or "
+                      "LoadOptions::tables");
+    };
+    const float overflow = overflow_of(view_.type);
+    const int64_t from = index * saved_.size.columns + first_column_ - saved_.offset.columns;
+    for (int64_t i = from; i < from + columns_; ++i) {
+      const float weight = ops::load(bytes[2], table_.data_type, i);
+      if (!(std::abs(weight) < overflow)) throw refuse("a weight", weight);
+    }
+    const int64_t floats = state_floats == 0 ? 0 : shape_.row_bytes(1) / 4;
+    for (int64_t i = index * floats; i < (index + 1) * floats; ++i) {
+      const float state = ops::load(bytes[1], DataType::kFp32, i);
+      if (!std::isfinite(state)) throw refuse("the optimizer's state", state);
+    }
   }
 
   void append(StagedRows& staged, int64_t row, const Block& bytes, int64_t index) const {
@@ -211,6 +256,13 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
   } catch (const Error& error) {
     throw PartialLoad(fmt::format("{}; the weights are partly replaced", error.what()),
                       "make a new runtime, and load again");
+  }
+  std::size_t whole = 0;
+  for (std::size_t t = 0; t < saved.size(); ++t) {
+    whole += saved[t] != nullptr && keeps_all_of(*saved[t], model.tables[t]);
+  }
+  if (whole == manifest.tables.size() && !options.weights_only) {
+    rank.history.generations.insert(manifest.generation);
   }
   return info_of(manifest);
 }

@@ -40,6 +40,14 @@ std::int64_t within(const Node& node, std::int64_t least, std::int64_t most) {
   return value;
 }
 
+std::uint64_t read_hex(const Node& node) {
+  const std::string digits = node.text();
+  if (digits.size() != 16 || !only(digits, "0123456789abcdef")) {
+    node.fail("must be 16 hexadecimal digits");
+  }
+  return std::stoull(digits, nullptr, 16);
+}
+
 Extent read_extent(const Node& node, std::int64_t least) {
   const std::vector<Node> pair = node.elements();
   if (pair.size() != 2) node.fail("must be [rows, columns]");
@@ -55,11 +63,7 @@ SavedShard read_shard(const Node& node) {
   shard.rows_per_block =
       within(node.require("rows_per_block"), 1, kMostBlockElements / shard.size.columns);
   shard.header_bytes = within(node.require("header_bytes"), 8, kMiB);
-  const std::string checksum = node.require("checksum").text();
-  if (checksum.size() != 16 || !only(checksum, "0123456789abcdef")) {
-    node.require("checksum").fail("must be 16 hexadecimal digits");
-  }
-  shard.checksum = std::stoull(checksum, nullptr, 16);
+  shard.checksum = read_hex(node.require("checksum"));
   return shard;
 }
 
@@ -116,6 +120,10 @@ Manifest read_document(Json document) {
   within(root.require("scramble_version"), kScrambleVersion, kScrambleVersion);
 
   Manifest manifest{within(root.require("step"), 0, std::int64_t{1} << 62)};
+  if (const auto skipped = root.find("skipped_steps")) {
+    manifest.skipped_steps = within(*skipped, 0, manifest.step);
+  }
+  if (const auto seed = root.find("seed")) manifest.seed = read_hex(*seed);
   const Node metadata = root.require("metadata");
   if (!metadata.is_object()) metadata.fail("must be an object");
   for (const auto& entry : document["metadata"].items()) {
@@ -157,10 +165,15 @@ std::string manifest_text(const Manifest& manifest) {
                                 {"has_scores", table.pruning->has_scores},
                                 {"ledgers", shards_value(table.pruning->ledgers)}};
   }
-  Json document{{"format", kManifestFormat},     {"version", kVersion},
-                {"step", manifest.step},         {"metadata", manifest.metadata},
-                {"folder", manifest.generation}, {"scramble_version", kScrambleVersion},
-                {"tables", std::move(tables)}};
+  Json document{{"format", kManifestFormat},
+                {"version", kVersion},
+                {"step", manifest.step},
+                {"metadata", manifest.metadata},
+                {"folder", manifest.generation},
+                {"scramble_version", kScrambleVersion},
+                {"skipped_steps", manifest.skipped_steps}};
+  if (manifest.seed) document["seed"] = hex(*manifest.seed);
+  document["tables"] = std::move(tables);
   try {
     document["checksum"] = hex(hash_of(document.dump()));
   } catch (const Json::type_error&) {
@@ -180,7 +193,7 @@ Manifest read_manifest(const std::filesystem::path& folder) {
 }
 
 CheckpointInfo info_of(const Manifest& manifest) {
-  CheckpointInfo info{manifest.step, manifest.metadata};
+  CheckpointInfo info{manifest.step, manifest.metadata, {}, manifest.skipped_steps, manifest.seed};
   for (const SavedTable& table : manifest.tables) info.tables.push_back(table.name);
   return info;
 }
@@ -200,6 +213,14 @@ bool is_generation(const std::string& name) {
   const std::size_t dash = rest.find('-');
   return dash != std::string_view::npos && only(rest.substr(0, dash), "0123456789") &&
          rest.size() == dash + 1 + kDigits && only(rest.substr(dash + 1), "0123456789abcdef");
+}
+
+std::vector<std::filesystem::path> generations_in(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> found;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (is_generation(entry.path().filename())) found.push_back(entry.path());
+  }
+  return found;
 }
 
 }  // namespace runtime

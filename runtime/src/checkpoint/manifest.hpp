@@ -47,6 +47,9 @@ struct Manifest {
   /// The subfolder with the files.
   std::string generation;
   std::vector<SavedTable> tables;
+  std::int64_t skipped_steps = 0;
+  /// The first checkpoints have none.
+  std::optional<std::uint64_t> seed;
 };
 
 /// Throws InputError if the metadata is not UTF-8.
@@ -59,5 +62,6 @@ std::string shard_file_name(std::size_t table, int block, int part);
 std::string new_generation(std::int64_t step);
 /// Whether `new_generation` could have made this name.
 bool is_generation(const std::string& name);
+std::vector<std::filesystem::path> generations_in(const std::filesystem::path& folder);
 
 }  // namespace rowstow::runtime

@@ -8,6 +8,8 @@
 
 #include "checkpoint/generation_lock.hpp"
 #include "checkpoint/ledger_file.hpp"
+#include "checkpoint/save_checks.hpp"
+#include "checkpoint/save_lock.hpp"
 #include "rowstow/spec/internal/files.hpp"
 
 namespace rowstow::runtime {
@@ -28,9 +30,12 @@ SavedPruning describe_pruning(const TableGrid& grid, std::size_t index) {
   return pruning;
 }
 
-Manifest describe(const Model& model, int64_t step, const Metadata& metadata) {
-  Manifest manifest{step, metadata};
-  for (const TableGrid& grid : model.tables) {
+Manifest describe(const Context& context, Progress progress, const Metadata& metadata) {
+  Manifest manifest{.step = progress.step,
+                    .metadata = metadata,
+                    .skipped_steps = progress.skipped_steps,
+                    .seed = context.options.seed};
+  for (const TableGrid& grid : context.model.tables) {
     SavedTable table{grid.name,
                      {physical_rows(*grid.table), grid.table->embedding_dim},
                      grid.table->data_type,
@@ -49,14 +54,6 @@ Manifest describe(const Model& model, int64_t step, const Metadata& metadata) {
   return manifest;
 }
 
-std::vector<fs::path> generations_in(const fs::path& folder) {
-  std::vector<fs::path> found;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (is_generation(entry.path().filename())) found.push_back(entry.path());
-  }
-  return found;
-}
-
 /// Removes the subfolders that the manifest does not name and no load is reading. They are only
 /// litter, so a failure to remove one is no error; but nothing is removed on the word of a manifest
 /// that cannot be read.
@@ -72,25 +69,6 @@ void tidy(const fs::path& folder) {
   } catch (const std::runtime_error&) {
     return;
   }
-}
-
-void refuse_foreign_manifest(const fs::path& folder) {
-  const fs::path manifest = folder / kManifestName;
-  if (fs::exists(manifest) && generations_in(folder).empty() &&
-      internal::read_file(manifest, kGiB).find(kManifestFormat) == std::string::npos) {
-    throw InputError(
-        fmt::format("{}: not a checkpoint's, so it is not replaced", manifest.string()),
-        "save into a folder of its own");
-  }
-}
-
-std::string start_generation(const fs::path& folder, int64_t step) {
-  fs::create_directories(folder);
-  refuse_foreign_manifest(folder);
-  tidy(folder);
-  std::string generation = new_generation(step);
-  fs::create_directory(folder / generation);
-  return generation;
 }
 
 void write_shard(SettledRank rank, Together& together, int s, const fs::path& folder,
@@ -167,24 +145,36 @@ void commit(const fs::path& folder, Manifest& manifest, const std::vector<std::s
 
 }  // namespace
 
-void check_save(SettledRank rank, const fs::path& folder, const SaveOptions&) {
+void check_save(SettledRank rank, const fs::path& folder, const SaveOptions& options) {
   Together(rank.context).run([&] {
-    if (rank.context.model.rank == 0) check_save_folder(folder);
+    if (rank.context.model.rank != 0) return std::string();
+    check_save_folder(folder);
+    check_replaceable(folder, rank.history, options);
+    check_room(folder, describe(rank.context, {}, {}), options);
     return std::string();
   });
 }
 
 void save_checkpoint(SettledRank rank, const fs::path& folder, Progress progress,
-                     const Metadata& metadata, const SaveOptions&) {
-  const int64_t step = progress.step;
+                     const Metadata& metadata, const SaveOptions& options) {
   const bool leads = rank.context.model.rank == 0;
   Together together(rank.context);
-  Manifest manifest = describe(rank.context.model, step, metadata);
+  Manifest manifest = describe(rank.context, progress, metadata);
+  // Held from the look at what is there until the last tidying.
+  std::optional<SaveLock> turn;
   manifest.generation = together.run([&]() -> std::string {
     if (!leads) return {};
     manifest_text(manifest);  // refuses bad metadata before anything is written
-    return start_generation(folder, step);
+    fs::create_directories(folder);
+    turn.emplace(folder, [&] { together.beat(); });
+    check_replaceable(folder, rank.history, options);
+    tidy(folder);
+    std::string generation = new_generation(progress.step);
+    fs::create_directory(folder / generation);
+    return generation;
   })[0];
+  // Already now, since a save can fail after its manifest is in place.
+  rank.history.generations.insert(manifest.generation);
   try {
     const std::vector<std::string> written = together.run(
         [&] { return write_shards(rank, together, folder / manifest.generation, manifest); });
@@ -197,22 +187,6 @@ void save_checkpoint(SettledRank rank, const fs::path& folder, Progress progress
     throw;
   }
   if (leads) tidy(folder);
-}
-
-void check_save_folder(const fs::path& folder) {
-  try {
-    // A save makes the missing folders, so the trial is in the nearest one that exists.
-    fs::path nearest = fs::absolute(folder);
-    while (!fs::exists(nearest)) nearest = nearest.parent_path();
-    const fs::path trial = nearest / new_generation(0);
-    fs::create_directory(trial);
-    fs::remove(trial);
-    refuse_foreign_manifest(folder);
-  } catch (const fs::filesystem_error& error) {
-    throw EnvironmentError(
-        fmt::format("{}: cannot save there: {}", folder.string(), error.code().message()),
-        "name a folder that all ranks can write");
-  }
 }
 
 }  // namespace rowstow::runtime

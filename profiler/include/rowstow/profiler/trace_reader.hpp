@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -39,6 +40,17 @@ struct TraceOptions {
   std::optional<bool> header;
   /// Values per sample in a raw file.
   std::int64_t width = 1;
+  /// An option that the trace's format has no use for is refused, unless other traces share it.
+  bool shared = false;
+  /// If set, is asked with each block and while a pipe is silent. Reading then throws Cancelled.
+  std::function<bool()> cancelled;
+};
+
+/// Where a reader stands in a file, between two samples.
+struct TracePlace {
+  std::int64_t bytes = 0;
+  /// What the reader has learnt on the way, such as the line's number.
+  std::vector<std::int64_t> state;
 };
 
 struct TraceColumn {
@@ -76,6 +88,14 @@ class TraceReader {
   std::size_t read(std::size_t max_samples, std::vector<ColumnIds>& out,
                    std::size_t max_ids = std::numeric_limits<std::size_t>::max());
 
+  /// Absent unless the trace is a file that needs neither inflating nor converting.
+  std::optional<TracePlace> place() const;
+  /// Jumps to the place of a reader with the same columns and options, in a file that is the same
+  /// up to there. This reader must have places too.
+  void go_to(const TracePlace& place);
+
+  /// The names in the header, if there is one.
+  const std::vector<std::string>& column_names() const;
   /// Whether the trace has the column at this index of the constructor's list.
   bool has_column(std::size_t index) const;
   /// The path, or "stdin".

@@ -26,13 +26,17 @@ struct CheckpointInfo {
 struct SaveOptions {
   /// Also replaces a checkpoint that this runtime neither wrote nor loaded whole.
   bool overwrite = false;
+  /// For `check_save`: a later save will replace the first, so the disk needs room for two.
+  bool repeated = false;
 };
 
 struct LoadOptions {
   /// The qualified names of the tables to load; all of the spec's if empty.
   std::vector<std::string> tables;
-  /// Leaves the optimizer state and the step as they are, so the optimizer may differ.
+  /// Leaves the optimizer state, the step and the seed as they are, so the optimizer may differ.
   bool weights_only = false;
+  /// Goes on under the runtime's own seed instead of the checkpoint's.
+  bool keep_seed = false;
 };
 
 /// Reads the manifest alone. Throws InputError.

@@ -87,7 +87,7 @@ struct Pruning {
   std::int64_t physical_rows = 0;
   /// Rows pass from cold ids to hot ones after every step whose number is a multiple of this.
   std::int64_t interval = 1000;
-  /// Occurrences are counted in the steps whose number is a multiple of this.
+  /// Occurrences are counted in one step out of this many, picked by a hash of its number.
   std::int64_t sample_interval = 10;
   /// Multiplies utilities and scores after each reassignment.
   double decay = 0.5;

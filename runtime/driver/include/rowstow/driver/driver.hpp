@@ -37,13 +37,24 @@ struct RunOptions {
   bool verify = false;
   /// Reads every weight once more.
   bool checksum = true;
-  /// If not empty, checkpoints. After a load, drawn ids and the same trace go on where the saved
-  /// run stopped; another trace is read from its start.
+  /// If not empty, checkpoints. After a load the seed is the checkpoint's, and drawn ids and the
+  /// same trace go on where the saved run stopped; another trace is read from its start. A run that
+  /// meets bad input or is stopped saves its last good step.
   std::filesystem::path load, save;
+  /// Also saves after each step whose number is a multiple of this.
+  std::optional<std::int64_t> save_every;
+  /// As in SaveOptions.
+  bool overwrite = false;
+  /// After a load, reads the traces from their start although the checkpoint has a place in them.
+  bool from_start = false;
+  /// Lets a run that saves draw ids for what its traces lack. Other runs always may.
+  bool draw_missing = false;
   /// Called now and then on one rank with the steps done, and their share of all if it is known.
   std::function<void(std::int64_t, std::optional<double>)> progress;
-  /// Called on every rank.
-  std::function<void()> before_save;
+  /// Called on every rank, once nothing is left to do before the first step.
+  std::function<void()> before_training;
+  /// Asked now and then on every rank. Once it is true on any, the run ends as `stopped`.
+  std::function<bool()> stop_requested;
   /// Reports the spec with the statistics of the measured steps.
   bool observe = false;
   LoadOptions load_options;
@@ -74,6 +85,11 @@ struct RankReport {
 };
 
 struct RunReport {
+  /// If set, the run ended early, and only `last_step` and `saved` are filled in.
+  bool stopped = false;
+  /// Whether it has written a checkpoint of `last_step`.
+  bool saved = false;
+
   std::string backend, device, collectives;
   /// After the warm-up; and from the first step, with the misses of cold caches.
   Totals steady, whole;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <span>
@@ -13,6 +14,8 @@
 #include "rowstow/runtime/runtime.hpp"
 
 namespace rowstow::driver {
+
+class CheckpointRows;
 
 /// The worst difference from the reference.
 struct Deviation {
@@ -39,6 +42,12 @@ class Reference {
   };
 
   Reference(Spec spec, const RuntimeOptions& options);
+
+  /// Before the first step: goes on from a checkpoint that a runtime has loaded with these options.
+  /// Rows are read from its files when they are first used, and no save removes those meanwhile.
+  void start_from(const std::filesystem::path& checkpoint, const LoadOptions& options);
+  /// After the last step: reads what `compare_weights` still needs, and lets go of the files.
+  void release_checkpoint();
 
   std::vector<Expected> forward(const HostBatch& batch);
   /// One for each id, with the id's position as its row.
@@ -88,7 +97,8 @@ class Reference {
   Spec spec_;
   RuntimeOptions options_;
   BatchLayout layout_;
-  std::int64_t step_ = 0;
+  std::int64_t step_ = 0, skipped_steps_ = 0;
+  std::shared_ptr<const CheckpointRows> checkpoint_;
   /// By table: if it is pruned, its ledger and the ids that were looked up.
   std::vector<std::optional<ReferenceLedger>> ledgers_;
   std::vector<std::set<std::int64_t>> used_;

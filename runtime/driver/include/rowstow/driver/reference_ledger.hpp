@@ -18,6 +18,9 @@ class ReferenceLedger {
   std::int64_t row_of(std::int64_t id) const;
   RowScore scores_of(std::int64_t row) const;
 
+  /// Takes one position's entry of a saved ledger.
+  void restore(std::int64_t position, int row_in_bucket, std::uint64_t utility,
+               std::uint64_t score);
   /// One occurrence in this step.
   void add(std::int64_t id, double score, std::int64_t step);
   /// Returns the rows that change hands.
