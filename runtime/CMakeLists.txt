@@ -2,6 +2,7 @@ include(cmake/Backends.cmake)
 
 set(sources
   src/arena.cpp
+  src/caller_rows.cpp
   src/checkpoint/generation_lock.cpp
   src/checkpoint/ledger_file.cpp
   src/checkpoint/load.cpp
@@ -12,6 +13,7 @@ set(sources
   src/checkpoint/shard_file.cpp
   src/checkpoint/together.cpp
   src/context.cpp
+  src/counting.cpp
   src/cpu/cpu_device.cpp
   src/cpu/deduplicate.cpp
   src/cpu/host_pages.cpp
@@ -39,8 +41,10 @@ set(sources
   src/runtime.cpp
   src/score_ring.cpp
   src/shards.cpp
+  src/side_lane.cpp
   src/slot.cpp
   src/start_up.cpp
+  src/table_parts.cpp
   src/wiring.cpp)
 set(libraries Threads::Threads hwy::hwy ${CMAKE_DL_LIBS} ${ROWSTOW_JSON})
 

@@ -7,6 +7,21 @@ add_library(benchmark_step MODULE step_library.cpp)
 target_link_libraries(benchmark_step PRIVATE rowstow::runtime)
 rowstow_compile_options(benchmark_step)
 
+# The same with the update's guards compiled out, to measure what they cost. Its own copy of the
+# SIMD operations is linked first, and so replaces the library's.
+set(simd ${PROJECT_SOURCE_DIR}/runtime/src/cpu/simd.cpp)
+get_source_file_property(simd_options ${simd} TARGET_DIRECTORY rowstow_runtime COMPILE_OPTIONS)
+set_source_files_properties(${simd} PROPERTIES COMPILE_OPTIONS "${simd_options}"
+                                               COMPILE_DEFINITIONS ROWSTOW_UNGUARDED)
+add_library(benchmark_step_unguarded MODULE EXCLUDE_FROM_ALL step_library.cpp ${simd})
+target_include_directories(benchmark_step_unguarded PRIVATE
+                           $<TARGET_PROPERTY:rowstow_runtime,INCLUDE_DIRECTORIES>)
+target_compile_definitions(benchmark_step_unguarded PRIVATE
+                           $<TARGET_PROPERTY:rowstow_runtime,COMPILE_DEFINITIONS>)
+target_link_libraries(benchmark_step_unguarded PRIVATE rowstow::runtime)
+target_link_options(benchmark_step_unguarded PRIVATE LINKER:-Bsymbolic)
+rowstow_compile_options(benchmark_step_unguarded)
+
 if(ROWSTOW_BUILD_TESTS)
   add_test(NAME benchmark_copy_schedule COMMAND benchmark_copy_schedule)
   add_test(NAME benchmark_pruning COMMAND benchmark_pruning --shrink 100)

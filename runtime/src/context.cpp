@@ -25,12 +25,18 @@ RuntimeOptions checked(const Spec& spec, RuntimeOptions options) {
     throw InputError("topology.compute_device is cpu, but the device is a GPU",
                      "use the cpu device, or plan for compute_device cuda");
   }
-  for (const auto& [name, table] : options.tables) {
-    if (table.initializer && !std::isfinite(table.initializer->shift + table.initializer->scale)) {
-      throw InputError(fmt::format("the initializer of table {} is not finite", name));
+  for (const Table& table : spec.tables) {
+    const auto found = options.tables.find(qualified_name(table));
+    if (found == options.tables.end() || !found->second.initializer) continue;
+    const Initializer first = *found->second.initializer;
+    const float reach = first.scale * (first.is_normal ? ops::FirstValues::kLargestNormal : 1);
+    const float largest = ops::largest_of(table.data_type);
+    if (!ops::within(first.shift + reach, largest) ||
+        !ops::within(first.shift - (first.is_normal ? reach : 0), largest)) {
+      throw InputError(fmt::format("the initializer of table {} is not finite in {}", found->first,
+                                   name_of(table.data_type)));
     }
   }
-  options.device->activate();
   return options;
 }
 
@@ -53,6 +59,28 @@ void set_feature_scores(const Model& model, const TableGrid& grid, const TableOp
   }
 }
 
+void set_feature_scores(const Model& model, const RuntimeOptions& options, Wiring& wiring) {
+  for (const auto& [name, table] : options.tables) {
+    set_feature_scores(model, model.tables[model.table_named(name)], table, wiring);
+  }
+}
+
+std::shared_ptr<const Plan> checked(const Spec& spec, const Plan& plan) {
+  check_plan(spec, plan);
+  return std::make_shared<const Plan>(Plan{.tables = plan.tables});
+}
+
+/// The bytes of a model, less its tables and all slots but one.
+MemoryBytes side_bytes(const Model& model, const Plan& plan) {
+  MemoryBytes bytes = rank_bytes(model.spec, plan, model.rank);
+  for (TierBytes* tier : {&bytes.hbm, &bytes.host}) {
+    *tier = {.pipeline = tier->pipeline / model.pipeline.slots,
+             .exchange = tier->exchange,
+             .workspace = tier->workspace};
+  }
+  return bytes;
+}
+
 }  // namespace
 
 std::shared_ptr<Device> default_device_for(const Spec& spec) {
@@ -60,33 +88,42 @@ std::shared_ptr<Device> default_device_for(const Spec& spec) {
                                                              : make_default_device();
 }
 
-Context::Context(const Spec& spec, const Plan& plan, RuntimeOptions settings)
+Context::Context(const Spec& spec, const Plan& given, RuntimeOptions settings)
     : options(checked(spec, std::move(settings))),
       device(*options.device),
-      model(spec, plan, options.collectives ? options.collectives->rank() : 0),
+      plan(checked(spec, given)),
+      model(spec, *plan, options.collectives ? options.collectives->rank() : 0),
       wiring(model),
       arena(options.allocator != nullptr ? *options.allocator : device,
-            rank_bytes(spec, plan, model.rank), spec.topology.compute_device == ComputeDevice::kCpu,
-            options.managed_memory),
-      exchanger(device, options.collectives.get(), arena),
-      input_stream(make_stream(device)),
-      fetch_stream(make_stream(device)) {
-  for (const auto& [name, table] : options.tables) {
-    set_feature_scores(model, model.tables[model.table_named(name)], table, wiring);
-  }
+            rank_bytes(spec, *plan, model.rank),
+            spec.topology.compute_device == ComputeDevice::kCpu, options.managed_memory),
+      unique(std::make_shared<Unique>(device, options.collectives.get(), arena)) {
+  set_feature_scores(model, options, wiring);
   bags_seen.resize(spec.tables.size());
   most_ids_given.resize(spec.tables.size());
   most_ids_received.resize(model.local_shards().size());
   counters.tables.resize(spec.tables.size());
-  exchanger.reserve(wiring.matrices.size() + wiring.squares.size() + wiring.arrivals.size() +
-                    wiring.pieces.size() + 3 * static_cast<std::size_t>(model.world_size));
+  exchanger.reserve(wiring.matrices.size() + wiring.squares.size() +
+                    3 * static_cast<std::size_t>(model.world_size));
+}
+
+Context::Context(const Context& base, const Spec& larger)
+    : options(base.options),
+      device(base.device),
+      plan(base.plan),
+      model(larger, *plan, base.model.rank),
+      wiring(model),
+      arena(options.allocator != nullptr ? *options.allocator : device, side_bytes(model, *plan),
+            larger.topology.compute_device == ComputeDevice::kCpu, /*managed_tables=*/false),
+      unique(base.unique) {
+  set_feature_scores(model, options, wiring);
 }
 
 Context::~Context() {
   // No stream may outlive the memory that it uses. After a failure the collectives have been
   // aborted, so these waits end.
+  const DeviceScope scope(device);
   try {
-    device.activate();
     device.finish(input_stream);
     device.finish(fetch_stream);
   } catch (const Error&) {

@@ -20,6 +20,8 @@ std::shared_ptr<Device> default_device_for(const Spec& spec);
 struct Context {
   /// Exchanges nothing, so it may fail on one rank alone.
   Context(const Spec& spec, const Plan& plan, RuntimeOptions settings);
+  /// For the same tables with larger batches. It has buffers for one of them, and shares all else.
+  Context(const Context& base, const Spec& larger);
   ~Context();
 
   template <class Op>
@@ -54,16 +56,30 @@ struct Context {
   /// If stages are timed, waits for the stream, and charges the time since the last call.
   void end_stage(Stage stage, Stream stream);
 
+  /// What a rank has only once.
+  struct Unique {
+    Unique(Device& device, Collectives* collectives, Arena& arena)
+        : exchanger(device, collectives, arena),
+          input_stream(make_stream(device)),
+          fetch_stream(make_stream(device)) {}
+
+    Exchanger exchanger;
+    OwnedStream input_stream, fetch_stream;
+    Counters counters;
+  };
+
   RuntimeOptions options;
   Device& device;
+  std::shared_ptr<const Plan> plan;
   Model model;
   Wiring wiring;
   Arena arena;
-  Exchanger exchanger;
+  std::shared_ptr<Unique> unique;
+  Exchanger& exchanger = unique->exchanger;
   /// Copies, routes and de-duplicates batches, and moves rows outside a step.
-  OwnedStream input_stream;
-  OwnedStream fetch_stream;
-  Counters counters;
+  Stream input_stream = unique->input_stream;
+  Stream fetch_stream = unique->fetch_stream;
+  Counters& counters = unique->counters;
   /// By table of the model: this rank's bags in the batches that the counters cover.
   std::vector<std::int64_t> bags_seen;
   /// The most ids in one batch since the observer last looked: that this rank gave each table of

@@ -13,8 +13,8 @@ Fetcher::Fetcher(Context& context, const Shards& shards)
       moves_(context.arena.on_device<ops::Move>(&TierBytes::workspace,
                                                 shards.summary().cached_id_capacity)) {}
 
-ops::Grid Fetcher::grid(const Slot& slot, const std::uint32_t* count, int lanes) const {
-  return {std::min(slot.most_ids, shards_.summary().cached_id_capacity), 1, lanes, count};
+ops::Grid Fetcher::grid(const Slot& slot, const std::uint32_t* count, int lanes) {
+  return {std::min(slot.most_ids, slot.cached_id_capacity), 1, lanes, count};
 }
 
 void Fetcher::foresee(const Slot& slot, std::int64_t batch) {
@@ -48,16 +48,33 @@ void Fetcher::fetch(const Slot& slot, std::int64_t batch, const Slot* unpinned) 
   context_.launch(ops::MoveLines{grid(slot, &lookups.totals->moves, lanes), lookups, moves_},
                   stream);
   context_.launch(ops::PointAtLines{grid(slot, &lookups.totals->cached_ids), lookups}, stream);
-  slot.publish_tallies(context_, shards_.count(), stream);
   device.record(slot.fetched, stream);
+  context_.end_stage(Stage::kFetch, stream);
+}
+
+void Fetcher::find(const Slot& slot) {
+  if (!any_cache_) return;
+  Stream stream = context_.fetch_stream;
+  const ops::Lookups& lookups = slot.lookups;
+  context_.device.wait(stream, slot.indexed);
+  context_.launch(ops::FindLines{grid(slot, &lookups.totals->cached_runs), lookups, slot.training},
+                  stream);
+  context_.launch(ops::PointAtLines{grid(slot, &lookups.totals->cached_ids), lookups}, stream);
+  context_.device.record(slot.fetched, stream);
   context_.end_stage(Stage::kFetch, stream);
 }
 
 void Fetcher::hand_over(const Slot& slot, Stream stream) {
   context_.device.wait(stream, any_cache_ ? slot.fetched : slot.indexed);
+  fill_late(slot, /*back=*/false, stream);
+}
+
+void Fetcher::take_back(const Slot& slot, Stream stream) { fill_late(slot, /*back=*/true, stream); }
+
+void Fetcher::fill_late(const Slot& slot, bool back, Stream stream) {
   if (!any_cache_) return;
   const ops::Grid fills = grid(slot, &slot.lookups.totals->late_fills, shards_.summary().lanes);
-  context_.launch(ops::FillLate{fills, slot.lookups, slot.late_runs}, stream);
+  context_.launch(ops::FillLate{fills, slot.lookups, slot.late_runs, back}, stream);
   context_.end_stage(Stage::kFetch, stream);
 }
 

@@ -5,7 +5,7 @@
 namespace rowstow::runtime {
 
 /// Throws InputError for what the host can see is wrong with a batch.
-void check_batch(const Model& model, const Batch& batch);
+void check_batch(const Context& context, const Batch& batch);
 
 /// Copies a checked batch into the slot, so that the caller may reuse its arrays, and orders the
 /// input stream after the copy.

@@ -12,9 +12,9 @@
 
 namespace rowstow {
 
-BatchLayout batch_layout(const Spec& spec) {
-  validate(spec);
-  const Layout sizes(spec);
+namespace {
+
+BatchLayout lay_out(const Spec& spec, const Layout& sizes) {
   BatchLayout layout;
   layout.id_capacity.resize(spec.tables.size());
   // The bytes in a row of each matrix, by its samples and type.
@@ -47,28 +47,30 @@ BatchLayout batch_layout(const Spec& spec) {
     return start;
   };
   for (const auto& [key, stride] : strides) starts[key] = append(key.first * stride);
-  const FeatureLayout* previous = nullptr;
+  const FeatureLayout* previous = nullptr;  // sequence feature
   for (FeatureLayout& feature : layout.features) {
     if (!feature.sequence) {
       feature.offset += starts[{feature.samples, feature.data_type}];
       feature.stride = strides[{feature.samples, feature.data_type}];
-    } else if (previous != nullptr && previous->table == feature.table) {
-      feature.offset = previous->offset;
-    } else {
-      feature.offset = append(sizes.table(feature.table).output_bytes());
+      continue;
     }
+    feature.offset = previous != nullptr && previous->table == feature.table
+                         ? previous->offset
+                         : append(layout.id_capacity[feature.table] * feature.stride);
     previous = &feature;
   }
   return layout;
 }
 
+}  // namespace
+
+BatchLayout batch_layout(const Spec& spec) {
+  validate(spec);
+  return lay_out(spec, Layout(spec));
+}
+
 namespace runtime {
 namespace {
-
-Spec validated(Spec spec, const Plan& plan) {
-  check_plan(spec, plan);
-  return spec;
-}
 
 void fill_grid(TableGrid& grid, const TablePlan& plan, int own_rank) {
   std::set<std::int64_t> rows{physical_rows(*grid.table)};
@@ -104,9 +106,9 @@ std::uint32_t checked_count(std::int64_t count, const char* what) {
 }
 
 Model::Model(Spec problem, const Plan& plan, int own_rank)
-    : spec(validated(std::move(problem), plan)),
+    : spec(std::move(problem)),
       layout(spec),
-      batch(batch_layout(spec)),
+      batch(lay_out(spec, layout)),
       pipeline(pipeline_shape(spec)),
       rank(own_rank),
       world_size(spec.topology.world_size),
@@ -126,7 +128,6 @@ Model::Model(Spec problem, const Plan& plan, int own_rank)
                    placed.cache_load_factor.value_or(0)};
     grid.replicated = placed.sharding_type == ShardingType::kDataParallel;
     grid.direct = grid.layout->is_direct(grid.split);
-    grid.sequence = table.pooling == Pooling::kNone;
     grid.cached = placed.compute_kernel == ComputeKernel::kFusedUvmCaching;
     grid.scored = table.pruning && table.pruning->has_scores();
     grid.optimizer = optimizer_of(spec, table).type;
@@ -138,6 +139,9 @@ Model::Model(Spec problem, const Plan& plan, int own_rank)
 
     grid.first_feature = features;
     grid.end_feature = features += static_cast<int>(features_of(table).size());
+    for (int f = grid.first_feature; f < grid.end_feature; ++f) {
+      if (batch.features[f].sequence) grid.sequence_bags += batch.features[f].samples;
+    }
     grid.first_piece = piece_count;
     grid.first_bag = bags;
     piece_count += grid.blocks() * grid.parts();

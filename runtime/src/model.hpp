@@ -21,11 +21,11 @@ struct TableGrid {
   std::vector<std::int64_t> row_starts, column_starts;
   /// By row block and then column block. A replicated table lists this rank.
   std::vector<int> ranks;
-  bool replicated = false, direct = false, sequence = false, cached = false, scored = false;
+  bool replicated = false, direct = false, cached = false, scored = false;
   OptimizerType optimizer = OptimizerType::kNone;
   DataType output_type{}, forward_type{}, backward_type{};
   int first_feature = 0, end_feature = 0, first_piece = 0;
-  std::int64_t first_bag = 0;
+  std::int64_t first_bag = 0, sequence_bags = 0;
 
   int blocks() const { return static_cast<int>(row_starts.size()) - 1; }
   int parts() const { return static_cast<int>(column_starts.size()) - 1; }
@@ -43,6 +43,7 @@ struct TableGrid {
     if (!table->pruning) return row_starts[block];
     return Buckets(table->num_embeddings, *table->pruning).position_at_cut(row_starts[block]);
   }
+  bool sends_sequences() const { return sequence_bags > 0 && !direct; }
   bool shares_squares() const { return optimizer == OptimizerType::kRowwiseAdagrad && parts() > 1; }
 };
 
@@ -55,7 +56,7 @@ struct ShardId {
 
 /// A spec and a plan as one rank sees them.
 struct Model {
-  /// Throws InputError if the plan is not one for the spec.
+  /// The plan has passed `check_plan`.
   Model(Spec problem, const Plan& plan, int own_rank);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;

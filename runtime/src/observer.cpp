@@ -72,22 +72,13 @@ void Observer::add_over_ranks(std::span<Record> records) {
   std::memcpy(static_cast<void*>(records.data()), sums.data(), records.size_bytes());
 }
 
-std::vector<std::int64_t> Observer::most_over_ranks(std::vector<std::int64_t> values) {
-  std::vector<std::int64_t> theirs(values.size());
-  for (const std::string& bytes : context_.exchanger.all_gather(
-           {reinterpret_cast<const char*>(values.data()), 8 * values.size()})) {
-    std::memcpy(theirs.data(), bytes.data(), bytes.size());
-    std::ranges::transform(values, theirs, values.begin(), std::ranges::max);
-  }
-  return values;
-}
-
 void Observer::hold_fullest_batches(Spec& spec) {
   // The next batches will not be these very ones.
   constexpr double kSpare = 1.25;
   constexpr double kMostHeadroom = 1000;
   const Model& model = context_.model;
-  const std::vector<std::int64_t> given = most_over_ranks(context_.most_ids_given);
+  const std::vector<std::int64_t> given =
+      context_.exchanger.most_over_ranks(context_.most_ids_given);
   const Layout by_means(spec);
   for (std::size_t t = 0; t < given.size(); ++t) {
     const std::size_t index = model.tables[t].spec_index;
@@ -115,7 +106,8 @@ void Observer::hold_fullest_batches(Spec& spec) {
     percent = std::max(percent, static_cast<std::int64_t>(std::ceil(100 * needed)));
   }
   double& headroom = spec.training.id_headroom;
-  headroom = std::max(headroom, static_cast<double>(most_over_ranks({percent})[0]) / 100);
+  headroom = std::max(headroom,
+                      static_cast<double>(context_.exchanger.most_over_ranks({percent})[0]) / 100);
   std::ranges::fill(context_.most_ids_given, 0);
   std::ranges::fill(context_.most_ids_received, 0);
 }

@@ -24,7 +24,6 @@ class Observer {
 
   template <class Record>
   void add_over_ranks(std::span<Record> records);
-  std::vector<std::int64_t> most_over_ranks(std::vector<std::int64_t> values);
   /// Means and a fitted law size the buffers, and real batches can be fuller than either says.
   void hold_fullest_batches(Spec& spec);
   /// By pruned table, in the order of the batch.

@@ -11,11 +11,16 @@ Passes::Passes(Context& context, const Shards& shards, Router& router)
     : context_(context),
       shards_(shards),
       router_(router),
-      wire_(context.zeroed<std::byte>(&TierBytes::exchange, context.wiring.wire_bytes)),
+      matrices_{context.arena.on_device<ops::Rows>(&TierBytes::workspace,
+                                                   std::ssize(context.wiring.features)),
+                context.arena.on_device<ops::Rows>(&TierBytes::workspace,
+                                                   std::ssize(context.wiring.segments)),
+                context.zeroed<std::byte>(&TierBytes::exchange, context.wiring.wire_bytes), true},
       merges_(context.upload(context.wiring.merges)),
       merge_inputs_(context.upload(context.wiring.merge_inputs)),
-      sequence_tables_(context.upload(context.wiring.sequence_tables)),
-      rates_(context.arena.on_device<ops::Rates>(&TierBytes::workspace, shards.count())) {
+      merged_sequences_(context.upload(context.wiring.merged_sequences)),
+      rates_(context.arena.on_device<ops::Rates>(&TierBytes::workspace, shards.count())),
+      overflows_(context.zeroed<std::int32_t>(&TierBytes::exchange, context.model.world_size)) {
   const Model& model = context.model;
   exchanges_rows_ =
       model.world_size > 1 && model.any_table([](const TableGrid& grid) { return !grid.direct; });
@@ -28,8 +33,18 @@ Passes::Passes(Context& context, const Shards& shards, Router& router)
   for (const ops::PieceView& piece : context.wiring.pieces) {
     merge_lanes_ = std::max(merge_lanes_, (piece.columns + 3) / 4);
   }
-  for (const int table : context.wiring.sequence_tables) {
-    longest_sequence_ = std::max(longest_sequence_, model.tables[table].layout->id_capacity());
+  for (const TableGrid& grid : model.tables) {
+    if (!grid.sends_sequences()) continue;
+    longest_sequence_ = std::max(longest_sequence_, grid.layout->id_capacity());
+  }
+  // Owners need to tell no gradient from zeros only where zeros would move a row.
+  const auto moves_by_itself = [&](const TableGrid& grid) {
+    const Optimizer& optimizer = optimizer_of(model.spec, *grid.table);
+    return !grid.direct && (optimizer.type == OptimizerType::kAdam || optimizer.weight_decay != 0);
+  };
+  if (model.any_table(moves_by_itself)) {
+    present_ = context.zeroed<std::uint8_t>(&TierBytes::exchange,
+                                            model.world_size * std::ssize(model.batch.features));
   }
   if (!model.weighted) return;
   received_weight_gradients_ = sent_weight_gradients_ =
@@ -40,70 +55,109 @@ Passes::Passes(Context& context, const Shards& shards, Router& router)
 }
 
 ops::Grid Passes::received_ids(const Slot& slot) const {
-  return {slot.most_ids, 1, shards_.summary().lanes,
-          slot.lookups.offsets + context_.wiring.received_bags.back()};
+  return {slot.most_ids, 1, shards_.summary().lanes, slot.received_ids};
 }
 
-void Passes::forward(const Slot& slot, void* output, Stream stream) {
+void Passes::place_segments(const Slot& slot, Direction direction, bool by_presence,
+                            Stream stream) {
+  context_.launch(ops::PlaceSegments{{std::ssize(context_.wiring.segments)},
+                                     slot.inputs,
+                                     shards_.on_device(),
+                                     router_.segments(),
+                                     matrices_,
+                                     direction == Direction::kBackward,
+                                     by_presence ? present_ : nullptr,
+                                     slot.inputs.feature_count,
+                                     router_.no_rows()},
+                  stream);
+}
+
+void Passes::forward(const Slot& slot, const CallerRows& outputs, Stream stream) {
   const Wiring& wiring = context_.wiring;
-  const ops::Matrices outputs{output, wire_};
+  outputs.place(context_, slot, router_.no_rows(), matrices_.features, nullptr, stream);
+  place_segments(slot, Direction::kForward, /*by_presence=*/false, stream);
   if (shards_.summary().any_sequence) {
-    context_.launch(ops::Gather{received_ids(slot), slot.lookups, outputs}, stream);
+    context_.launch(
+        ops::Gather{received_ids(slot), slot.lookups, matrices_, wiring.pooled_segments}, stream);
   }
   for (ops::Slice slice{0, microbatches_}; slice.index < slice.count; ++slice.index) {
     const ops::Grid bags{slice.most(wiring.most_samples), wiring.pooled_segments,
                          shards_.summary().lanes};
-    context_.launch(ops::Pool{bags, slot.lookups, router_.segments(), outputs, slice}, stream);
+    context_.launch(ops::Pool{bags, slot.lookups, router_.segments(), matrices_, slice}, stream);
     context_.end_stage(Stage::kLookup, stream);
     if (exchanges_rows_) exchange_rows(slot, slice, Direction::kForward, stream);
   }
   if (exchanges_rows_) context_.exchanger.leave(stream);
-  merge_bags(0, wiring.caller_merges, slot, outputs, {}, Direction::kForward, stream);
-  merge_sequences(slot, outputs, Direction::kForward, stream);
+  merge_bags(0, wiring.caller_merges, slot, {}, Direction::kForward, stream);
+  merge_sequences(slot, Direction::kForward, stream);
   context_.end_stage(Stage::kExchange, stream);
 }
 
-void Passes::backward(const Slot& slot, const void* gradient, const StepOptions& options,
-                      int64_t step, Stream stream) {
-  // Nothing writes the caller's matrix in this direction.
-  const ops::Matrices gradients{const_cast<void*>(gradient), wire_};
-  merge_sequences(slot, gradients, Direction::kBackward, stream);
+void Passes::distribute(const Slot& slot, const CallerRows& gradients, Stream stream) {
+  const int features = slot.inputs.feature_count;
+  any_absent_ = gradients.by_feature;
+  const bool by_presence = any_absent_ && present_ != nullptr;
+  matrices_.aligned = gradients.aligned(context_.model);
+  gradients.place(context_, slot, router_.no_rows(), matrices_.features,
+                  by_presence ? present_ + context_.model.rank * features : nullptr, stream);
+  merge_sequences(slot, Direction::kBackward, stream);
+  if (by_presence) list_all_gather(present_, features);
   for (ops::Slice slice{0, microbatches_}; slice.index < slice.count; ++slice.index) {
-    merge_bags(0, context_.wiring.caller_merges, slot, gradients, slice, Direction::kBackward,
-               stream);
+    merge_bags(0, context_.wiring.caller_merges, slot, slice, Direction::kBackward, stream);
     if (exchanges_rows_) exchange_rows(slot, slice, Direction::kBackward, stream);
   }
   if (exchanges_rows_) context_.exchanger.leave(stream);
+  place_segments(slot, Direction::kBackward, by_presence, stream);
   context_.end_stage(Stage::kExchange, stream);
-  if (options.weight_gradients != nullptr) {
-    weigh_gradients(slot, gradients, options.weight_gradients, stream);
-  }
+}
 
+void Passes::decide_skip(const Slot& slot, float* found, ops::Skips* skips, Stream stream) {
+  const Model& model = context_.model;
+  std::int32_t* own = overflows_ + model.rank;
+  const ops::Grid runs{slot.most_ids, 1, shards_.summary().lanes, &slot.lookups.totals->runs};
+  context_.launch(ops::FindOverflow{runs, slot.lookups, matrices_, own}, stream);
+  if (found != nullptr) context_.launch(ops::AdoptOverflow{{1}, found, own}, stream);
+  context_.end_stage(Stage::kUpdate, stream);
+  list_all_gather(overflows_, sizeof *own);
+  context_.exchanger.exchange(stream);
+  context_.end_stage(Stage::kExchange, stream);
+  context_.launch(
+      ops::DecideSkip{
+          {1}, overflows_, model.rank, model.world_size, slot.inputs.fault, skips, found},
+      stream);
+}
+
+void Passes::update(const Slot& slot, const StepOptions& options, int64_t step, ops::Skips* skips,
+                    Stream stream) {
   const ops::Lookups& lookups = slot.lookups;
   const Shards::Replicas& replicas = shards_.replicas();
   const int lanes = shards_.summary().lanes;
+  const int64_t windows = (slot.most_ids + kGradientGroup - 1) / kGradientGroup;
+  context_.launch(ops::SumGroups{{windows, 1, lanes}, lookups, matrices_}, stream);
+  if (scales_loss(options)) decide_skip(slot, options.found_overflow, skips, stream);
   const int ranks = context_.options.average_gradients ? context_.model.world_size : 1;
-  const ops::Scaling scaling{
-      static_cast<float>(1 / (options.loss_scale * ranks)),
-      static_cast<float>(options.max_gradient.value_or(std::numeric_limits<double>::infinity()))};
   context_.launch(ops::PrepareRates{{shards_.count()},
                                     shards_.on_device(),
                                     rates_,
                                     options.learning_rate.value_or(-1),
                                     options.learning_rate_factor,
-                                    step},
+                                    step,
+                                    options.loss_scale * ranks,
+                                    options.device_loss_scale,
+                                    skips,
+                                    scales_loss(options)},
                   stream);
-  const int64_t windows = (slot.most_ids + kGradientGroup - 1) / kGradientGroup;
-  context_.launch(ops::SumGroups{{windows, 1, lanes}, lookups, gradients}, stream);
-  ops::Update update{{slot.most_ids, 1, lanes, &lookups.totals->runs},
-                     ops::Phase::kShare,
-                     lookups,
-                     gradients,
-                     rates_,
-                     replicas.shards,
-                     scaling,
-                     step,
-                     shards_.summary().any_rowwise};
+  ops::Update update{
+      {slot.most_ids, 1, lanes, &lookups.totals->runs},
+      ops::Phase::kShare,
+      lookups,
+      matrices_,
+      rates_,
+      replicas.shards,
+      static_cast<float>(options.max_gradient.value_or(std::numeric_limits<double>::infinity())),
+      step,
+      shards_.summary().any_rowwise,
+      any_absent_};
   if (shares_) {
     if (replicas.count > 0) {
       context_.device.zero_async(replicas.gradients, context_.model.world_size * replicas.slice * 4,
@@ -121,20 +175,19 @@ void Passes::backward(const Slot& slot, const void* gradient, const StepOptions&
   context_.end_stage(Stage::kUpdate, stream);
 }
 
-void Passes::merge_bags(int first, int end, const Slot& slot, ops::Matrices matrices,
-                        ops::Slice slice, Direction direction, Stream stream) {
+void Passes::merge_bags(int first, int end, const Slot& slot, ops::Slice slice, Direction direction,
+                        Stream stream) {
   if (first == end) return;
   const ops::Grid bags{slice.most(context_.wiring.most_samples), end - first, merge_lanes_};
-  context_.launch(ops::MergeBags{bags, merges_ + first, merge_inputs_, slot.inputs.offsets,
-                                 matrices, slice, direction == Direction::kBackward},
+  context_.launch(ops::MergeBags{bags, slot.inputs, merges_ + first, merge_inputs_, matrices_,
+                                 slice, direction == Direction::kBackward},
                   stream);
 }
 
-void Passes::merge_sequences(const Slot& slot, ops::Matrices matrices, Direction direction,
-                             Stream stream) {
+void Passes::merge_sequences(const Slot& slot, Direction direction, Stream stream) {
   const ops::Grid ids{std::min(longest_sequence_, slot.inputs.id_count),
-                      static_cast<int>(context_.wiring.sequence_tables.size()), merge_lanes_};
-  context_.launch(ops::MergeSequences{ids, slot.inputs, sequence_tables_, matrices,
+                      static_cast<int>(context_.wiring.merged_sequences.size()), merge_lanes_};
+  context_.launch(ops::MergeSequences{ids, slot.inputs, merged_sequences_, matrices_,
                                       direction == Direction::kBackward},
                   stream);
 }
@@ -149,18 +202,27 @@ void Passes::exchange_rows(const Slot& slot, ops::Slice slice, Direction directi
     context_.exchanger.flush(entered);
   };
   hop(direction == Direction::kForward ? 0 : 1);
-  merge_bags(wiring.caller_merges, static_cast<int>(wiring.merges.size()), slot, {nullptr, wire_},
-             slice, direction, entered);
+  merge_bags(wiring.caller_merges, static_cast<int>(wiring.merges.size()), slot, slice, direction,
+             entered);
   hop(direction == Direction::kForward ? 1 : 0);
   context_.end_stage(Stage::kExchange, entered);
 }
 
-void Passes::list_rows(int peer, bool outgoing, int64_t offset, int64_t elements, DataType type) {
-  std::byte* data = wire_ + offset * size_of(type);
+void Passes::list(int peer, bool outgoing, Bytes offset, Bytes bytes) {
   if (outgoing) {
-    context_.exchanger.send(peer, data, elements * size_of(type));
+    context_.exchanger.send(peer, matrices_.wire + offset, bytes);
   } else {
-    context_.exchanger.receive(peer, data, elements * size_of(type));
+    context_.exchanger.receive(peer, matrices_.wire + offset, bytes);
+  }
+}
+
+void Passes::list_all_gather(void* array, Bytes share) {
+  auto* const shares = static_cast<std::byte*>(array);
+  const int rank = context_.model.rank;
+  for (int peer = 0; peer < context_.model.world_size; ++peer) {
+    if (peer == rank) continue;
+    context_.exchanger.send(peer, shares + rank * share, share);
+    context_.exchanger.receive(peer, shares + peer * share, share);
   }
 }
 
@@ -168,53 +230,38 @@ void Passes::list_matrices(int hop, ops::Slice slice, Direction direction) {
   const bool forward = direction == Direction::kForward;
   for (const WireMatrix& matrix : context_.wiring.matrices) {
     if (matrix.hop != hop) continue;
+    const int size = size_of(forward ? matrix.forward_type : matrix.backward_type);
     const int64_t begin = slice.begin(matrix.samples);
-    list_rows(matrix.peer, matrix.outgoing == forward,
-              matrix.place.offset + begin * matrix.place.stride,
-              (slice.end(matrix.samples) - begin) * matrix.place.stride,
-              forward ? matrix.forward_type : matrix.backward_type);
+    list(matrix.peer, matrix.outgoing == forward,
+         (matrix.place.offset + begin * matrix.place.stride) * size,
+         (slice.end(matrix.samples) - begin) * matrix.place.stride * size);
   }
 }
 
 void Passes::list_sequences(const Slot& slot, Direction direction) {
   const Model& model = context_.model;
-  const Wiring& wiring = context_.wiring;
-  const bool forward = direction == Direction::kForward;
-  // Both ends list a pair's messages in the order of the owner's shards.
-  for (int owner = 0; owner < model.world_size && !wiring.sequence_tables.empty(); ++owner) {
-    for (int shard = 0; shard < std::ssize(model.shards[owner]); ++shard) {
-      const ShardId id = model.shards[owner][shard];
-      const TableGrid& grid = model.tables[id.table];
-      if (!grid.sequence || grid.direct) continue;
-      const DataType type = forward ? grid.forward_type : grid.backward_type;
-      const int64_t columns = grid.columns_of(id.part);
-      if (owner != model.rank) {
-        const int piece = grid.piece_of(id.block, id.part);
-        int64_t offset = wiring.pieces[piece].wire_offset;
-        for (int block = 0; block < id.block; ++block) {
-          offset += slot.host_counts[grid.piece_of(block, id.part)] * columns;
-        }
-        list_rows(owner, !forward, offset, slot.host_counts[piece] * columns, type);
-        continue;
-      }
-      int64_t offset = wiring.sequence_offsets[shard];
-      for (int source = 0; source < model.world_size; ++source) {
-        const int64_t elements =
-            slot.host_counts[model.piece_count + wiring.arrival_of(shard, source)] * columns;
-        if (source != model.rank) list_rows(source, forward, offset, elements, type);
-        offset += elements;
-      }
+  const std::vector<ops::Parcel>& parcels = context_.wiring.parcels;
+  const bool backward = direction == Direction::kBackward;
+  const auto arrives = [&](const ops::Parcel& parcel) { return parcel.piece >= model.piece_count; };
+  Bytes start = context_.wiring.first_parcel_byte;
+  for (auto next = parcels.begin(); next != parcels.end();) {
+    const ops::Parcel& first = *next;
+    Bytes bytes = 0;
+    for (; next != parcels.end() && next->peer == first.peer && arrives(*next) == arrives(first);
+         ++next) {
+      bytes += next->bytes(slot.host_sequence_counts[next->piece], backward);
     }
+    if (first.peer != model.rank) list(first.peer, arrives(first) != backward, start, bytes);
+    start += bytes;
   }
 }
 
-void Passes::weigh_gradients(const Slot& slot, ops::Matrices gradients, float* result,
-                             Stream stream) {
+void Passes::weigh_gradients(const Slot& slot, float* result, Stream stream) {
   const Model& model = context_.model;
   if (slot.inputs.id_count > 0)
     context_.device.zero_async(result, slot.inputs.id_count * 4, stream);
   context_.launch(
-      ops::WeighGradients{received_ids(slot), slot.lookups, gradients, received_weight_gradients_},
+      ops::WeighGradients{received_ids(slot), slot.lookups, matrices_, received_weight_gradients_},
       stream);
   if (model.world_size > 1) {
     context_.end_stage(Stage::kUpdate, stream);
@@ -257,11 +304,7 @@ void Passes::share_between_shards(const Slot& slot, Stream stream) {
   if (replicas.count > 0) {
     float* own = replicas.gradients + model.rank * slice;
     context_.launch(ops::SumSlices{{slice}, replicas.slices, model.world_size, own}, entered);
-    for (int peer = 0; peer < model.world_size; ++peer) {
-      if (peer == model.rank) continue;
-      exchanger.send(peer, own, slice * 4);
-      exchanger.receive(peer, replicas.gradients + peer * slice, slice * 4);
-    }
+    list_all_gather(replicas.gradients, slice * 4);
     exchanger.flush(entered);
   }
   exchanger.leave(stream);

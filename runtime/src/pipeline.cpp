@@ -4,19 +4,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "counting.hpp"
 #include "intake.hpp"
 
 namespace rowstow::runtime {
 namespace {
 
 using std::int64_t;
-
-void check_matrix(const void* data, const char* name) {
-  if (data == nullptr || reinterpret_cast<std::uintptr_t>(data) % 16 != 0) {
-    throw InputError(fmt::format("the {} must be device memory aligned to 16 bytes", name));
-  }
-}
 
 void check_step(const StepOptions& options, bool weighted) {
   const auto require = [](const char* name, double value, bool may_be_zero) {
@@ -43,6 +39,8 @@ Pipeline::Pipeline(Context& context, const Shards& shards, const Ledgers& ledger
       fetcher_(context, shards),
       passes_(context, shards, router_),
       pruner_(context, shards, ledgers),
+      side_(context, shards, ledgers),
+      skips_(context.zeroed<ops::Skips>(&TierBytes::workspace, 1)),
       last_call_(make_event(context.device, "last call")) {
   slots_.reserve(context.model.pipeline.slots);
   for (int i = 0; i < context.model.pipeline.slots; ++i) {
@@ -52,8 +50,8 @@ Pipeline::Pipeline(Context& context, const Shards& shards, const Ledgers& ledger
 }
 
 Pipeline::~Pipeline() {
+  const DeviceScope scope(context_.device);
   try {
-    context_.device.activate();
     wait_for_streams();
   } catch (const Error&) {
     // The collectives have been aborted, so the caller's stream ends, unless the device is lost.
@@ -66,11 +64,11 @@ Pipeline::~Pipeline() {
 
 void Pipeline::prefetch(const Batch& batch, Stream stream) {
   refuse_before(started_);
-  if (in_flight() == context_.model.pipeline.window) {
+  if (queued() == context_.model.pipeline.window) {
     throw InputError(fmt::format("prefetch: {} batches are in flight already", in_flight()),
                      "finish one first, or raise training.lookahead");
   }
-  check_batch(context_.model, batch);
+  check_batch(context_, batch);
   context_.start_timing(context_.input_stream);
   // With several ranks, the last batch's sizes have had a step's time to reach the host.
   receive_before(submitted_, /*current_step=*/false);
@@ -82,16 +80,70 @@ void Pipeline::prefetch(const Batch& batch, Stream stream) {
   Slot& next = slot(submitted_);
   if (submitted_ - collected_ == std::ssize(slots_)) {
     await(next.finished, /*current_step=*/false);
-    collect(slot(collected_++));
+    count_batch(context_, shards_, slot(collected_++));
   }
-  next.training = batch.training;
-  next.looked_up = next.updated = false;
   pruner_.before_reuse(next);
   take_batch(context_, batch, next, stream);
   router_.route(next);
   ++submitted_;
   if (context_.model.world_size == 1) receive_before(submitted_, false);
   fetch_due();
+}
+
+void Pipeline::prepend(const Batch& batch, Stream stream) {
+  inspect_before(started_, Wait::kEarlierStep);
+  refuse_before(started_);
+  if (awaits_gradient()) {
+    throw InputError("prepend: the last batch is not finished", "call backward or skip first");
+  }
+  if (batch.features.empty() && !batch.withheld) {
+    throw InputError("prepend takes only a batch that is given by feature");
+  }
+  check_batch(context_, batch);
+  collect_side(/*wait=*/true);
+  route_aside(batch, stream);
+
+  if (batch.training && indexed_ > finished_ &&
+      pruner_.reassigns_within(step_, step_ + 1 + queued())) {
+    // The queue was mapped to rows for steps that its batches will no longer meet.
+    settle();
+    indexed_ = fetched_ = finished_;
+  }
+  SideLane::Buffers& side = *side_.buffers();
+  side.router.receive(side.slot);
+  side.router.index(side.slot);
+  fetcher_.find(side.slot);
+  prepended_ = Prepended::kWaiting;
+  ++context_.counters.prepended_batches;
+}
+
+void Pipeline::route_aside(const Batch& batch, Stream stream) {
+  const Model& model = context_.model;
+  for (bool holds = side_.holds(batch);; holds = false) {
+    if (!holds) {
+      wait_for_streams();
+      side_.rebuild();
+    }
+    SideLane::Buffers& side = *side_.buffers();
+    side.context.start_timing(context_.input_stream);
+    pruner_.before_reuse(side.slot);
+    take_batch(side.context, batch, side.slot, stream);
+    side.router.route(side.slot);
+    await(side.slot.routed, /*current_step=*/true);
+
+    bool sound = true;
+    for (int rank = 0; rank < model.world_size; ++rank) {
+      const ops::Fault fault = side.slot.host_faults[rank];
+      if (fault.kind == ops::FaultKind::kNone) continue;
+      sound = false;
+      side.router.forgive();
+      if (fault.kind != ops::FaultKind::kShardFull) {
+        throw describe_fault(model, fault, rank, finished_, step_);
+      }
+      side_.expect_worst(fault.subject);
+    }
+    if (sound) return;
+  }
 }
 
 void Pipeline::receive_before(int64_t end, bool current_step) {
@@ -108,7 +160,7 @@ void Pipeline::receive_before(int64_t end, bool current_step) {
 
 void Pipeline::index_due() {
   // The step count that the batch will meet, unless an earlier one is skipped.
-  int64_t step = step_;
+  int64_t step = step_ + (prepended_ != Prepended::kNo && current().training);
   for (int64_t batch = finished_; batch < indexed_; ++batch) step += slot(batch).training;
   for (; indexed_ < received_ && !pruner_.reassigns_within(step_, step); ++indexed_) {
     router_.index(slot(indexed_));
@@ -120,6 +172,7 @@ void Pipeline::index_due() {
 }
 
 void Pipeline::fetch_due() {
+  if (prepended_ != Prepended::kNo) return;
   const int depth = context_.model.pipeline.depth;
   for (; fetched_ < indexed_ && fetched_ <= finished_ + depth; ++fetched_) {
     fetcher_.fetch(slot(fetched_), fetched_,
@@ -133,55 +186,100 @@ void Pipeline::start(const char* call, Stream stream) {
   }
   const int64_t batch = finished_;
   context_.start_timing(stream);
-  // A lone rank's device refuses a bad batch by itself, so the host may learn of it a step late.
-  inspect_before(batch, Wait::kEarlierStep);
-  if (context_.model.world_size == 1) inspect_before(batch + 1, Wait::kNo);
-  receive_before(batch + 1, /*current_step=*/true);
-  refuse_before(batch + 1);
-  fetch_due();
+  if (prepended_ == Prepended::kNo) {
+    // A lone rank's device refuses a bad batch by itself, so the host may learn of it a step late.
+    inspect_before(batch, Wait::kEarlierStep);
+    if (context_.model.world_size == 1) {
+      const bool at_once = context_.options.wait_for_checks ||
+                           slot(batch).inputs.known_fault != ops::FaultKind::kNone;
+      inspect_before(batch + 1, at_once ? Wait::kCurrentStep : Wait::kNo);
+    }
+    receive_before(batch + 1, /*current_step=*/true);
+    refuse_before(batch + 1);
+    fetch_due();
+  }
   follow_last_call(stream);
   pruner_.before_lookup(stream);
-  fetcher_.hand_over(slot(batch), stream);
-  slot(batch).step_before = step_;
-  ++started_;
+  fetcher_.hand_over(current(), stream);
+  current().step_before = step_;
+  if (prepended_ == Prepended::kNo) {
+    ++started_;
+    return;
+  }
+  // It may have found lines whose fill is late.
+  for (int64_t later = batch; later < fetched_; ++later) fetcher_.hand_over(slot(later), stream);
+  prepended_ = Prepended::kStarted;
 }
 
-void Pipeline::forward(void* output, Stream stream) {
+void Pipeline::check_rows(const CallerRows& rows, const char* name) {
+  rows.check(context_.model, name);
+  if (in_flight() == 0 || (refusal_ && prepended_ == Prepended::kNo)) return;
+  if (rows.by_feature && !current().inputs.by_feature) {
+    throw InputError(fmt::format("{}s by feature need a batch that was given by feature", name));
+  }
+  if (!rows.by_feature && prepended_ != Prepended::kNo) {
+    throw InputError(fmt::format("a prepended batch takes its {}s by feature", name));
+  }
+}
+
+void Pipeline::forward(const CallerRows& outputs, Stream stream) {
   refuse_before(started_);
-  check_matrix(output, "output");
-  if (awaits_gradient()) {
+  const bool repeats = outputs.by_feature && outputs.features.empty();
+  if (!repeats) check_rows(outputs, "output");
+  if (has_started()) {
     throw InputError("forward: the last batch is still waiting for its gradient",
                      "call backward or skip, or hand over batches with `training` false");
   }
   start("forward", stream);
-  Slot& current = slot(finished_);
-  passes_.forward(current, output, stream);
-  current.looked_up = true;
-  end_call(stream, !current.training);
+  Slot& batch = current();
+  if (!repeats) passes().forward(batch, outputs, stream);
+  batch.looked_up = !repeats;
+  batch.repeated = repeats;
+  end_call(stream, !batch.training);
 }
 
-void Pipeline::backward(const void* gradient, const StepOptions& options, Stream stream) {
+void Pipeline::distribute(const char* call, const CallerRows& gradients, Stream stream) {
   refuse_before(started_);
-  check_matrix(gradient, "gradient");
-  check_step(options, context_.model.weighted);
-  if (started_ == finished_) {
-    throw InputError("backward: no batch is waiting for its gradient",
+  check_rows(gradients, "gradient");
+  if (!has_started()) {
+    throw InputError(fmt::format("{}: no batch is waiting for its gradient", call),
                      "call forward first, on a batch with `training` true");
   }
   context_.start_timing(stream);
   follow_last_call(stream);
-  Slot& current = slot(finished_);
-  passes_.backward(current, gradient, options, step_ + 1, stream);
-  current.updated = true;
+  passes().distribute(current(), gradients, stream);
+}
+
+void Pipeline::weigh_gradients(const CallerRows& gradients, float* result, Stream stream) {
+  check_step({.weight_gradients = result}, context_.model.weighted);
+  if (result == nullptr) throw InputError("weight_gradients: the result is null");
+  distribute("weight_gradients", gradients, stream);
+  passes().weigh_gradients(current(), result, stream);
+  end_call(stream, false);
+}
+
+void Pipeline::backward(const CallerRows& gradients, const StepOptions& options, Stream stream) {
+  check_step(options, context_.model.weighted);
+  distribute("backward", gradients, stream);
+  Slot& batch = current();
+  if (options.weight_gradients != nullptr) {
+    passes().weigh_gradients(batch, options.weight_gradients, stream);
+  }
+  passes().update(batch, options, step_ + 1, skips_, stream);
+  batch.updated = true;
+  batch.scaled = scales_loss(options);
   ++step_;
   end_call(stream, true);
-  pruner_.after_update(current, step_);
+  pruner_.after_update(batch, step_);
+  if (!side_.is_wasteful()) return;
+  wait_for_streams();
+  drop_side_lane();
 }
 
 void Pipeline::skip(Stream stream) {
   refuse_before(started_);
   // Later batches may count on the lines that it reserved, so these are filled all the same.
-  if (started_ == finished_) start("skip", stream);
+  if (!has_started()) start("skip", stream);
   follow_last_call(stream);
   end_call(stream, true);
 }
@@ -191,8 +289,27 @@ void Pipeline::follow_last_call(Stream stream) {
   context_.device.wait(stream, last_call_);
 }
 
+void Pipeline::finish_current(Stream stream) {
+  const Slot& batch = current();
+  const bool prepended = std::exchange(prepended_, Prepended::kNo) != Prepended::kNo;
+  for (int64_t later = finished_; prepended && batch.updated && later < fetched_; ++later) {
+    fetcher_.take_back(slot(later), stream);
+  }
+  context_.copy_array(const_cast<ops::Tally*>(batch.host_tallies), batch.lookups.tallies,
+                      shards_.count(), stream);
+  if (batch.scaled)
+    context_.copy_array(const_cast<ops::Skips*>(batch.host_skips), skips_, 1, stream);
+  context_.device.record(batch.finished, stream);
+  if (prepended) {
+    context_.device.wait(context_.fetch_stream, batch.finished);
+    side_uncounted_ = true;
+  } else {
+    ++finished_;
+  }
+}
+
 void Pipeline::end_call(Stream stream, bool finishes) {
-  if (finishes) context_.device.record(slot(finished_++).finished, stream);
+  if (finishes) finish_current(stream);
   // Last, so that a host that has waited for the call finds its batch finished.
   context_.device.record(last_call_, stream);
 }
@@ -266,76 +383,42 @@ void Pipeline::recover() {
   collect_finished();
   router_.forgive();
   refusal_.reset();
+  prepended_ = Prepended::kNo;
   inspected_ = received_ = indexed_ = fetched_ = started_ = finished_ = collected_ = submitted_;
 }
 
-void Pipeline::resume_at(int64_t step) {
+int64_t Pipeline::skipped_steps() {
+  collect_finished();
+  return earlier_skips_ + context_.counters.skipped_steps;
+}
+
+void Pipeline::resume_at(int64_t step, int64_t skipped) {
   step_ = step;
+  earlier_skips_ += skipped - skipped_steps();
+  const ops::Skips skips{skipped, 0};
+  context_.copy_array(skips_, &skips, 1, context_.input_stream);
+  context_.exchanger.finish(context_.input_stream);
   if (ledgers_.any()) indexed_ = fetched_ = finished_;
 }
 
+void Pipeline::drop_side_lane() {
+  collect_side(/*wait=*/true);
+  side_.drop();
+}
+
+void Pipeline::collect_side(bool wait) {
+  if (!side_uncounted_) return;
+  const Slot& done = side_.buffers()->slot;
+  if (wait) await(done.finished, /*current_step=*/false);
+  if (!wait && !context_.device.is_complete(done.finished)) return;
+  count_batch(context_, shards_, done);
+  side_uncounted_ = false;
+}
+
 void Pipeline::collect_finished() {
+  collect_side(/*wait=*/false);
   while (collected_ < finished_ && context_.device.is_complete(slot(collected_).finished)) {
-    collect(slot(collected_++));
-  }
-}
-
-void Pipeline::note_peaks(const Slot& done) {
-  const Model& model = context_.model;
-  const auto raise = [](int64_t& most, int64_t ids) { most = std::max(most, ids); };
-  int64_t ids_of_table = 0;
-  for (int s = 0; s < shards_.count(); ++s) {
-    const int64_t ids = done.host_tallies[s].lookups;
-    raise(context_.most_ids_received[s], ids);
-    if (model.world_size > 1 || shards_[s].column_part != 0) continue;
-    // A lone rank's host has no counts of what it sent, but its shards, in order, got it all.
-    ids_of_table = ids + (model.local_shards()[s].block > 0 ? ids_of_table : 0);
-    raise(context_.most_ids_given[shards_[s].table], ids_of_table);
-  }
-  for (std::size_t t = 0; model.world_size > 1 && t < model.tables.size(); ++t) {
-    const TableGrid& grid = model.tables[t];
-    int64_t ids = 0;
-    for (int block = 0; block < grid.blocks(); ++block) {
-      ids += done.host_counts[grid.piece_of(block, 0)];
-    }
-    raise(context_.most_ids_given[t], ids);
-  }
-}
-
-void Pipeline::collect(const Slot& done) {
-  Counters& counters = context_.counters;
-  ++counters.batches;
-  counters.skipped_ids += done.host_faults[context_.model.rank].skipped_ids;
-  for (std::size_t t = 0; t < context_.bags_seen.size(); ++t) {
-    const TableGrid& grid = context_.model.tables[t];
-    context_.bags_seen[t] +=
-        done.staged.bags[grid.end_feature] - done.staged.bags[grid.first_feature];
-  }
-  note_peaks(done);
-  for (int s = 0; s < shards_.count(); ++s) {
-    const ops::Tally& tally = done.host_tallies[s];
-    const ops::ShardView& shard = shards_[s];
-    const TableGrid& grid = shards_.table_of(s);
-    TableCounters& table = counters.tables[grid.spec_index];
-    if (shard.column_part == 0) {
-      table.lookups += tally.lookups;
-      table.unique_lookups += tally.runs;
-      table.misses += tally.misses;
-      table.evictions += tally.evictions;
-      table.overflows += tally.overflows;
-      table.shared_lookups += tally.shared_lookups;
-      table.reassigned_rows += tally.reassigned;
-    }
-    // A row that stays in host memory is read once per id, and read and written by the update.
-    const bool uncached = grid.split.compute_kernel == ComputeKernel::kFusedUvm;
-    const Bytes reads = !done.looked_up ? 0 : uncached ? tally.lookups : tally.overflow_lookups;
-    const Bytes updates = !done.updated || !shard.trains ? 0
-                          : uncached                     ? tally.runs
-                                                         : tally.overflows;
-    const Bytes line = grid.layout->line_bytes(shard.columns);
-    table.bytes_from_host +=
-        reads * shard.row_bytes + (tally.misses - tally.overflows + updates) * line;
-    table.bytes_to_host += (tally.write_backs + updates) * line;
+    count_batch(context_, shards_, slot(collected_++));
   }
 }
 

@@ -5,6 +5,16 @@
 namespace rowstow::runtime {
 namespace {
 
+/// Reserves elements of the table's wire types, and returns the offset of the first. Forward and
+/// backward use the same offsets, each with its own element size.
+std::int64_t append_to_wire(Wiring& wiring, const TableGrid& grid, std::int64_t elements) {
+  constexpr Bytes kAlignment = 32;
+  const int size = std::max(size_of(grid.forward_type), size_of(grid.backward_type));
+  const std::int64_t offset = wiring.wire_bytes / size;
+  wiring.wire_bytes += (elements * size + kAlignment - 1) / kAlignment * kAlignment;
+  return offset;
+}
+
 /// Row blocks of one column block whose sums one of their ranks adds up for a source.
 struct Group {
   std::vector<int> blocks;
@@ -38,9 +48,11 @@ class RouteBuilder {
 
   PooledTargets run() {
     for (const TableGrid& grid : model_.tables) {
-      for (int part = 0; !grid.direct && !grid.sequence && part < grid.parts(); ++part) {
+      for (int part = 0; !grid.direct && part < grid.parts(); ++part) {
         const std::vector<Group> groups = groups_of(model_, grid, part);
-        for (int f = grid.first_feature; f < grid.end_feature; ++f) route({&grid, part, f}, groups);
+        for (int f = grid.first_feature; f < grid.end_feature; ++f) {
+          if (!wiring_.features[f].sequence) route({&grid, part, f}, groups);
+        }
       }
     }
     place_matrices();
@@ -135,19 +147,14 @@ class RouteBuilder {
 
   void add_merge(const Merge& merge) {
     const TableGrid& grid = *merge.sums.grid;
-    const FeatureLayout& output = model_.batch.features[merge.sums.feature];
     const ops::FeatureView& feature = wiring_.features[merge.sums.feature];
     const bool to_caller = merge.target.matrix == nullptr;
-    const int size = size_of(grid.output_type);
     const ops::Place target =
-        to_caller ? ops::Place{output.offset / size + grid.column_starts[merge.sums.part],
-                               output.stride / size}
-                  : place_of(merge.target);
+        to_caller ? ops::Place{grid.column_starts[merge.sums.part], 0} : place_of(merge.target);
     wiring_.merges.push_back({target, static_cast<int>(wiring_.merge_inputs.size()),
                               static_cast<int>(merge.inputs.size()),
-                              grid.columns_of(merge.sums.part), feature.samples, feature.first_bag,
-                              grid.output_type, grid.forward_type, grid.backward_type, to_caller,
-                              to_caller && grid.table->pooling == Pooling::kMean});
+                              grid.columns_of(merge.sums.part), merge.sums.feature, feature.samples,
+                              grid.output_type, grid.forward_type, grid.backward_type, to_caller});
     for (const Columns input : merge.inputs) wiring_.merge_inputs.push_back(place_of(input));
   }
 
@@ -163,14 +170,6 @@ class RouteBuilder {
 
 PooledTargets route_pooled_sums(const Model& model, Wiring& wiring) {
   return RouteBuilder(model, wiring).run();
-}
-
-std::int64_t append_to_wire(Wiring& wiring, const TableGrid& grid, std::int64_t elements) {
-  constexpr Bytes kAlignment = 32;
-  const int size = std::max(size_of(grid.forward_type), size_of(grid.backward_type));
-  const std::int64_t offset = wiring.wire_bytes / size;
-  wiring.wire_bytes += (elements * size + kAlignment - 1) / kAlignment * kAlignment;
-  return offset;
 }
 
 }  // namespace rowstow::runtime

@@ -13,8 +13,4 @@ using PooledTargets = std::map<std::tuple<int, int, int>, ops::Place>;
 /// Adds the matrices and merges that bring pooled sums from shards to the source of the batch.
 PooledTargets route_pooled_sums(const Model& model, Wiring& wiring);
 
-/// Reserves elements of the table's wire types, and returns the offset of the first. Forward and
-/// backward use the same offsets, each with its own element size.
-std::int64_t append_to_wire(Wiring& wiring, const TableGrid& grid, std::int64_t elements);
-
 }  // namespace rowstow::runtime

@@ -52,8 +52,7 @@ void Pruner::after_update(const Slot& slot, std::int64_t step) {
 
   context_.device.wait(stream_, slot.indexed);
   if (sampled || keeps_scores_) {
-    const ops::Grid ids{slot.most_ids, 1, 1,
-                        slot.lookups.offsets + context_.wiring.received_bags.back()};
+    const ops::Grid ids{slot.most_ids, 1, 1, slot.received_ids};
     context_.launch(ops::AddUp{ids, slot.lookups, ledgers_.on_device(), slot.positions, slot.scores,
                                sampled, step_hash},
                     stream_);

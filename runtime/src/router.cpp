@@ -19,6 +19,7 @@ Router::Router(Context& context, const Shards& shards, const Ledgers& ledgers)
       ledgers_(ledgers),
       arrivals_(context.upload(context.wiring.arrivals)),
       segments_(context.upload(context.wiring.segments)),
+      parcels_(context.upload(context.wiring.parcels)),
       findings_(context.zeroed<ops::Findings>(&TierBytes::workspace, 1)) {
   const Model& model = context.model;
   const Wiring& wiring = context.wiring;
@@ -88,6 +89,12 @@ void Router::route(Slot& slot) {
                     sent_offsets, sent_.rows, sent_.weights, alone ? slot.scores : sent_scores_},
       stream);
   context_.launch(ops::MeasurePieces{{std::ssize(model.tables)}, in, sent_offsets}, stream);
+  if (!wiring.parcels.empty()) {
+    context_.launch(
+        ops::PlaceParcels{
+            {2}, in, parcels_, static_cast<int>(wiring.parcels.size()), wiring.first_parcel_byte},
+        stream);
+  }
   context_.launch(ops::Judge{{1}, in, findings_, slot.lookups}, stream);
   if (!alone) agree(slot);
   context_.copy_array(const_cast<ops::Fault*>(slot.host_faults), slot.faults, model.world_size,
@@ -117,7 +124,7 @@ void Router::exchange_lengths(Slot& slot) {
                                        slot.lookups,
                                        arrivals_,
                                        slot.inputs.piece_counts + pieces,
-                                       slot.inputs.piece_rows + pieces,
+                                       slot.inputs.sequence_counts + pieces,
                                        findings_},
                   stream);
 }
@@ -134,7 +141,7 @@ void Router::agree(Slot& slot) {
   context_.exchanger.exchange(stream);
   context_.end_stage(Stage::kExchange, stream);
   context_.copy_array(const_cast<uint32_t*>(slot.host_counts), slot.inputs.piece_counts,
-                      model.piece_count + std::ssize(context_.wiring.arrivals), stream);
+                      2 * (model.piece_count + std::ssize(context_.wiring.arrivals)), stream);
 }
 
 template <class Visit>
@@ -192,10 +199,9 @@ void Router::receive(Slot& slot) {
   const uint32_t bags = wiring.received_bags.back();
   const ops::Grid segments{wiring.most_samples, static_cast<int>(wiring.segments.size()),
                            lanes_for(slot.most_ids, bags)};
-  context_.launch(
-      ops::DescribeIds{segments, slot.lookups, segments_, received_.rows, received_.weights,
-                       slot.inputs.piece_rows, slot.inputs.fault, keys_, slot.positions},
-      stream);
+  context_.launch(ops::DescribeIds{segments, slot.lookups, segments_, received_.rows,
+                                   received_.weights, slot.inputs.fault, keys_, slot.positions},
+                  stream);
   context_.end_stage(Stage::kRoute, stream);
 }
 
@@ -203,7 +209,7 @@ void Router::index(Slot& slot) {
   Stream stream = context_.input_stream;
   const ops::Lookups& lookups = slot.lookups;
   sort_.lookups = lookups;
-  sort_.count = lookups.offsets + context_.wiring.received_bags.back();
+  sort_.count = slot.received_ids;
   sort_.most = slot.most_ids;
   if (ledgers_.any()) {
     context_.launch(
@@ -221,7 +227,6 @@ void Router::index(Slot& slot) {
         ops::CountShared{{sort_.most, 1, 1, &lookups.totals->runs}, lookups, ledgers_.on_device()},
         stream);
   }
-  if (shards_.summary().cached_shards == 0) slot.publish_tallies(context_, shards_.count(), stream);
   context_.device.record(slot.indexed, stream);
   context_.end_stage(Stage::kRoute, stream);
 }

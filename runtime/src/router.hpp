@@ -25,6 +25,8 @@ class Router {
   void return_to_sources(const Slot& slot, const float* received, float* sent, Stream stream);
 
   const ops::SegmentView* segments() const { return segments_; }
+  /// Stands for an output or a gradient that the caller does not give.
+  ops::Rows no_rows() const { return {const_cast<std::byte*>(keys_.zero_row), 0, 0}; }
 
  private:
   void exchange_lengths(Slot& slot);
@@ -42,6 +44,7 @@ class Router {
   ops::Inputs views_{};
   const ops::ArrivalView* arrivals_;
   const ops::SegmentView* segments_;
+  const ops::Parcel* parcels_;
   ops::Findings* findings_;
   ops::RowKeys keys_{};
 

@@ -10,6 +10,18 @@ namespace rowstow::runtime {
 
 using std::int64_t;
 
+void check_finite(std::span<const float> row, DataType type, int64_t index,
+                  const std::string& table) {
+  for (const float value : row) {
+    const float stored = type == DataType::kFp32   ? value
+                         : type == DataType::kFp16 ? ops::from_fp16(ops::to_fp16(value))
+                                                   : ops::from_bf16(ops::to_bf16(value));
+    if (ops::within(stored)) continue;
+    throw InputError(fmt::format("row {} of table {} holds {}, which is not finite in {}", index,
+                                 table, value, name_of(type)));
+  }
+}
+
 RowIo::RowIo(Context& context, const Shards& shards, const Ledgers& ledgers)
     : context_(context),
       shards_(shards),
@@ -177,6 +189,22 @@ void RowIo::write_rows(int table, std::span<const int64_t> ids, std::span<const 
   const auto row_at = [&](std::size_t index) { return rows[index]; };
   std::ranges::stable_sort(indices, {}, row_at);
   const auto same_row = [&](auto one, auto other) { return row_at(one) == row_at(other); };
+  const TableGrid& grid = context_.model.tables[table];
+  const auto shared = std::ranges::adjacent_find(indices, [&](auto one, auto other) {
+    return same_row(one, other) && rows[one] >= 0 && ids[one] != ids[other];
+  });
+  if (shared != indices.end()) {
+    throw InputError(fmt::format("ids {} and {} of table {} share one row, so one would be lost",
+                                 ids[shared[1]], ids[shared[0]], grid.name),
+                     "write one id for each row that rows_of gives, or load a checkpoint");
+  }
+  for_held_rows(table, rows, indices, [&](const StagedRows& staged, const auto& listed) {
+    const ops::ShardView& view = shards_[staged.shard];
+    for (const std::size_t i : listed) {
+      check_finite(values.subspan(i * view.table_columns + view.first_column, view.columns),
+                   view.type, ids[i], grid.name);
+    }
+  });
   indices.erase(std::unique(indices.begin(), indices.end(), same_row), indices.end());
   for_held_rows(table, rows, indices, [&](const StagedRows& staged, const auto& listed) {
     const ops::ShardView& view = shards_[staged.shard];

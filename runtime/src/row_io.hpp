@@ -29,6 +29,10 @@ struct StagedLedger {
   std::uint8_t* map = nullptr;
 };
 
+/// Throws InputError if a value of the row would not be finite once rounded to the type.
+void check_finite(std::span<const float> row, DataType type, std::int64_t index,
+                  const std::string& table);
+
 /// Moves rows between the shards and the host through one bounded buffer. The pipeline must have
 /// settled.
 class RowIo {

@@ -9,6 +9,7 @@
 #include "pipeline.hpp"
 #include "row_io.hpp"
 #include "start_up.hpp"
+#include "table_parts.hpp"
 
 namespace rowstow {
 
@@ -25,7 +26,7 @@ struct Runtime::Parts {
     const auto release = [](std::atomic<bool>* flag) { flag->store(false); };
     const std::unique_ptr<std::atomic<bool>, decltype(release)> guard(&busy, release);
     if (failure) throw EnvironmentError(*failure);
-    context.device.activate();
+    const DeviceScope scope(context.device);
     return body();
   }
 
@@ -43,10 +44,44 @@ struct Runtime::Parts {
     });
   }
 
+  /// A step that enqueues work on the caller's stream. `name` shows in a profile.
+  template <class Body>
+  void enqueue(const char* name, Stream stream, Body body) {
+    step([&] {
+      const ProfileRange range(context.device, name);
+      context.device.check_caller(stream);
+      body();
+    });
+  }
+
   template <class Body>
   auto settled(Body body) {
     step([&] { pipeline.settle(); });
     return call(body);
+  }
+
+  runtime::PartIo part(const std::string& table, TablePart which, std::int64_t first,
+                       std::size_t words) {
+    return {context, shards, ledgers, rows, context.model.table_named(table), which, first, words};
+  }
+
+  void require_no_gradient(const char* call) const {
+    if (!pipeline.awaits_gradient()) return;
+    throw InputError(fmt::format("{}: a batch is waiting for its gradient", call),
+                     "call backward or skip first");
+  }
+
+  TrainingProgress progress() {
+    return {pipeline.step(), pipeline.skipped_steps(), context.options.seed};
+  }
+
+  void resume(const TrainingProgress& progress) {
+    if (progress.seed != context.options.seed) {
+      pipeline.drop_side_lane();
+      context.options.seed = progress.seed;
+      shards.reseed();
+    }
+    pipeline.resume_at(progress.step, progress.skipped_steps);
   }
 
   runtime::SettledRank rank() { return {context, shards, ledgers, rows, history}; }
@@ -88,21 +123,48 @@ int Runtime::rank() const { return parts_->context.model.rank; }
 int Runtime::window() const { return parts_->context.model.pipeline.window; }
 int Runtime::in_flight() const { return parts_->pipeline.in_flight(); }
 std::int64_t Runtime::step() const { return parts_->pipeline.step(); }
+MemoryBytes Runtime::carved_bytes() const { return parts_->context.arena.used(); }
 
 void Runtime::prefetch(const Batch& batch, Stream stream) {
-  parts_->step([&] { parts_->pipeline.prefetch(batch, stream); });
+  parts_->enqueue("prefetch", stream, [&] { parts_->pipeline.prefetch(batch, stream); });
 }
 
 void Runtime::forward(void* output, Stream stream) {
-  parts_->step([&] { parts_->pipeline.forward(output, stream); });
+  parts_->enqueue("forward", stream, [&] { parts_->pipeline.forward({output}, stream); });
 }
 
 void Runtime::backward(const void* gradient, const StepOptions& options, Stream stream) {
-  parts_->step([&] { parts_->pipeline.backward(gradient, options, stream); });
+  parts_->enqueue("backward", stream, [&] {
+    parts_->pipeline.backward({const_cast<void*>(gradient)}, options, stream);
+  });
 }
 
 void Runtime::skip(Stream stream) {
-  parts_->step([&] { parts_->pipeline.skip(stream); });
+  parts_->enqueue("skip", stream, [&] { parts_->pipeline.skip(stream); });
+}
+
+void Runtime::prepend(const Batch& batch, Stream stream) {
+  parts_->enqueue("prepend", stream, [&] { parts_->pipeline.prepend(batch, stream); });
+}
+
+void Runtime::forward_features(std::span<const FeatureRows> outputs, Stream stream) {
+  parts_->enqueue("forward", stream, [&] {
+    parts_->pipeline.forward({nullptr, outputs, true}, stream);
+  });
+}
+
+void Runtime::backward_features(std::span<const FeatureRows> gradients, const StepOptions& options,
+                                Stream stream) {
+  parts_->enqueue("backward", stream, [&] {
+    parts_->pipeline.backward({nullptr, gradients, true}, options, stream);
+  });
+}
+
+void Runtime::weight_gradients(std::span<const FeatureRows> gradients, float* result,
+                               Stream stream) {
+  parts_->enqueue("weigh_gradients", stream, [&] {
+    parts_->pipeline.weigh_gradients({nullptr, gradients, true}, result, stream);
+  });
 }
 
 void Runtime::synchronize() {
@@ -137,6 +199,7 @@ void Runtime::set_frozen(const std::string& table, bool frozen) {
       throw InputError("set_frozen: batches are in flight", "finish or skip them first");
     }
     parts_->pipeline.collect_finished();
+    parts_->pipeline.drop_side_lane();
     parts_->shards.set_frozen(index, frozen);
   });
 }
@@ -157,6 +220,35 @@ std::vector<std::int64_t> Runtime::rows_of(const std::string& table,
                                            std::span<const std::int64_t> ids) {
   return parts_->settled(
       [&] { return parts_->rows.rows_of(parts_->context.model.table_named(table), ids); });
+}
+
+void Runtime::read_part(const std::string& table, TablePart part, std::int64_t first,
+                        std::span<std::uint32_t> words) {
+  parts_->settled([&] { parts_->part(table, part, first, words.size()).read(words); });
+}
+
+void Runtime::write_part(const std::string& table, TablePart part, std::int64_t first,
+                         std::span<const std::uint32_t> words) {
+  parts_->settled([&] {
+    if (part == TablePart::kLedger) parts_->require_no_gradient("write_part");
+    parts_->part(table, part, first, words.size()).write(words);
+    if (part == TablePart::kLedger) parts_->resume(parts_->progress());
+  });
+}
+
+TrainingProgress Runtime::progress() {
+  return parts_->settled([&] { return parts_->progress(); });
+}
+
+void Runtime::set_progress(const TrainingProgress& progress) {
+  parts_->settled([&] {
+    if (progress.skipped_steps < 0 || progress.skipped_steps > progress.step) {
+      throw InputError(fmt::format("{} of {} steps cannot have been skipped",
+                                   progress.skipped_steps, progress.step));
+    }
+    parts_->require_no_gradient("set_progress");
+    parts_->resume(progress);
+  });
 }
 
 Spec Runtime::observed_spec() {
@@ -193,22 +285,23 @@ void Runtime::check_save(const std::filesystem::path& folder, const SaveOptions&
 
 void Runtime::save(const std::filesystem::path& folder, const Metadata& metadata,
                    const SaveOptions& options) {
-  parts_->settled(
-      [&] { runtime::save_checkpoint(parts_->rank(), folder, {step()}, metadata, options); });
+  parts_->settled([&] {
+    runtime::save_checkpoint(parts_->rank(), folder, {step(), parts_->pipeline.skipped_steps()},
+                             metadata, options);
+  });
 }
 
 CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOptions& options) {
   return parts_->settled([&] {
-    if (parts_->pipeline.awaits_gradient()) {
-      throw InputError("load: a batch is waiting for its gradient", "call backward or skip first");
-    }
+    parts_->require_no_gradient("load");
     try {
       CheckpointInfo info = runtime::load_checkpoint(parts_->rank(), folder, options);
-      if (!options.weights_only && !options.keep_seed && info.seed) {
-        parts_->context.options.seed = *info.seed;
-        parts_->shards.reseed();
+      TrainingProgress progress = parts_->progress();
+      if (!options.weights_only) {
+        progress = {info.step, info.skipped_steps,
+                    options.keep_seed ? progress.seed : info.seed.value_or(progress.seed)};
       }
-      parts_->pipeline.resume_at(options.weights_only ? step() : info.step);
+      parts_->resume(progress);
       return info;
     } catch (const runtime::PartialLoad& error) {
       parts_->failure = error;

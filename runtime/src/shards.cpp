@@ -26,17 +26,20 @@ ops::FirstValues first_values_of(const Table& table, const RuntimeOptions& optio
   return {first.is_normal, first.shift, first.scale};
 }
 
-Shards::Shards(Context& context) : context_(context) {
+Shards::Shards(Context& context, const Shards* base) : context_(context) {
   for (const ShardId id : context.model.local_shards()) {
     const TableGrid& grid = context.model.tables[id.table];
-    ops::ShardView view = describe(count());
-    allocate(view, grid);
+    ops::ShardView view = base != nullptr ? (*base)[count()] : describe(count());
+    if (base == nullptr) allocate_rows(view, grid);
+    view.packed = context.wiring.packed[count()];
+    view.id_capacity = checked_count(grid.id_capacity_of(id.block), "ids");
+    allocate_sums(view, grid);
     views_.push_back(view);
 
     summary_.keys += view.rows;
     summary_.id_capacity += view.id_capacity;
     summary_.lanes = std::max(summary_.lanes, (view.columns + 3) / 4);
-    summary_.any_sequence |= grid.sequence;
+    summary_.any_sequence |= grid.sequence_bags > 0;
     summary_.any_rowwise |= grid.optimizer == OptimizerType::kRowwiseAdagrad;
     if (!grid.cached) continue;
     summary_.cached_shards = count();
@@ -46,7 +49,7 @@ Shards::Shards(Context& context) : context_(context) {
   checked_count(summary_.id_capacity, "ids");
   if (context.model.world_size > 1) allocate_replica_gradients();
   device_views_ = context.upload(views_);
-  for (int shard = 0; shard < count(); ++shard) initialise(shard);
+  for (int shard = 0; base == nullptr && shard < count(); ++shard) initialise(shard);
 }
 
 ops::ShardView Shards::describe(int shard) const {
@@ -56,10 +59,20 @@ ops::ShardView Shards::describe(int shard) const {
   const Table& table = *grid.table;
   const Optimizer& optimizer = optimizer_of(context_.model.spec, table);
   const int columns = grid.columns_of(id.part);
+  const std::int64_t first_position = grid.first_position(id.block);
+  const std::int64_t positions = grid.first_position(id.block + 1) - first_position;
+  const std::int64_t padding =
+      table.padding_idx && !table.pruning
+          ? wiring.tables[id.table].map.position_of(padding_id(table)) - first_position
+          : -1;
+  const bool accumulates =
+      optimizer.type == OptimizerType::kAdagrad || optimizer.type == OptimizerType::kRowwiseAdagrad;
   return {.map = table.pruning ? RowMap() : wiring.tables[id.table].map,
           .table_key = table_key(grid.name, context_.options.seed),
           .rows = grid.rows_of(id.block),
           .first_row = grid.row_starts[id.block],
+          .positions = positions,
+          .padding_row = padding >= 0 && padding < positions ? padding : -1,
           .first_key = summary_.keys,
           .table = id.table,
           .columns = columns,
@@ -72,22 +85,20 @@ ops::ShardView Shards::describe(int shard) const {
           .gradient_type = grid.direct ? grid.output_type : grid.backward_type,
           .rule = {optimizer.type, optimizer.weight_decay_mode, optimizer.learning_rate,
                    optimizer.beta1, optimizer.beta2, static_cast<float>(optimizer.epsilon),
-                   static_cast<float>(optimizer.weight_decay)},
+                   static_cast<float>(optimizer.weight_decay),
+                   accumulates ? static_cast<float>(optimizer.initial_accumulator_value) : 0,
+                   ops::largest_of(table.data_type)},
           .direct = grid.direct,
-          .sequence = grid.sequence,
-          .mean = grid.direct && table.pooling == Pooling::kMean,
           .weighted = table.weighted,
-          .packed = wiring.packed[shard],
           .trains =
               optimizer.type != OptimizerType::kNone && !options_of(table, context_.options).frozen,
           .first_arrival = wiring.first_arrivals[shard],
           .sources = wiring.first_arrivals[shard + 1] - wiring.first_arrivals[shard],
-          .id_capacity = checked_count(grid.id_capacity_of(id.block), "ids"),
           .column_part = id.part,
           .column_parts = grid.parts()};
 }
 
-void Shards::allocate(ops::ShardView& view, const TableGrid& grid) {
+void Shards::allocate_rows(ops::ShardView& view, const TableGrid& grid) {
   Arena& arena = context_.arena;
   const Bytes weights = view.rows * view.row_bytes;
   const std::int64_t state = view.rows * view.state_floats;
@@ -107,10 +118,13 @@ void Shards::allocate(ops::ShardView& view, const TableGrid& grid) {
     view.line_uses = context_.zeroed<ops::LineUse>(&TierBytes::cache_metadata, lines);
     view.sets = context_.zeroed<ops::CacheSet>(&TierBytes::cache_metadata, view.set_count);
   }
+}
+
+void Shards::allocate_sums(ops::ShardView& view, const TableGrid& grid) {
   const std::int64_t ids = view.id_capacity;
   if (grid.optimizer != OptimizerType::kNone) {
-    view.group_sums =
-        arena.on_device<float>(&TierBytes::workspace, (ids / kGradientGroup + 2) * view.columns);
+    view.group_sums = context_.arena.on_device<float>(&TierBytes::workspace,
+                                                      (ids / kGradientGroup + 2) * view.columns);
   }
   if (grid.shares_squares()) {
     view.squares = context_.zeroed<float>(&TierBytes::exchange, view.column_parts * ids);

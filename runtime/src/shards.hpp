@@ -15,7 +15,9 @@ ops::FirstValues first_values_of(const Table& table, const RuntimeOptions& optio
 class Shards {
  public:
   /// Enqueues the first values on the input stream.
-  explicit Shards(Context& context);
+  explicit Shards(Context& context) : Shards(context, nullptr) {}
+  /// With a `base`, its rows and caches, as they are to be seen by the context's larger batches.
+  Shards(Context& context, const Shards* base);
 
   int count() const { return static_cast<int>(views_.size()); }
   /// The host's copy; its pointers are to device memory.
@@ -51,7 +53,8 @@ class Shards {
 
  private:
   ops::ShardView describe(int shard) const;
-  void allocate(ops::ShardView& view, const TableGrid& grid);
+  void allocate_rows(ops::ShardView& view, const TableGrid& grid);
+  void allocate_sums(ops::ShardView& view, const TableGrid& grid);
   void allocate_replica_gradients();
   void initialise(int shard);
   void upload_views();

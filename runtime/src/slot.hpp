@@ -26,24 +26,29 @@ struct Slot {
   /// By rank.
   ops::Fault* faults = nullptr;
 
-  // Copies in pinned memory. The first two may be read after `routed`, the last after `finished`.
+  // Copies in pinned memory. The last two may be read after `finished`, the others after `routed`.
   const ops::Fault* host_faults = nullptr;
-  /// Ids of each sent piece, and then of each arrival. Only with several ranks.
-  const std::uint32_t* host_counts = nullptr;
+  /// Ids of each sent piece and then of each arrival: all, and those in sequences. Only with
+  /// several ranks.
+  const std::uint32_t *host_counts = nullptr, *host_sequence_counts = nullptr;
   const ops::Tally* host_tallies = nullptr;
+  const ops::Skips* host_skips = nullptr;
 
   OwnedEvent copied, routed, indexed, fetched, finished, added_up;
 
   /// The most ids that this rank's shards can have received.
   std::int64_t most_ids = 0;
+  /// The most of them that its cached shards can hold.
+  std::int64_t cached_id_capacity = 0;
+  /// In device memory: how many they did receive.
+  const std::uint32_t* received_ids = nullptr;
+  /// Of a batch that was given by feature: the rows of each one's output.
+  std::vector<std::uint32_t> output_rows;
   bool training = false, looked_up = false, updated = false;
+  /// Whether it only repeats ids that were looked up before, and whether its loss was scaled.
+  bool repeated = false, scaled = false;
   /// The step count when it became the oldest batch.
   std::int64_t step_before = 0;
-
-  /// Enqueues the copy of the tallies to `host_tallies`.
-  void publish_tallies(Context& context, int shards, Stream stream) const {
-    context.copy_array(const_cast<ops::Tally*>(host_tallies), lookups.tallies, shards, stream);
-  }
 };
 
 }  // namespace rowstow::runtime

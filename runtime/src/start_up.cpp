@@ -73,7 +73,7 @@ void report_failed_start(const Spec& spec, std::shared_ptr<Device> device, Colle
   std::optional<Exchanger> exchanger;
   try {
     if (!device) device = default_device_for(spec);
-    device->activate();
+    const DeviceScope scope(*device);
     MemoryBytes chunks;
     chunks.hbm.exchange = chunks.host.workspace =
         padded_bytes((collectives.world_size() + 1) * kGatherChunkBytes);

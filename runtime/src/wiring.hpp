@@ -40,8 +40,8 @@ struct Wiring {
   /// The first sent bag for each owner, and the number of bags.
   std::vector<std::uint32_t> sent_bags;
   std::int64_t sent_id_capacity = 0, trail_size = 0;
-  /// Sequence tables whose rows are exchanged.
-  std::vector<int> sequence_tables;
+  /// Sequence features whose rows are exchanged.
+  std::vector<int> merged_sequences;
   /// Into the caller's output, and then those that this rank adds up for others.
   std::vector<ops::MergeView> merges;
   std::vector<ops::Place> merge_inputs;
@@ -56,12 +56,13 @@ struct Wiring {
   /// Pooled ones first.
   std::vector<ops::SegmentView> segments;
   int pooled_segments = 0;
-  /// By local shard: where a sequence table's rows for other ranks lie, source after source.
-  std::vector<std::int64_t> sequence_offsets;
-  /// By local shard: whether all its gradients lie in whole quads.
+  /// By local shard: whether its gradients lie in whole quads, if the caller's rows do.
   std::vector<bool> packed;
 
   std::vector<WireMatrix> matrices;
+  /// Of this rank's pieces by owner, and then of the arrivals from other ranks by source.
+  std::vector<ops::Parcel> parcels;
+  Bytes first_parcel_byte = 0;
   std::vector<SquaresLink> squares;
   Bytes wire_bytes = 0;
   /// The most samples of any feature.

@@ -22,8 +22,10 @@ constexpr Bytes kSortRecords = 2 * (8 + 4) + sort_workspace_bytes(1) - sort_work
 /// Per cached id, once: the list of a set's misses, and a move.
 constexpr Bytes kMissRecords = 4 + 16;
 constexpr Bytes kTrail = 8, kTag = 8, kLineUse = 8, kSet = 16, kTally = 64, kFault = 32;
-constexpr Bytes kTableView = 128, kFeatureView = 16, kPieceView = 48, kShardView = 320,
-                kSegmentView = 48, kMergeView = 56, kMergeInput = 16;
+constexpr Bytes kTableView = 128, kFeatureView = 64, kPieceView = 48, kShardView = 384,
+                kSegmentView = 64, kArrivalView = 32, kMergeView = 56, kMergeInput = 16;
+/// Per piece or arrival, and batch: its two counts, and where its sequence rows lie in each pass.
+constexpr Bytes kCounts = 2 * 4, kParcelStarts = 2 * 8;
 /// Of a pruned table: per id, per row, per shard and per exported id.
 constexpr Bytes kMapEntry = 1, kUtility = 4, kScore = 8, kFreshFlag = 1, kLedgerView = 192,
                 kScoreRecord = 16;
@@ -107,7 +109,7 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& pe
       local_world_size_(spec.topology.local_world_size),
       slots_(pipeline_shape(spec).slots),
       optimizer_(optimizer_of(spec, table).type),
-      sequence_(table.pooling == Pooling::kNone),
+      padded_(table.padding_idx.has_value()),
       weighted_(table.weighted),
       worst_case_(table.max_pooling_factor.has_value()),
       on_cpu_(spec.topology.compute_device == ComputeDevice::kCpu) {
@@ -119,8 +121,15 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& pe
     wire_bytes_ = std::max(size_of(comms->forward), size_of(comms->backward));
   }
   const std::int64_t batch = batch_per_rank(spec);
-  if (table.features.empty()) bags_ = batch;
-  for (const Feature& feature : table.features) bags_ += feature.batch_size.value_or(batch);
+  const auto add = [&](std::int64_t samples, Pooling pooling) {
+    bags_ += samples;
+    sequence_ = sequence_ || pooling == Pooling::kNone;
+    pooled_bags_ += pooling == Pooling::kNone ? 0 : samples;
+  };
+  if (table.features.empty()) add(batch, table.pooling);
+  for (const Feature& feature : table.features) {
+    add(feature.batch_size.value_or(batch), pooling_of(table, feature));
+  }
   const double ids = ids_per_rank(spec, table);
   id_capacity_ = rounded_up(worst_case_ ? *table.max_pooling_factor * static_cast<double>(bags_)
                                         : spec.training.id_headroom * ids);
@@ -145,7 +154,7 @@ bool TableLayout::is_direct(const Split& split) const {
 }
 
 bool TableLayout::reduces_in_host(const Split& split) const {
-  return !sequence_ && split.row_parts > 1 && local_world_size_ > 1 &&
+  return pooled_bags_ > 0 && split.row_parts > 1 && local_world_size_ > 1 &&
          local_world_size_ < world_size_;
 }
 
@@ -179,18 +188,22 @@ MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
 
   const Bytes input = id_capacity_ * (kId + per_id_.weight + per_id_.score) +
                       bags_ * kCallerOffset + features_ * kOffset;
-  const Bytes trail = weighted_ || (sequence_ && !direct) ? id_capacity_ * kTrail : 0;
-  bytes.host.pipeline = slots_ * (input + pieces * kOffset);
-  bytes.hbm.pipeline = slots_ * (input + trail + bags_ * kOffset + pieces * 3 * kOffset);
+  const Bytes trail = weighted_ || ((sequence_ || padded_) && !direct) ? id_capacity_ * kTrail : 0;
+  bytes.host.pipeline = slots_ * (input + pieces * kCounts);
+  bytes.hbm.pipeline =
+      slots_ * (input + trail + bags_ * kOffset + pieces * (kOffset + kCounts + kParcelStarts));
 
   // Each id goes once to every column block, and its weight's gradient comes back.
   bytes.hbm.exchange = columns * id_capacity_ * (kId + 2 * per_id_.weight + per_id_.score) +
                        pieces * bags_ * kOffset * (world_size_ > 1 ? 2 : 1);
+  // Whether each feature has a gradient, from every rank.
+  bytes.hbm.exchange += features_ * world_size_;
   bytes.hbm.workspace = kTableView + features_ * kFeatureView + pieces * (kPieceView + kId) +
                         sort_workspace_bytes(pieces * bags_) - sort_workspace_bytes(0);
   if (!direct && sequence_) {
-    bytes.hbm.exchange += id_capacity_ * dim_ * wire_bytes_ + columns * kMatrixPadding;
-  } else if (!direct) {
+    bytes.hbm.exchange += id_capacity_ * dim_ * wire_bytes_ + pieces * kMatrixPadding;
+  }
+  if (!direct && pooled_bags_ > 0) {
     Bytes sums = split.row_parts;
     if (reduces_in_host(split)) {
       // One sum from each group of a host's shards, and the shards of one group on our own host.
@@ -198,7 +211,7 @@ MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
       sums = std::min(sums, hosts + sums / local_world_size_ + local_world_size_);
     }
     bytes.hbm.exchange +=
-        sums * (bags_ * dim_ * wire_bytes_ + features_ * columns * kMatrixPadding);
+        sums * (pooled_bags_ * dim_ * wire_bytes_ + features_ * columns * kMatrixPadding);
     bytes.hbm.workspace += features_ * columns * (kMergeView + sums * kMergeInput);
   }
   return in_tiers(bytes, on_cpu_);
@@ -226,11 +239,11 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
                                padded_bytes(lines / kCacheWays * kSet);
   }
 
-  bytes.host.pipeline = slots_ * (sources * kOffset + kTally);
+  bytes.host.pipeline = slots_ * (sources * kCounts + kTally);
   bytes.hbm.pipeline = slots_ * (ids * (kLookupRecords + (cached ? kCachedRecords : 0)) +
-                                 sources * (bags_ + 2) * kOffset + kTally);
+                                 sources * (bags_ * kOffset + kCounts + kParcelStarts) + kTally);
   bytes.hbm.workspace = ids * (kSortRecords + (cached ? kMissRecords : 0)) + kShardView +
-                        sources * (features_ * kSegmentView + 2 * kOffset) +
+                        sources * (features_ * kSegmentView + kArrivalView) +
                         sort_workspace_bytes(sources * bags_) - sort_workspace_bytes(0);
   if (trains) {
     bytes.hbm.workspace += padded_bytes((ids / kGradientGroup + 2) * size.columns * kFloat);
@@ -249,8 +262,9 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
   Bytes& exchange = bytes.hbm.exchange;
   if (world_size_ > 1) exchange += ids * (kId + 2 * per_id_.weight) + sources * bags_ * kOffset;
   if (world_size_ > 1 && !replica && sequence_) {
-    exchange += ids * size.columns * wire_bytes_ + kMatrixPadding;
-  } else if (world_size_ > 1 && !replica) {
+    exchange += ids * size.columns * wire_bytes_ + sources * kMatrixPadding;
+  }
+  if (world_size_ > 1 && !replica && pooled_bags_ > 0) {
     Bytes matrices = sources;
     if (reduces_in_host(split)) {
       // The k shards of a group take turns, so each adds k sums for every k-th rank.
@@ -258,7 +272,7 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
       matrices += relayed;
       bytes.hbm.workspace += features_ * (sources * kMergeView + relayed * kMergeInput);
     }
-    exchange += matrices * (bags_ * size.columns * wire_bytes_ + features_ * kMatrixPadding);
+    exchange += matrices * (pooled_bags_ * size.columns * wire_bytes_ + features_ * kMatrixPadding);
   }
   if (optimizer_ == OptimizerType::kRowwiseAdagrad && split.column_parts > 1) {
     exchange += padded_bytes(split.column_parts * ids * kFloat);
@@ -287,7 +301,7 @@ Layout::Layout(const Spec& spec) {
   const Bytes slots = pipeline_shape(spec).slots;
   const Bytes gather = world > 1 ? (world + 1) * kGatherChunkBytes : 0;
   fixed_.hbm.pipeline = slots * (24 * kArrayPadding + world * kFault);
-  fixed_.hbm.exchange = 16 * kArrayPadding + gather + 2 * world * 4 * kFloat;
+  fixed_.hbm.exchange = 16 * kArrayPadding + gather + 2 * world * 4 * kFloat + world * kOffset;
   fixed_.hbm.workspace = 24 * kArrayPadding + sort_workspace_bytes(0) + widest * kFloat;
   fixed_.host.pipeline = slots * (8 * kArrayPadding + world * kFault);
   fixed_.host.workspace = 4 * kArrayPadding + kRowStagingBytes + gather;

@@ -3,6 +3,7 @@
 
 #include "emulator/emulator.hpp"
 #include "emulator/include/nccl.h"
+#include "ops/index.hpp"
 #include "rowstow/spec/row_order.hpp"
 #include "support/catch.hpp"
 #include "support/training.hpp"
@@ -35,9 +36,9 @@ std::vector<std::string> errors_of(int ranks, Body body, Timeout timeout = Timeo
   return errors;
 }
 
-/// How many of a table's ids in a batch fall into a shard.
+/// How many of the ids of a table's sequence or pooled features go to a shard.
 Bytes ids_in(const Spec& spec, const Table& table, const TablePlan& plan, const Shard& shard,
-             const HostBatch& batch) {
+             const HostBatch& batch, bool sequence) {
   std::int64_t first = shard.offset.rows, end = first + shard.size.rows;
   if (table.pruning) {
     const Buckets buckets(table.num_embeddings, *table.pruning);
@@ -50,7 +51,8 @@ Bytes ids_in(const Spec& spec, const Table& table, const TablePlan& plan, const 
   std::int64_t bag = 0;
   for (const FeatureLayout& feature : batch_layout(spec).features) {
     for (auto i = batch.offsets[bag]; i < batch.offsets[bag + feature.samples]; ++i) {
-      if (&spec.tables[feature.table] != &table) break;
+      if (&spec.tables[feature.table] != &table || feature.sequence != sequence) break;
+      if (!sequence && batch.ids[i] == padding_id(table)) continue;
       const std::int64_t position = map.position_of(batch.ids[i]);
       count += position >= first && position < end;
     }
@@ -79,15 +81,25 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
     const DataType output = output_type_of(spec, table);
     const Comms comms = spec.training.comms.value_or(Comms{output, output});
     const Bytes bags = Layout(spec).table(t).bags();
+    Bytes pooled_bags = 0;
+    for (const FeatureLayout& feature : batch_layout(spec).features) {
+      if (feature.table == t && !feature.sequence) pooled_bags += feature.samples;
+    }
     for (const Shard& shard : plan.shards) {
       Bytes all_ids = 0;
       for (int source = 0; source < ranks && shard.size.rows > 0; ++source) {
-        const Bytes ids = ids_in(spec, table, plan, shard, step.batches[source]);
+        const Bytes in_sequences = ids_in(spec, table, plan, shard, step.batches[source], true);
+        const Bytes ids =
+            in_sequences + ids_in(spec, table, plan, shard, step.batches[source], false);
         all_ids += ids;
         if (source == shard.rank) continue;
-        const Bytes elements = (table.pooling == Pooling::kNone ? ids : bags) * shard.size.columns;
-        sent[source] += 4 * bags + id_bytes * ids + elements * size_of(comms.backward);
-        sent[shard.rank] += elements * size_of(comms.forward);
+        // Sequence rows are padded to 32 bytes, so that a peer's can be one message.
+        const auto rows = [&](DataType type) {
+          const Bytes row = shard.size.columns * size_of(type);
+          return pooled_bags * row + (in_sequences * row + 31) / 32 * 32;
+        };
+        sent[source] += 4 * bags + id_bytes * ids + rows(comms.backward);
+        sent[shard.rank] += rows(comms.forward);
       }
       for (const Shard& other : plan.shards) {
         const bool beside = other.offset.rows == shard.offset.rows && other.size.rows > 0;
@@ -137,6 +149,40 @@ TEST_CASE("each rank sends the bytes that the plan's rectangles imply", "[no-gpu
   INFO("seed " << seed);
   CHECK(counted == implied);
   CHECK(carried == implied);
+}
+
+TEST_CASE("the sequence rows of any number of shards are one message for each peer") {
+  const auto most_copies = [](int tables) {
+    Case problem{spec_of({}, 8, OptimizerType::kSgd, 3)};
+    for (int t = 0; t < tables; ++t) {
+      Table& table = problem.spec.tables.emplace_back(small_table("t" + std::to_string(t), 90, 6));
+      table.pooling = Pooling::kNone;
+      problem.plan.tables.push_back(grid_of(table, 1, {0, 1, 2}));
+    }
+    std::size_t most = 0;
+    Setup setup;
+    setup.peers.observer = [&](std::span<const PeerCopy> copies) {
+      most = std::max(most, copies.size());
+    };
+    CHECK(train(problem, plain_script(problem.spec, 2), setup).mismatch() == kNoMismatch);
+    return most;
+  };
+  CHECK(most_copies(16) == most_copies(1));
+}
+
+TEST_CASE("ids that an aborted exchange left behind address no row") {
+  const ops::ShardView shard{.rows = 10, .positions = 10, .direct = true};
+  const ops::SegmentView segment{.samples = 1};
+  const ops::Fault fault{};
+  const std::int64_t rows[] = {9, 10, -7, INT64_MAX};
+  std::uint32_t offsets[] = {0, 4};
+  ops::Use uses[4];
+  const std::byte* addresses[4];
+  std::vector<std::uint64_t> keys(4);
+  const ops::Lookups lookups{&shard, offsets, uses, addresses};
+  ops::DescribeIds{{1}, lookups, &segment, rows, nullptr, &fault, {keys.data(), 99}}(
+      0, 0, ops::OnlyLane{});
+  CHECK(keys == std::vector<std::uint64_t>{9, 99, 99, 99});
 }
 
 TEST_CASE("row shards add their sums within a host before these cross the network") {

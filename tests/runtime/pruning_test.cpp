@@ -288,11 +288,12 @@ TEST_CASE("scores that fit no table or feature are refused") {
   CHECK_THROWS_WITH(start(tiny_pruned(), "t", NAN), mentions("is nan"));
 }
 
-TEST_CASE("ids that share a row are written as one") {
+TEST_CASE("one id may be written to the shared row, but not two") {
   Trainer trainer(tiny_pruned(), GENERATE(from_range(machines())));
   const Ids id = by_row(trainer);
-  trainer->write_rows("t", Ids{id[4], id[0], id[5]},
-                      std::vector<float>{1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3});
+  trainer->write_rows("t", Ids{id[0], id[5]}, std::vector<float>{2, 2, 2, 2, 3, 3, 3, 3});
+  CHECK_THROWS_WITH(trainer->write_rows("t", Ids{id[4], id[0], id[5]}, std::vector<float>(12, 1)),
+                    mentions("share one row"));
   CHECK(trainer.row("t", id[0])[0] == 2);
   CHECK(trainer.row("t", id[9])[0] == 3);
 }

@@ -119,12 +119,7 @@ Reference::Row Reference::first_row(std::size_t table, int64_t index, int64_t st
   if (described.pruning || index != padding_id(described)) {
     initial_row(described, options_, index, step, first);
   }
-  Row fresh{{first.begin(), first.end()}};
-  // A GPU's logarithm and cosine differ from the host's in the last places.
-  if (options_of(table).initializer.value_or(Initializer{}).is_normal) {
-    fresh.drift = (kArithmetic + last_place(described.data_type)) * largest(fresh.weights);
-  }
-  return fresh;
+  return {{first.begin(), first.end()}};
 }
 
 Reference::Row& Reference::row(std::size_t table, int64_t index) {

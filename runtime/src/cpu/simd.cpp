@@ -63,18 +63,17 @@ struct Rows {
 /// The gradient rows of sorted positions.
 struct Gradients {
   Gradients(const ops::Lookups& lookups, const ops::ShardView& shard, ops::Matrices matrices)
-      : matrix(static_cast<const std::byte*>(ops::matrix_of(shard, matrices))),
+      : segments(matrices.segments),
         uses(lookups.uses),
         order(lookups.order),
-        size(size_of(shard.gradient_type)),
-        bytes(leading_bytes(shard.columns * size)) {
+        bytes(leading_bytes(shard.columns * size_of(shard.gradient_type))) {
     const ops::Tally& tally = lookups.tallies[&shard - lookups.shards];
     last = tally.first_position + tally.lookups - 1;
   }
 
   HWY_INLINE Term operator[](uint32_t position) const {
     const ops::Use& use = uses[order[position]];
-    return {matrix + use.target * size, use.scale};
+    return {segments[use.segment][use.row], use.scale};
   }
   HWY_INLINE void expect(uint32_t position) const { expect(position, 0, bytes); }
   HWY_INLINE void expect(uint32_t position, int offset, int length) const {
@@ -83,10 +82,10 @@ struct Gradients {
              length);
   }
 
-  const std::byte* matrix;
+  const ops::Rows* segments;
   const ops::Use* uses;
   const uint32_t* order;
-  int size, bytes;
+  int bytes;
   uint32_t last;
 };
 
@@ -187,16 +186,15 @@ HWY_NOINLINE void narrow_at_random(const float* HWY_RESTRICT values, DataType ty
 }
 
 HWY_INLINE void write_output(const ops::ShardView& shard, const Rows& rows, uint32_t begin,
-                             uint32_t end, void* matrix, int64_t target) {
+                             uint32_t end, void* output) {
   if (shard.output_type == kFp32) {
-    return sum(shard.type, rows, begin, end, 0, shard.columns,
-               static_cast<float*>(matrix) + target);
+    return sum(shard.type, rows, begin, end, 0, shard.columns, static_cast<float*>(output));
   }
   for (int first = 0; first < shard.columns; first += kBlock) {
     HWY_ALIGN float sums[kBlock];
     const int stop = std::min(first + kBlock, shard.columns);
     sum(shard.type, rows, begin, end, first, stop, sums);
-    narrow(sums, shard.output_type, stop - first, static_cast<uint16_t*>(matrix) + target + first);
+    narrow(sums, shard.output_type, stop - first, static_cast<uint16_t*>(output) + first);
   }
 }
 
@@ -205,12 +203,12 @@ void pool(const ops::Pool& op, int group, int64_t first_item, int64_t end_item) 
   const ops::ShardView& shard = op.lookups.shards[segment.shard];
   const uint32_t* offsets = op.lookups.offsets + segment.first_bag;
   const Rows rows(op.lookups, shard.row_bytes, offsets[segment.samples]);
+  const ops::Rows target = op.outputs.segments[group];
   const int64_t first = op.slice.begin(segment.samples);
-  const int64_t end = std::min(first + end_item, op.slice.end(segment.samples));
+  const int64_t end =
+      std::min({first + end_item, op.slice.end(segment.samples), int64_t{target.count}});
   for (int64_t sample = first + first_item; sample < end; ++sample) {
-    write_output(shard, rows, offsets[sample], offsets[sample + 1],
-                 ops::matrix_of(shard, op.outputs),
-                 segment.target.offset + sample * segment.target.stride);
+    write_output(shard, rows, offsets[sample], offsets[sample + 1], target[sample]);
   }
 }
 
@@ -218,9 +216,9 @@ void gather(const ops::Gather& op, int, int64_t begin, int64_t end) {
   for (auto i = static_cast<uint32_t>(begin); i < end; ++i) {
     const ops::Use use = op.lookups.uses[i];
     const ops::ShardView& shard = op.lookups.shards[use.shard];
-    if (!shard.sequence) continue;
+    if (!op.writes(use)) continue;
     write_output(shard, Rows(op.lookups, shard.row_bytes, *op.grid.count), i, i + 1,
-                 ops::matrix_of(shard, op.outputs), use.target);
+                 ops::row_of(op.outputs, use));
   }
 }
 
@@ -232,6 +230,35 @@ void sum_groups(const ops::SumGroups& op, int, int64_t begin, int64_t end) {
     sum(shard.gradient_type, Gradients(op.lookups, shard, op.gradients), group.begin, group.end, 0,
         shard.columns, ops::group_sum(op.lookups, group.shard, group.begin));
   }
+}
+
+/// Some columns of the gradient of a row, once its later groups are summed.
+HWY_INLINE void row_gradient(const ops::Lookups& lookups, const Gradients& gradients,
+                             ops::Stretch uses, int first, int count, float* HWY_RESTRICT sums) {
+  const uint32_t later = std::min(uses.begin + kGradientGroup, uses.end);
+  sum(lookups.shards[uses.shard].gradient_type, gradients, uses.begin, later, first, first + count,
+      sums);
+  for (uint32_t position = later; position < uses.end; position += kGradientGroup) {
+    const float* group = ops::group_sum(lookups, uses.shard, position) + first;
+    for (int i = 0; i < count; ++i) sums[i] += group[i];
+  }
+}
+
+void find_overflow(const ops::FindOverflow& op, int, int64_t begin, int64_t end) {
+  int found = 0;
+  for (int64_t run = begin; run < end; ++run) {
+    if (!ops::is_trained(op.lookups, run)) continue;
+    const ops::Stretch uses = ops::uses_of(op.lookups, run);
+    const ops::ShardView& shard = op.lookups.shards[uses.shard];
+    for (int first = 0; first < shard.columns; first += kBlock) {
+      HWY_ALIGN float sums[kBlock];
+      const int count = std::min(kBlock, shard.columns - first);
+      row_gradient(op.lookups, Gradients(op.lookups, shard, op.gradients), uses, first, count,
+                   sums);
+      for (int i = 0; i < count; ++i) found |= ops::within(sums[i]) ? 0 : 1;
+    }
+  }
+  if (found != 0) ops::atomic_exchange(op.overflow, 1);
 }
 
 /// Updates rows of one shard.
@@ -257,7 +284,8 @@ class Updater {
 
   HWY_INLINE void update(const ops::RowWork& work) {
     if (op_.shares_gradient(shard_)) {
-      sum_gradient(work, 0, columns_, shard_.dense + work.row * columns_);
+      row_gradient(op_.lookups, gradients_, work.uses, 0, columns_,
+                   shard_.dense + work.row * columns_);
       ops::Update::touches(shard_)[work.row] = 1;
       return;
     }
@@ -268,31 +296,23 @@ class Updater {
         ops::Update::shared_squares(work, shard_.column_part) = squares;
         return;
       }
-      *work.state = ops::Update::next_state(work, *work.state, squares);
-      step = ops::row_step(*work.state, rule_, rates_);
+      const float state = ops::Update::next_state(work, *work.state, squares);
+      if (state <= FLT_MAX) *work.state = state;
+      step = ops::row_step(state, rule_, rates_);
     }
     for (int first = 0; first < columns_; first += kBlock) {
       const int count = std::min(kBlock, columns_ - first);
       if (!sums_squares_ || columns_ > kBlock) read(work, first, count);
-      apply(work.state + (shard_.state_floats < columns_ ? 0 : first), count, step);
+      rejected_ += apply(work.state + (shard_.state_floats < columns_ ? 0 : first), count, step);
       if (shard_.type == kFp32) continue;
       narrow_at_random(weights_, shard_.type, count, op_.rounding_key(work),
                        shard_.first_column + first, work.weights + 2 * first);
     }
   }
 
- private:
-  HWY_INLINE void sum_gradient(const ops::RowWork& work, int first, int count,
-                               float* HWY_RESTRICT sums) const {
-    const ops::Stretch uses = work.uses;
-    const uint32_t later = std::min(uses.begin + kGradientGroup, uses.end);
-    sum(shard_.gradient_type, gradients_, uses.begin, later, first, first + count, sums);
-    for (uint32_t position = later; position < uses.end; position += kGradientGroup) {
-      const float* group = ops::group_sum(op_.lookups, uses.shard, position) + first;
-      for (int i = 0; i < count; ++i) sums[i] += group[i];
-    }
-  }
+  std::uint64_t rejected() const { return rejected_; }
 
+ private:
   /// Brings a block of the weights to `weights_`, and of the final gradient to `gradient_`.
   HWY_INLINE void read(const ops::RowWork& work, int first, int count) {
     if (shard_.type == kFp32) {
@@ -303,9 +323,10 @@ class Updater {
     if (op_.phase == ops::Phase::kReplicas) {
       std::copy_n(shard_.dense + work.row * columns_ + first, count, gradient_);
     } else {
-      sum_gradient(work, first, count, gradient_);
+      row_gradient(op_.lookups, gradients_, work.uses, first, count, gradient_);
     }
-    if (const ops::Scaling scaling = op_.scaling; scaling.factor != 1 || scaling.limit < INFINITY) {
+    if (const ops::Scaling scaling{rates_.factor, op_.limit};
+        scaling.factor != 1 || scaling.limit < INFINITY) {
       for (int i = 0; i < count; ++i) gradient_[i] = scaling(gradient_[i]);
     }
     if (const float decay = ops::l2_decay(rule_); decay != 0) {
@@ -337,22 +358,26 @@ class Updater {
     if constexpr (kHalf > 1) halve<kHalf / 2>(lanes);
   }
 
-  HWY_INLINE void apply(float* HWY_RESTRICT state, int count, ops::RowStep step) const {
+  /// Returns how many elements it rejected.
+  HWY_INLINE int apply(float* HWY_RESTRICT state, int count, ops::RowStep step) const {
     float* HWY_RESTRICT w = weights_;
     const float* HWY_RESTRICT g = gradient_;
     const ops::Rule rule = rule_;
     const ops::Rates rates = rates_;
+    int rejected = 0;
     if (rule.type == OptimizerType::kSgd) {
-      for (int i = 0; i < count; ++i) w[i] = ops::sgd(w[i], g[i], rates);
+      for (int i = 0; i < count; ++i) rejected += ops::sgd(w[i], g[i], rule, rates);
     } else if (rule.type == OptimizerType::kRowwiseAdagrad) {
-      for (int i = 0; i < count; ++i) w[i] = step(w[i], g[i]);
+      for (int i = 0; i < count; ++i) rejected += step(w[i], g[i], rule);
     } else if (rule.type == OptimizerType::kAdagrad) {
-      for (int i = 0; i < count; ++i) w[i] = ops::adagrad(w[i], g[i], state[i], rule, rates);
+      for (int i = 0; i < count; ++i) rejected += ops::adagrad(w[i], g[i], state[i], rule, rates);
     } else {
       float* HWY_RESTRICT second = state + columns_;
-      for (int i = 0; i < count; ++i)
-        w[i] = ops::adam(w[i], g[i], state[i], second[i], rule, rates);
+      for (int i = 0; i < count; ++i) {
+        rejected += ops::adam(w[i], g[i], state[i], second[i], rule, rates);
+      }
     }
+    return rejected;
   }
 
   const ops::Update& op_;
@@ -362,6 +387,7 @@ class Updater {
   const ops::Rates rates_;
   const int columns_;
   const bool sums_squares_;
+  std::uint64_t rejected_ = 0;
   float* weights_ = nullptr;
   HWY_ALIGN float gradient_[kBlock];
   HWY_ALIGN float widened_[kBlock];
@@ -369,7 +395,17 @@ class Updater {
 
 constexpr int kRunsAhead = 12;
 
-/// Unclipped SGD on fp32 rows of whole tiles. Most rows have a use or two, so keeping their sums in
+/// Takes the values that are finite, and counts the others.
+HWY_NOINLINE void keep_finite(const ops::Lookups& lookups, int s, const float* values, int count,
+                              float* weights) {
+  std::uint64_t rejected = 0;
+  for (int i = 0; i < count; ++i) {
+    rejected += ops::rejects(weights[i], values[i], lookups.shards[s].rule);
+  }
+  ops::atomic_add(&lookups.tallies[s].rejected_values, rejected);
+}
+
+/// Plain SGD on fp32 rows of whole tiles. Most rows have a use or two, so keeping their sums in
 /// registers, with no call in between, is much of the work.
 template <int kVectors>
 HWY_NOINLINE void descend(const ops::Update& op, int s, int64_t begin, int64_t end) {
@@ -381,7 +417,8 @@ HWY_NOINLINE void descend(const ops::Update& op, int s, int64_t begin, int64_t e
   const Gradients gradients(lookups, shard, op.gradients);
   const int64_t columns = shard.columns;
   const int64_t last_run = lookups.tallies[s].first_run + lookups.tallies[s].runs - 1;
-  const float factor = op.scaling.factor;
+  const float factor = op.rates[s].factor;
+  const int64_t padding_row = shard.padding_row;
   const float rate = op.rates[s].learning_rate;
   auto* const home = reinterpret_cast<float*>(shard.home.weights);
   auto* const cache = reinterpret_cast<float*>(shard.cache.weights);
@@ -391,6 +428,7 @@ HWY_NOINLINE void descend(const ops::Update& op, int s, int64_t begin, int64_t e
   };
 
   for (int64_t run = begin; run < end; ++run) {
+    if (lookups.runs[run].row == padding_row) continue;
     const uint32_t first = lookups.runs[run].begin;
     const uint32_t stop = lookups.runs[run + 1].begin;
     const uint32_t later = std::min(first + kGradientGroup, stop);
@@ -416,12 +454,24 @@ HWY_NOINLINE void descend(const ops::Update& op, int s, int64_t begin, int64_t e
         for (int v = 0; v < kVectors; ++v)
           tile[v] = hn::Add(tile[v], hn::LoadU(d, group + v * kLanes));
       }
+      // One test for the tile: a sum is finite only if all its terms are.
+      auto probe = hn::Zero(d);
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
-        float* const at = weights + column + v * kLanes;
         const auto change = hn::Mul(hn::Set(d, rate), hn::Mul(tile[v], hn::Set(d, factor)));
-        hn::StoreU(hn::Sub(hn::LoadU(d, at), change), d, at);
+        tile[v] = hn::Sub(hn::LoadU(d, weights + column + v * kLanes), change);
+        probe = v == 0 ? tile[v] : hn::Add(probe, tile[v]);
       }
+      HWY_ALIGN float doubtful[kTile];
+      const bool finite = !ops::kGuarded || hn::AllTrue(d, hn::IsFinite(probe));
+      if (HWY_LIKELY(finite)) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) hn::StoreU(tile[v], d, weights + column + v * kLanes);
+        continue;
+      }
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) hn::Store(tile[v], d, doubtful + v * kLanes);
+      keep_finite(op.lookups, s, doubtful, kTile, weights + column);
     }
   }
 }
@@ -432,7 +482,7 @@ bool try_descend(const ops::Update& op, int s, int64_t begin, int64_t end) {
   const auto lanes = static_cast<int>(hn::Lanes(hn::ScalableTag<float>{}));
   if (op.phase != ops::Phase::kApply || !shard.trains || shard.dense != nullptr ||
       shard.rule.type != OptimizerType::kSgd || shard.type != kFp32 ||
-      shard.gradient_type != kFp32 || op.scaling.limit < INFINITY ||
+      shard.gradient_type != kFp32 || op.limit < INFINITY || shard.rule.decay != 0 ||
       shard.columns % (2 * lanes) != 0) {
     return false;
   }
@@ -444,9 +494,9 @@ bool try_descend(const ops::Update& op, int s, int64_t begin, int64_t end) {
 void update(const ops::Update& shared, int group, int64_t begin, int64_t end) {
   const ops::Update op = shared;
   const bool by_row = op.phase == ops::Phase::kReplicas;
-  while (begin < end) {
+  while (begin < end && !op.rates[0].skipped) {
     const int s = by_row ? op.replicas[group] : op.lookups.runs[begin].shard;
-    const ops::Tally tally = op.lookups.tallies[s];
+    ops::Tally& tally = op.lookups.tallies[s];
     const int64_t shard_end = by_row ? end : int64_t{tally.first_run} + tally.runs;
     const int64_t stop = std::min(end, shard_end);
     if (try_descend(op, s, begin, stop)) begin = stop;
@@ -457,6 +507,7 @@ void update(const ops::Update& shared, int group, int64_t begin, int64_t end) {
       if (!by_row) updater.expect(std::min(begin + kRunsAhead, shard_end - 1));
       updater.update(work);
     }
+    if (updater.rejected() > 0) ops::atomic_add(&tally.rejected_values, updater.rejected());
   }
 }
 
@@ -471,6 +522,7 @@ namespace rowstow::cpu {
 HWY_EXPORT(pool);
 HWY_EXPORT(gather);
 HWY_EXPORT(sum_groups);
+HWY_EXPORT(find_overflow);
 HWY_EXPORT(update);
 HWY_EXPORT(target_name);
 
@@ -482,6 +534,9 @@ void run_simd(const ops::Gather& op, int group, std::int64_t begin, std::int64_t
 }
 void run_simd(const ops::SumGroups& op, int group, std::int64_t begin, std::int64_t end) {
   HWY_DYNAMIC_DISPATCH(sum_groups)(op, group, begin, end);
+}
+void run_simd(const ops::FindOverflow& op, int group, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(find_overflow)(op, group, begin, end);
 }
 void run_simd(const ops::Update& op, int group, std::int64_t begin, std::int64_t end) {
   HWY_DYNAMIC_DISPATCH(update)(op, group, begin, end);

@@ -10,6 +10,7 @@ namespace rowstow::cpu {
 void run_simd(const ops::Pool& op, int group, std::int64_t begin, std::int64_t end);
 void run_simd(const ops::Gather& op, int group, std::int64_t begin, std::int64_t end);
 void run_simd(const ops::SumGroups& op, int group, std::int64_t begin, std::int64_t end);
+void run_simd(const ops::FindOverflow& op, int group, std::int64_t begin, std::int64_t end);
 void run_simd(const ops::Update& op, int group, std::int64_t begin, std::int64_t end);
 
 const char* instruction_set();

@@ -110,6 +110,16 @@ std::vector<std::string> Exchanger::all_gather(const std::string& bytes) {
   return all;
 }
 
+std::vector<std::int64_t> Exchanger::most_over_ranks(std::vector<std::int64_t> values) {
+  std::vector<std::int64_t> theirs(values.size());
+  for (const std::string& bytes :
+       all_gather({reinterpret_cast<const char*>(values.data()), 8 * values.size()})) {
+    std::memcpy(theirs.data(), bytes.data(), bytes.size());
+    std::ranges::transform(values, theirs, values.begin(), std::ranges::max);
+  }
+  return values;
+}
+
 void Exchanger::await(Event event) {
   if (world_size_ == 1) return device_.synchronize(event);
   // A blocking wait could never be ended, so poll: eagerly at first, since most waits are short.

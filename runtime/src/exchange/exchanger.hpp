@@ -38,6 +38,7 @@ class Exchanger {
 
   /// Waits. Throws EnvironmentError if the ranks time out.
   std::vector<std::string> all_gather(const std::string& bytes);
+  std::vector<std::int64_t> most_over_ranks(std::vector<std::int64_t> values);
   void await(Event event);
   void finish(Stream stream);
   /// Waits for the exchange stream.

@@ -7,18 +7,99 @@
 
 namespace rowstow::ops {
 
-ROWSTOW_SHARED float mean_share(const uint32_t* offsets, int64_t bag) {
-  const uint32_t length = offsets[bag + 1] - offsets[bag];
+/// What each id of a bag counts for: 1, or in a mean its share of those that are not padding.
+ROWSTOW_SHARED float share_in(const Inputs& in, const FeatureView& feature, int64_t sample) {
+  if (!feature.mean || in.fault->kind != FaultKind::kNone) return 1;
+  const TableView& table = in.tables[feature.table];
+  const uint32_t* bounds = in.offsets + feature.first_bag + sample;
+  uint32_t length = bounds[1] - bounds[0];
+  for (uint32_t i = bounds[0]; table.padding >= 0 && i < bounds[1]; ++i) {
+    length -= in.trail_of(table, i).block < 0;
+  }
   return length > 0 ? 1.0F / static_cast<float>(length) : 1.0F;
 }
+
+/// By feature: its rows in the caller's one matrix.
+struct PlaceInMatrix {
+  Grid grid;
+  Inputs in;
+  std::byte* matrix;
+  Rows* features;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t f, Lane) const {
+    const FeatureView feature = in.features[f];
+    const int size = size_of(in.tables[feature.table].output_type);
+    Rows rows{matrix + feature.output.offset * size,
+              static_cast<uint32_t>(feature.output.stride * size), feature.samples};
+    if (feature.sequence) {
+      const bool sound = in.fault->kind == FaultKind::kNone;
+      rows.count = sound ? in.ids_of(feature) : 0;
+      for (int64_t e = f - 1; sound && e >= 0 && in.features[e].table == feature.table; --e) {
+        if (in.features[e].sequence) rows.data = rows[in.ids_of(in.features[e])];
+      }
+    }
+    features[f] = rows;
+  }
+};
+
+/// By listed feature: its rows as the caller gave them.
+struct PlaceFeatures {
+  /// The list is a kernel's parameter, which may be 4 KiB.
+  static constexpr int kFeatures = 128;
+  Grid grid;
+  Rows listed[kFeatures];
+  Rows* features;
+  /// Null, or by feature: whether it has rows, for the owners of its shards.
+  uint8_t* present;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t i, Lane) const {
+    features[i] = listed[i];
+    if (present != nullptr) present[i] = listed[i].count > 0;
+  }
+};
+
+/// By segment: its rows in this pass.
+struct PlaceSegments {
+  Grid grid;
+  Inputs in;
+  const ShardView* shards;
+  const SegmentView* segments;
+  Matrices matrices;
+  bool backward;
+  /// Null, or by source and feature: whether it has a gradient.
+  const uint8_t* present;
+  int present_stride;
+  Rows absent;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t s, Lane) const {
+    const SegmentView& segment = segments[s];
+    const ShardView& shard = shards[segment.shard];
+    const int size = size_of(backward ? shard.gradient_type : shard.output_type);
+    Rows& rows = matrices.segments[s];
+    if (shard.direct) {
+      rows = matrices.features[segment.feature];
+    } else if (present != nullptr &&
+               present[int64_t{segment.source} * present_stride + segment.feature] == 0) {
+      rows = absent;
+    } else if (segment.sequence) {
+      rows = {matrices.wire + in.parcel_starts[backward][segment.piece],
+              static_cast<uint32_t>(shard.columns * size), in.sequence_counts[segment.piece]};
+    } else {
+      rows = {matrices.wire + segment.target.offset * size,
+              static_cast<uint32_t>(segment.target.stride * size), segment.samples};
+    }
+  }
+};
 
 /// By merge and sample of the slice.
 struct MergeBags {
   Grid grid;
+  Inputs in;
   const MergeView* merges;
   const Place* inputs;
-  /// Of the batch, so that a mean divides by the bag's whole length.
-  const uint32_t* offsets;
   Matrices matrices;
   Slice slice;
   bool backward;
@@ -29,10 +110,19 @@ struct MergeBags {
     const int64_t sample = slice.begin(merge.samples) + item;
     if (sample >= slice.end(merge.samples)) return;
     const DataType wire_type = backward ? merge.backward_type : merge.forward_type;
-    const DataType type = merge.to_caller ? merge.output_type : wire_type;
-    void* merged = merge.to_caller ? matrices.caller : matrices.wire;
-    const int64_t target = merge.target.offset + sample * merge.target.stride;
-    const float share = merge.mean ? mean_share(offsets, merge.first_bag + sample) : 1.0F;
+    DataType type = wire_type;
+    void* merged = matrices.wire;
+    int64_t target = merge.target.offset + sample * merge.target.stride;
+    float share = 1;
+    if (merge.to_caller) {
+      const Rows rows = matrices.features[merge.feature];
+      // An absent gradient is sent as zeros; the bags that a short batch lacks have no ids.
+      if (sample >= rows.count && (!backward || rows.count > 0)) return;
+      type = merge.output_type;
+      merged = rows[sample];
+      target = merge.target.offset;
+      share = share_in(in, in.features[merge.feature], sample);
+    }
 
     for (int column = 4 * lane.index; column < merge.columns; column += 4 * lane.count) {
       const int left = merge.columns - column;
@@ -50,7 +140,7 @@ struct MergeBags {
   }
 };
 
-/// By listed sequence table and id: puts the rows back into the order of the ids.
+/// By listed sequence feature and id: puts the rows back into the order of the ids.
 struct MergeSequences {
   Grid grid;
   Inputs in;
@@ -60,24 +150,26 @@ struct MergeSequences {
 
   template <class Lane>
   ROWSTOW_SHARED void operator()(int group, int64_t item, Lane lane) const {
-    if (in.fault->kind != FaultKind::kNone) return;
-    const TableView& table = in.tables[listed[group]];
-    if (item >= in.offsets[table.first_bag + table.bags] - in.offsets[table.first_bag]) return;
-    const Trail trail = in.trail[table.first_trail + item];
+    const FeatureView& feature = in.features[listed[group]];
+    const TableView& table = in.tables[feature.table];
+    const Rows rows = matrices.features[listed[group]];
+    if (in.fault->kind != FaultKind::kNone || item >= in.ids_of(feature)) return;
+    if (!backward && rows.count == 0) return;
+    const Trail trail =
+        in.trail_of(table, in.offsets[feature.first_bag] + static_cast<uint32_t>(item));
     for (int part = 0; part < table.column_parts; ++part) {
       const int p = table.first_piece + trail.block * table.column_parts + part;
       const PieceView piece = in.pieces[p];
-      const int64_t wire =
-          piece.wire_offset + (int64_t{in.piece_rows[p]} + trail.index) * piece.columns;
-      const int64_t caller = table.output.offset + item * table.output.stride + piece.first_column;
+      std::byte* parcel = matrices.wire + in.parcel_starts[backward][p];
+      const int64_t first = int64_t{trail.index} * piece.columns;
       for (int column = 4 * lane.index; column < piece.columns; column += 4 * lane.count) {
         const int left = piece.columns - column;
         if (backward) {
-          store_quad(matrices.wire, table.backward_type, wire + column, left,
-                     load_quad(matrices.caller, table.output_type, caller + column, left));
+          store_quad(parcel, table.backward_type, first + column, left,
+                     load_quad(rows[item], table.output_type, piece.first_column + column, left));
         } else {
-          store_quad(matrices.caller, table.output_type, caller + column, left,
-                     load_quad(matrices.wire, table.forward_type, wire + column, left));
+          store_quad(rows[item], table.output_type, piece.first_column + column, left,
+                     load_quad(parcel, table.forward_type, first + column, left));
         }
       }
     }
@@ -99,9 +191,10 @@ struct MergeWeightGradients {
     if (sample >= feature.samples || !table.weighted || in.fault->kind != FaultKind::kNone) return;
     const int64_t bag = feature.first_bag + sample;
     // A gradient that went over the wire was already divided.
-    const float share = table.mean && table.direct ? mean_share(in.offsets, bag) : 1.0F;
+    const float share = table.direct ? share_in(in, feature, sample) : 1.0F;
     for (uint32_t i = in.offsets[bag] + lane.index; i < in.offsets[bag + 1]; i += lane.count) {
       const Trail trail = in.trail_of(table, i);
+      if (trail.block < 0) continue;
       const uint32_t* starts =
           in.piece_starts + table.first_piece + trail.block * table.column_parts;
       float sum = 0;

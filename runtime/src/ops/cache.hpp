@@ -216,18 +216,48 @@ struct MoveLines {
   }
 };
 
+/// By cached run of a batch that goes ahead of the fetched ones: uses the lines that there are, and
+/// takes none. Nothing is fetched until it is finished, so it needs no pins.
+struct FindLines {
+  Grid grid;
+  Lookups lookups;
+  bool training;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t r, Lane) const {
+    const Run run = lookups.runs[r];
+    const ShardView& shard = lookups.shards[run.shard];
+    const int64_t line = lookups.lines[r] = find_line(shard, run.row);
+    if (line >= 0) {
+      if (training && shard.trains) shard.line_uses[line].dirty = true;
+      return;
+    }
+    Tally& tally = lookups.tallies[run.shard];
+    atomic_add(&tally.misses, 1U);
+    atomic_add(&tally.overflows, 1U);
+    atomic_add(&tally.overflow_lookups, lookups.runs[r + 1].begin - run.begin);
+  }
+};
+
 /// By late fill. It may be repeated at any time before the batch's lookup.
 struct FillLate {
   static constexpr bool kBackground = true;
   Grid grid;
   Lookups lookups;
   const uint32_t* late_runs;
+  /// Copies the other way, after a batch that went ahead has updated the lines.
+  bool back = false;
 
   template <class Lane>
   ROWSTOW_SHARED void operator()(int, int64_t i, Lane lane) const {
     const Run run = lookups.runs[late_runs[i]];
     const ShardView& shard = lookups.shards[run.shard];
-    copy_line(shard, shard.cache, lookups.lines[late_runs[i]], shard.home, run.row, lane);
+    const int64_t line = lookups.lines[late_runs[i]];
+    if (back) {
+      copy_line(shard, shard.home, run.row, shard.cache, line, lane);
+    } else {
+      copy_line(shard, shard.cache, line, shard.home, run.row, lane);
+    }
   }
 };
 

@@ -41,8 +41,6 @@ struct DescribeIds {
   const SegmentView* segments;
   const int64_t* rows;
   const float* weights;
-  /// Of the sent pieces, and then of the arrivals.
-  const uint32_t* piece_rows;
   const Fault* fault;
   RowKeys keys;
   /// On a rank with pruned shards, keeps the ids for MapIds instead.
@@ -55,27 +53,21 @@ struct DescribeIds {
     const ShardView& shard = lookups.shards[segment.shard];
     const uint32_t begin = lookups.offsets[segment.first_bag + sample];
     const uint32_t end = lookups.offsets[segment.first_bag + sample + 1];
-    const float share = shard.mean && end > begin ? 1.0F / static_cast<float>(end - begin) : 1.0F;
-
-    // Id i's target is `first + i * step`.
-    int64_t first = segment.target.offset + sample * segment.target.stride;
-    int64_t step = 0;
-    if (shard.sequence) {
-      step = segment.target.stride;
-      first =
-          segment.target.offset +
-          (int64_t{piece_rows[segment.piece]} - lookups.offsets[segment.piece_first_bag]) * step;
-    }
-    const bool refused = fault->kind != FaultKind::kNone;
+    const float share = segment.mean && end > begin ? 1.0F / static_cast<float>(end - begin) : 1.0F;
+    // A sequence's rows count from its feature's first id, or on the wire from its piece's.
+    const uint32_t first_id =
+        lookups.offsets[shard.direct ? segment.first_bag : segment.piece_first_bag];
+    // After an aborted exchange `rows` holds whatever was there before.
+    const uint64_t limit = fault->kind != FaultKind::kNone ? 0 : shard.positions;
     for (uint32_t i = begin + lane.index; i < end; i += lane.count) {
-      const int64_t row = refused ? -1 : rows[i];
+      const int64_t row = limit > 0 && static_cast<uint64_t>(rows[i]) < limit ? rows[i] : -1;
       if (positions != nullptr) {
         positions[i] = row;
       } else {
         keys.set(lookups, i, shard, row);
       }
-      lookups.uses[i] = {first + i * step, weights != nullptr ? weights[i] * share : share,
-                         segment.shard};
+      lookups.uses[i] = {segment.sequence ? i - first_id : static_cast<uint32_t>(sample), group,
+                         weights != nullptr ? weights[i] * share : share, segment.shard};
     }
   }
 };

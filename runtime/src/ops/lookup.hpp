@@ -23,8 +23,8 @@ struct Slice {
   }
 };
 
-ROWSTOW_SHARED void* matrix_of(const ShardView& shard, Matrices matrices) {
-  return shard.direct ? matrices.caller : matrices.wire;
+ROWSTOW_SHARED std::byte* row_of(const Matrices& matrices, const Use& use) {
+  return matrices.segments[use.segment][use.row];
 }
 
 /// Σ scale × row over the terms in [begin, end), in order. Four are loaded before any is added, to
@@ -52,11 +52,11 @@ struct Pool {
   ROWSTOW_SHARED void operator()(int group, int64_t item, Lane lane) const {
     const SegmentView segment = segments[group];
     const int64_t sample = slice.begin(segment.samples) + item;
-    if (sample >= slice.end(segment.samples)) return;
+    const Rows target = outputs.segments[group];
+    if (sample >= slice.end(segment.samples) || sample >= target.count) return;
     const ShardView& shard = lookups.shards[segment.shard];
     const uint32_t begin = lookups.offsets[segment.first_bag + sample];
     const uint32_t end = lookups.offsets[segment.first_bag + sample + 1];
-    const int64_t target = segment.target.offset + sample * segment.target.stride;
     const int columns = shard.columns;
     for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
       const Quad sum = with_format(shard.type, columns % 4 == 0, [&](auto format) {
@@ -65,28 +65,31 @@ struct Pool {
                  lookups.uses[i].scale;
         });
       });
-      store_quad(matrix_of(shard, outputs), shard.output_type, target + column, columns - column,
-                 sum);
+      store_quad(target[sample], shard.output_type, column, columns - column, sum);
     }
   }
 };
 
-/// By received id: the rows of sequence tables.
+/// By received id: the rows of sequence features, whose segments follow the pooled ones.
 struct Gather {
   Grid grid;
   Lookups lookups;
   Matrices outputs;
+  int pooled_segments;
+
+  ROWSTOW_SHARED bool writes(const Use& use) const {
+    return use.segment >= pooled_segments && use.row < outputs.segments[use.segment].count;
+  }
 
   template <class Lane>
   ROWSTOW_SHARED void operator()(int, int64_t i, Lane lane) const {
     const Use use = lookups.uses[i];
     const std::byte* row = lookups.addresses[i];
     const ShardView& shard = lookups.shards[use.shard];
-    if (!shard.sequence) return;
+    if (!writes(use)) return;
     const int columns = shard.columns;
     for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
-      store_quad(matrix_of(shard, outputs), shard.output_type, use.target + column,
-                 columns - column,
+      store_quad(row_of(outputs, use), shard.output_type, column, columns - column,
                  load_quad(row, shard.type, column, columns - column) * use.scale);
     }
   }
@@ -109,9 +112,9 @@ struct WeighGradients {
       const int columns = shard.weighted ? shard.columns : 0;
       for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
         products =
-            products + load_quad(lookups.addresses[i], shard.type, column, columns - column) *
-                           load_quad(matrix_of(shard, gradients), shard.gradient_type,
-                                     use.target + column, columns - column);
+            products +
+            load_quad(lookups.addresses[i], shard.type, column, columns - column) *
+                load_quad(row_of(gradients, use), shard.gradient_type, column, columns - column);
       }
     }
     const float dot = lane.sum(total(products));

@@ -13,12 +13,13 @@ namespace rowstow::ops {
 
 /// Everything that a device can launch. One launch serves all of a rank's tables.
 struct Operation {
-  std::variant<CheckOffsets, CountIds, RouteIds, MeasurePieces, MeasureArrivals, Judge, Scan,
-               DescribeIds, Deduplicate, TallyRuns, Foresee, Probe, Reserve, MoveLines, FillLate,
-               PointAtLines, Pool, Gather, MergeBags, MergeSequences, WeighGradients,
-               MergeWeightGradients, PrepareRates, SumGroups, Update, SumSlices, Initialise,
-               TransferRows, Checksum, StartLedger, MapPositions, MapIds, CountShared, AddUp,
-               Reassign, DropLines, RenewRows, ListScores>
+  std::variant<Concatenate, CheckOffsets, CountIds, RouteIds, MeasurePieces, MeasureArrivals,
+               PlaceParcels, Judge, Scan, DescribeIds, Deduplicate, TallyRuns, Foresee, Probe,
+               Reserve, MoveLines, FindLines, FillLate, PointAtLines, PlaceInMatrix, PlaceFeatures,
+               PlaceSegments, Pool, Gather, MergeBags, MergeSequences, WeighGradients,
+               MergeWeightGradients, SumGroups, FindOverflow, AdoptOverflow, DecideSkip,
+               PrepareRates, Update, SumSlices, Initialise, TransferRows, Checksum, StartLedger,
+               MapPositions, MapIds, CountShared, AddUp, Reassign, DropLines, RenewRows, ListScores>
       value;
 };
 

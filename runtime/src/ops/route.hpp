@@ -34,6 +34,60 @@ ROWSTOW_SHARED void report(uint64_t* finding, FaultKind kind, int64_t position) 
   atomic_max(finding, ~(static_cast<uint64_t>(kind) << kKindShift | position));
 }
 
+/// Stands for the first offset of a feature whose own offsets do not span its ids.
+inline constexpr int64_t kBadBounds = INT64_MIN;
+
+/// By listed feature and chunk: joins the arrays of features into one batch.
+struct Concatenate {
+  /// The list is a kernel's parameter, which may be 4 KiB.
+  static constexpr int kFeatures = 32, kChunk = 512;
+  static constexpr int64_t kGrain = 32;
+  struct Feature {
+    /// Without offsets, each sample has one id.
+    Integers ids, offsets;
+    const float *weights, *scores;
+    int64_t first_offset;
+    uint32_t first_id, id_count, first_bag, samples;
+    float score;
+    bool last;
+  };
+  Grid grid;
+  Feature listed[kFeatures];
+  int64_t *ids, *offsets;
+  /// Null if the batch has none.
+  float *weights, *scores;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int group, int64_t chunk, Lane lane) const {
+    const Feature from = listed[group];
+    const int64_t first = chunk * kChunk + lane.index;
+    const int64_t end = smaller<int64_t>((chunk + 1) * kChunk, from.id_count);
+    for (int64_t i = first; i < end; i += lane.count) ids[from.first_id + i] = from.ids[i];
+    for (int64_t i = first; weights != nullptr && i < end; i += lane.count) {
+      weights[from.first_id + i] = from.weights != nullptr ? from.weights[i] : 1.0F;
+    }
+    for (int64_t i = first; scores != nullptr && i < end; i += lane.count) {
+      scores[from.first_id + i] = from.scores != nullptr ? from.scores[i] : from.score;
+    }
+
+    // Unsigned, since a bad offset may be any number.
+    const uint64_t shift = from.first_id - static_cast<uint64_t>(from.first_offset);
+    const int64_t bags = smaller<int64_t>((chunk + 1) * kChunk, from.samples);
+    for (int64_t i = first; i < bags; i += lane.count) {
+      offsets[from.first_bag + i] = from.offsets.data == nullptr
+                                        ? from.first_id + i
+                                        : static_cast<int64_t>(from.offsets[i] + shift);
+    }
+    if (first != 0) return;
+    if (from.last) offsets[from.first_bag + from.samples] = from.first_id + from.id_count;
+    if (from.samples > 0 && from.offsets.data != nullptr &&
+        (from.offsets[0] != from.first_offset ||
+         from.offsets[from.samples] != from.first_offset + from.id_count)) {
+      offsets[from.first_bag] = kBadBounds;
+    }
+  }
+};
+
 /// A batch on its source.
 struct Inputs {
   const TableView* tables;
@@ -46,13 +100,21 @@ struct Inputs {
   /// The scores are null if the batch has none.
   const float *weights, *scores;
   int64_t id_count;
+  /// Whether it was given feature by feature, so that faults count from their feature's start.
+  bool by_feature;
+  /// What the host has found wrong; the batch is then empty.
+  FaultKind known_fault;
   /// Each feature's first bag as given, and the number of bags.
   const uint32_t* given_bags;
   /// By bag of the padded batch, with one more at the end.
   uint32_t* offsets;
   Trail* trail;
-  // By piece: its first id as sent, its ids, and the ids of its table's earlier row blocks.
-  uint32_t *piece_starts, *piece_counts, *piece_rows;
+  /// By piece: its first id as sent.
+  uint32_t* piece_starts;
+  /// By piece and then by arrival: its ids, and how many of them are in sequences.
+  uint32_t *piece_counts, *sequence_counts;
+  /// Forward and backward, by piece and then by arrival: its parcel's first byte on the wire.
+  int64_t* parcel_starts[2];
   Fault* fault;
 
   /// A bad id is given a block too, so that every id keeps its place in a sequence.
@@ -68,6 +130,13 @@ struct Inputs {
   }
   ROWSTOW_SHARED Trail& trail_of(const TableView& table, uint32_t id) const {
     return trail[table.first_trail + (id - offsets[table.first_bag])];
+  }
+  ROWSTOW_SHARED uint32_t ids_of(const FeatureView& feature) const {
+    return offsets[feature.first_bag + feature.samples] - offsets[feature.first_bag];
+  }
+  /// The id that is left out of the feature's bags, or -1.
+  ROWSTOW_SHARED int64_t dropped_id(const FeatureView& feature) const {
+    return feature.sequence ? -1 : tables[feature.table].padding;
   }
 };
 
@@ -90,6 +159,9 @@ struct CheckOffsets {
     }
     if (sample > 0) return;
 
+    if (in.by_feature && bag < end && offset == kBadBounds) {
+      report(&findings->in_offsets, FaultKind::kFeatureBounds, f);
+    }
     const TableView& table = in.tables[feature.table];
     const auto last = static_cast<uint64_t>(in.given_offsets[in.given_bags[table.end_feature]]);
     if (feature.first_bag == table.first_bag && last - offset > table.id_capacity) {
@@ -118,30 +190,32 @@ struct CountIds {
     const TableView& table = in.tables[feature.table];
     const PieceView* pieces = in.pieces + table.first_piece;
     const uint32_t bag = feature.first_bag + static_cast<uint32_t>(sample);
-    uint32_t* length = lengths + (bag - table.first_bag);
+    uint32_t* length = lengths + feature.piece_bag + sample;
     const bool sound = findings->in_offsets == 0 && findings->refusing == 0;
     const uint32_t begin = in.offsets[bag];
     const uint32_t end = sound ? in.offsets[bag + 1] : begin;
 
     const int parts = table.column_parts;
+    const int64_t dropped = in.dropped_id(feature);
+    const bool whole = table.blocks == 1 && dropped < 0;
     for (int piece = 0; piece < table.blocks * parts; ++piece) {
-      length[pieces[piece].first_bag] = table.blocks == 1 ? end - begin : 0;
+      length[pieces[piece].first_bag] = whole ? end - begin : 0;
     }
-    if (table.blocks == 1) return;
-    for (uint32_t i = begin; i < end; ++i) {
+    for (uint32_t i = begin; !whole && i < end; ++i) {
+      if (dropped >= 0 && in.ids[i] == dropped) continue;
       const int block = in.block_of(table, in.position_of(table, in.ids[i]));
       for (int part = 0; part < parts; ++part) ++length[pieces[block * parts + part].first_bag];
     }
   }
 };
 
-/// By feature and sample: writes each id's position within its shard, or -1 for a bad id.
+/// By feature and sample: writes each id's position within its shard, or -1 if it has no row.
 struct RouteIds {
   Grid grid;
   Inputs in;
   Findings* findings;
   bool skip_bad_ids;
-  /// Counted down to 0 where a table has several row blocks.
+  /// Counted down to 0 where a bag is not sent whole.
   uint32_t* lengths;
   const uint32_t* sent_offsets;
   int64_t* rows;
@@ -155,21 +229,28 @@ struct RouteIds {
     const uint32_t bag = feature.first_bag + static_cast<uint32_t>(sample);
     const uint32_t begin = in.offsets[bag];
     const uint32_t end = in.offsets[bag + 1];
+    const uint32_t in_piece = feature.piece_bag + static_cast<uint32_t>(sample);
+    const int64_t dropped = in.dropped_id(feature);
 
-    if (table.blocks == 1) {
+    if (table.blocks == 1 && dropped < 0) {
       for (int part = 0; part < table.column_parts; ++part) {
-        const uint32_t first_bag = in.pieces[table.first_piece + part].first_bag;
-        const uint32_t first = sent_offsets[first_bag + (bag - table.first_bag)];
+        const uint32_t* sent = sent_offsets + in.pieces[table.first_piece + part].first_bag;
+        const uint32_t first = sent[in_piece];
         for (uint32_t i = begin + lane.index; i < end; i += lane.count) {
-          const bool good = part == 0 ? check(table, i) : in_range(table, i);
+          const bool good = part == 0 ? check(table, i) : has_row(table, i);
           write(table, feature, i, first + (i - begin),
                 good ? table.map.position_of(in.ids[i]) : -1);
-          if (table.first_trail >= 0) in.trail_of(table, i) = {0, i - in.offsets[table.first_bag]};
+          if (table.first_trail >= 0) in.trail_of(table, i) = {0, first - sent[0] + (i - begin)};
         }
       }
-    } else if (lane.index == 0) {
-      for (uint32_t i = begin; i < end; ++i)
-        route_to_block(table, feature, bag - table.first_bag, i);
+      return;
+    }
+    for (uint32_t i = begin; lane.index == 0 && i < end; ++i) {
+      if (dropped < 0 || in.ids[i] != dropped) {
+        route_to_block(table, feature, in_piece, i);
+      } else if (table.first_trail >= 0) {
+        in.trail_of(table, i) = {-1, 0};
+      }
     }
   }
 
@@ -177,13 +258,17 @@ struct RouteIds {
   ROWSTOW_SHARED bool in_range(const TableView& table, uint32_t i) const {
     return static_cast<uint64_t>(in.ids[i]) < static_cast<uint64_t>(table.rows);
   }
+  /// A pruned table keeps no row for padding.
+  ROWSTOW_SHARED bool has_row(const TableView& table, uint32_t i) const {
+    return in_range(table, i) && !(table.pruned && in.ids[i] == table.padding);
+  }
 
   ROWSTOW_SHARED bool check(const TableView& table, uint32_t i) const {
     if (table.scored && in.scores != nullptr &&
         !(in.scores[i] >= 0 && in.scores[i] <= kLargestScore)) {
       report(&findings->in_ids, FaultKind::kBadScore, i);
     }
-    if (in_range(table, i)) return true;
+    if (in_range(table, i)) return has_row(table, i);
     if (skip_bad_ids) {
       atomic_add(&findings->skipped_ids, 1U);
     } else {
@@ -225,14 +310,31 @@ struct MeasurePieces {
   template <class Lane>
   ROWSTOW_SHARED void operator()(int, int64_t t, Lane) const {
     const TableView& table = in.tables[t];
-    uint32_t earlier = 0;
     for (int i = 0; i < table.blocks * table.column_parts; ++i) {
       const int piece = table.first_piece + i;
       const PieceView view = in.pieces[piece];
-      in.piece_starts[piece] = sent_offsets[view.first_bag];
-      in.piece_counts[piece] = sent_offsets[view.first_bag + view.bags] - in.piece_starts[piece];
-      in.piece_rows[piece] = earlier;
-      if ((i + 1) % table.column_parts == 0) earlier += in.piece_counts[piece];
+      const uint32_t* sent = sent_offsets + view.first_bag;
+      in.piece_starts[piece] = sent[0];
+      in.piece_counts[piece] = sent[view.bags] - sent[0];
+      in.sequence_counts[piece] = sent[view.sequence_bags] - sent[0];
+    }
+  }
+};
+
+/// By direction: packs the parcels on the wire, in their order.
+struct PlaceParcels {
+  Grid grid;
+  Inputs in;
+  const Parcel* parcels;
+  int count;
+  int64_t first_byte;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t backward, Lane) const {
+    int64_t start = first_byte;
+    for (int i = 0; i < count; ++i) {
+      in.parcel_starts[backward][parcels[i].piece] = start;
+      start += parcels[i].bytes(in.sequence_counts[parcels[i].piece], backward != 0);
     }
   }
 };
@@ -242,7 +344,7 @@ struct MeasureArrivals {
   Grid grid;
   Lookups lookups;
   const ArrivalView* arrivals;
-  uint32_t *arrival_counts, *arrival_rows;
+  uint32_t *arrival_counts, *sequence_counts;
   Findings* findings;
 
   template <class Lane>
@@ -252,7 +354,7 @@ struct MeasureArrivals {
     for (int i = shard.first_arrival; i < shard.first_arrival + shard.sources; ++i) {
       const uint32_t* offsets = lookups.offsets + arrivals[i].first_bag;
       arrival_counts[i] = offsets[arrivals[i].bags] - offsets[0];
-      arrival_rows[i] = static_cast<uint32_t>(ids);
+      sequence_counts[i] = offsets[arrivals[i].sequence_bags] - offsets[0];
       ids += arrival_counts[i];
     }
     lookups.tallies[s].lookups = static_cast<uint32_t>(smaller<uint64_t>(ids, UINT32_MAX));
@@ -273,6 +375,8 @@ struct Judge {
     Fault fault{FaultKind::kNone, 0, 0, 0, findings->skipped_ids};
     if (findings->refusing != 0) {
       fault.kind = FaultKind::kEarlier;
+    } else if (in.known_fault != FaultKind::kNone) {
+      fault.kind = in.known_fault;
     } else if (first != 0) {
       fault.kind = static_cast<FaultKind>(~first >> kKindShift);
       fault.position = static_cast<int64_t>(~first & ((uint64_t{1} << kKindShift) - 1));
@@ -289,6 +393,8 @@ struct Judge {
       fault.subject = lookups.shards[at].table;
       fault.position = lookups.shards[at].first_row;
       fault.value = lookups.tallies[at].lookups;
+    } else if (fault.kind == FaultKind::kFeatureBounds) {
+      fault.subject = static_cast<int32_t>(at);
     } else if (fault.kind == FaultKind::kTooManyIds) {
       fault.subject = static_cast<int32_t>(at);
       const int end = in.tables[in.features[at].table].end_feature;
@@ -299,10 +405,15 @@ struct Judge {
       }));
       fault.value =
           fault.kind == FaultKind::kBadId ? in.ids[at] : same_bits<uint32_t>(in.scores[at]);
+      if (in.by_feature) fault.position -= in.offsets[in.features[fault.subject].first_bag];
     } else {
       fault.subject = static_cast<int32_t>(
           first_not(in.feature_count - 1, [&](uint32_t f) { return in.given_bags[f + 1] < at; }));
       fault.value = in.given_offsets[at];
+      if (!in.by_feature) return;
+      fault.position -= in.given_bags[fault.subject];
+      fault.value = static_cast<int64_t>(static_cast<uint64_t>(fault.value) -
+                                         in.given_offsets[in.given_bags[fault.subject]]);
     }
   }
 };

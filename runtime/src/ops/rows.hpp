@@ -8,8 +8,10 @@
 
 namespace rowstow::ops {
 
-/// What a row starts with: `shift + scale * x`, and no optimizer state.
+/// What a row starts with: `shift + scale * x`, or zeros if it is padding, and its first state.
 struct FirstValues {
+  /// A normal x comes from 24 random bits, so it is never larger than this.
+  static constexpr float kLargestNormal = 5.8F;
   bool is_normal;
   float shift, scale;
 
@@ -25,24 +27,38 @@ struct FirstValues {
       float x = unit(key, first_column + column);
       if (is_normal) {
         // Box and Muller.
-        x = sqrtf(-2 * logf(1 - x)) * turn_cosine(unit(mix(key), first_column + column));
+        x = sqrtf(-2 * logarithm(1 - x)) * turn_cosine(unit(mix(key), first_column + column));
       }
-      store(weights, type, column, shift + scale * x);
+      store(weights, type, column, row == shard.padding_row ? 0 : shift + scale * x);
     }
     float* state = shard.state_in(shard.home, row);
-    for (int i = lane.index; i < shard.state_floats; i += lane.count) state[i] = 0;
+    const float first_state = shard.rule.first_state;
+    for (int i = lane.index; i < shard.state_floats; i += lane.count) state[i] = first_state;
   }
 
  private:
   ROWSTOW_SHARED static float unit(uint64_t key, int column) {
     return static_cast<float>(static_cast<int32_t>(noise(key, column) >> 8)) * 0x1p-24F;
   }
+
+  // Series, because the devices' own functions differ in the last places.
+
+  /// Of a normal number: ln(m × 2^e) = 2 atanh((m - 1) / (m + 1)) + e ln 2, with m near 1.
+  ROWSTOW_SHARED static float logarithm(float value) {
+    constexpr int32_t kRootOfHalf = 0x3F3504F3;
+    const int32_t exponent = (same_bits<int32_t>(value) - kRootOfHalf) >> 23;
+    const auto m = same_bits<float>(same_bits<int32_t>(value) - exponent * (1 << 23));
+    const float s = (m - 1) / (m + 1);
+    const float z = s * s;
+    const float series = 1 + z * (1 / 3.0F + z * (1 / 5.0F + z * (1 / 7.0F + z * (1 / 9.0F))));
+    return 2 * s * series + static_cast<float>(exponent) * 0.69314718F;
+  }
+  /// Of 0 to 1 turns, as the sine of an angle of at most a quarter turn.
   ROWSTOW_SHARED static float turn_cosine(float turns) {
-#if defined(__CUDA_ARCH__)
-    return cospif(2 * turns);
-#else
-    return cosf(6.2831853F * turns);
-#endif
+    const float x = 6.2831853F * (fabsf(turns - 0.5F) - 0.25F);
+    const float z = x * x;
+    const float tail = 1 - z * (1 / 42.0F) * (1 - z * (1 / 72.0F) * (1 - z * (1 / 110.0F)));
+    return x * (1 - z * (1 / 6.0F) * (1 - z * (1 / 20.0F) * tail));
   }
 };
 

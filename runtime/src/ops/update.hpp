@@ -37,21 +37,43 @@ ROWSTOW_SHARED Stretch group_in(const Lookups& lookups, int64_t window) {
   const Run run = runs[next - 1];
   const uint32_t begin =
       run.begin + (start - run.begin + kGradientGroup - 1) / kGradientGroup * kGradientGroup;
-  if (begin >= runs[next].begin || !lookups.shards[run.shard].trains) return {};
+  const ShardView& shard = lookups.shards[run.shard];
+  if (begin >= runs[next].begin || !shard.trains || run.row == shard.padding_row) return {};
   return {run.shard, begin, smaller(begin + kGradientGroup, runs[next].begin)};
 }
 
-ROWSTOW_SHARED Quad sum_gradients(const Lookups& lookups, Matrices gradients, Stretch uses,
+ROWSTOW_SHARED Quad sum_gradients(const Lookups& lookups, const Matrices& gradients, Stretch uses,
                                   int column) {
   const ShardView& shard = lookups.shards[uses.shard];
-  const void* matrix = matrix_of(shard, gradients);
   const int left = shard.columns - column;
-  return with_format(shard.gradient_type, shard.packed, [&](auto format) {
+  const bool packed = shard.packed && (gradients.aligned || !shard.direct);
+  return with_format(shard.gradient_type, packed, [&](auto format) {
     return sum_terms(uses.begin, uses.end, [&](uint32_t position) {
       const Use use = lookups.uses[lookups.order[position]];
-      return format.load(matrix, use.target + column, left) * use.scale;
+      return format.load(row_of(gradients, use), column, left) * use.scale;
     });
   });
+}
+
+/// Of all the uses of a row, once SumGroups has run.
+ROWSTOW_SHARED Quad row_gradient(const Lookups& lookups, const Matrices& gradients, Stretch uses,
+                                 int column) {
+  const int left = lookups.shards[uses.shard].columns - column;
+  const uint32_t later = smaller(uses.begin + kGradientGroup, uses.end);
+  Quad sum = sum_gradients(lookups, gradients, {uses.shard, uses.begin, later}, column);
+  for (uint32_t position = later; position < uses.end; position += kGradientGroup) {
+    sum = sum + load_quad(group_sum(lookups, uses.shard, position), DataType::kFp32, column, left);
+  }
+  return sum;
+}
+
+ROWSTOW_SHARED Stretch uses_of(const Lookups& lookups, int64_t run) {
+  return {lookups.runs[run].shard, lookups.runs[run].begin, lookups.runs[run + 1].begin};
+}
+
+ROWSTOW_SHARED bool is_trained(const Lookups& lookups, int64_t run) {
+  const ShardView& shard = lookups.shards[lookups.runs[run].shard];
+  return shard.trains && lookups.runs[run].row != shard.padding_row;
 }
 
 /// By window: lets many threads share a hot row.
@@ -68,6 +90,26 @@ struct SumGroups {
     for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
       store_quad(group_sum(lookups, group.shard, group.begin), DataType::kFp32, column,
                  columns - column, sum_gradients(lookups, gradients, group, column));
+    }
+  }
+};
+
+/// By run: notes a gradient that is not finite.
+struct FindOverflow {
+  Grid grid;
+  Lookups lookups;
+  Matrices gradients;
+  int32_t* overflow;
+
+  template <class Lane>
+  ROWSTOW_SHARED void operator()(int, int64_t run, Lane lane) const {
+    if (!is_trained(lookups, run)) return;
+    const Stretch uses = uses_of(lookups, run);
+    const int columns = lookups.shards[uses.shard].columns;
+    for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
+      const Quad sum = row_gradient(lookups, gradients, uses, column);
+      // Times zero, only what is not finite remains.
+      if (!within(total(sum * 0))) atomic_exchange(overflow, 1);
     }
   }
 };
@@ -101,12 +143,22 @@ struct Update {
   Matrices gradients;
   const Rates* rates;
   const int* replicas;
-  Scaling scaling;
+  /// Of each element of a gradient; infinite if there is no clipping.
+  float limit;
   int64_t step;
   bool any_rowwise;
+  /// Whether a feature may have no gradient, on this rank or another.
+  bool any_absent;
+
+  ROWSTOW_SHARED bool has_gradient(Stretch uses) const {
+    for (uint32_t position = uses.begin; position < uses.end; ++position) {
+      if (gradients.segments[lookups.uses[lookups.order[position]].segment].count > 0) return true;
+    }
+    return false;
+  }
 
   ROWSTOW_SHARED RowWork work_of(int group, int64_t item) const {
-    if (item < 0) return {};
+    if (item < 0 || rates[0].skipped) return {};
     if (phase == Phase::kReplicas) {
       const ShardView& shard = lookups.shards[replicas[group]];
       if (!shard.trains || item >= shard.rows || touches(shard)[item] == 0) return {};
@@ -122,12 +174,14 @@ struct Update {
     const bool takes_part = phase == Phase::kShare
                                 ? shard.dense != nullptr || shard.squares != nullptr
                                 : shard.dense == nullptr;
-    if (!shard.trains || !takes_part) return {};
+    if (!takes_part || !is_trained(lookups, item)) return {};
+    const Stretch uses = uses_of(lookups, item);
+    if (any_absent && shard.rule.moves_by_itself() && !has_gradient(uses)) return {};
     const int64_t line = shard.set_count > 0 ? lookups.lines[item] : -1;
     const Store store = line >= 0 ? shard.cache : shard.home;
     const int64_t index = line >= 0 ? line : run.row;
     return {&shard,
-            {run.shard, run.begin, lookups.runs[item + 1].begin},
+            uses,
             run.row,
             shard.weights_in(store, index),
             shard.state_in(store, index),
@@ -188,7 +242,7 @@ struct Update {
       state = lane.sum(state);
       if (rowwise && phase != Phase::kShare) {
         state = next_state(work, state, total(squares));
-        if (lane.index == 0) *work.state = state;
+        if (lane.index == 0 && state <= FLT_MAX) *work.state = state;
       } else if (rowwise && !shares_gradient(*work.shard)) {
         if (lane.index == 0) shared_squares(work, work.shard->column_part) = total(squares);
         return;
@@ -215,15 +269,10 @@ struct Update {
     if (phase == Phase::kReplicas) {
       gradient = load_quad(shard.dense, DataType::kFp32, work.row * shard.columns + column, left);
     } else {
-      const Stretch uses = work.uses;
-      const uint32_t later = smaller(uses.begin + kGradientGroup, uses.end);
-      gradient = sum_gradients(lookups, gradients, {uses.shard, uses.begin, later}, column);
-      for (uint32_t position = later; position < uses.end; position += kGradientGroup) {
-        gradient = gradient + load_quad(group_sum(lookups, uses.shard, position), DataType::kFp32,
-                                        column, left);
-      }
+      gradient = row_gradient(lookups, gradients, work.uses, column);
     }
     if (shares_gradient(shard)) return;
+    const Scaling scaling{rates[work.uses.shard].factor, limit};
     for (float& value : gradient.at) value = scaling(value);
     const float decay = l2_decay(shard.rule);
     if (decay != 0) gradient = gradient + weights * decay;
@@ -237,21 +286,28 @@ struct Update {
     const int left = shard.columns - column;
     float* w = weights.at;
     const float* g = gradient.at;
+    uint32_t rejected = 0;
+    const auto each = [&](auto rejects) {
+      for (int i = 0; i < 4; ++i) rejected += rejects(i) && i < left;
+    };
     if (rule.type == OptimizerType::kSgd) {
-      for (int i = 0; i < 4; ++i) w[i] = sgd(w[i], g[i], rate);
+      each([&](int i) { return sgd(w[i], g[i], rule, rate); });
     } else if (rule.type == OptimizerType::kRowwiseAdagrad) {
       const RowStep advance = row_step(row_state, rule, rate);
-      for (int i = 0; i < 4; ++i) w[i] = advance(w[i], g[i]);
+      each([&](int i) { return advance(w[i], g[i], rule); });
     } else if (rule.type == OptimizerType::kAdagrad) {
       Quad squares = load_quad(work.state, DataType::kFp32, column, left);
-      for (int i = 0; i < 4; ++i) w[i] = adagrad(w[i], g[i], squares.at[i], rule, rate);
+      each([&](int i) { return adagrad(w[i], g[i], squares.at[i], rule, rate); });
       store_four(work.state + column, squares, left);
     } else {
       Quad first = load_quad(work.state, DataType::kFp32, column, left);
       Quad second = load_quad(work.state, DataType::kFp32, shard.columns + column, left);
-      for (int i = 0; i < 4; ++i) w[i] = adam(w[i], g[i], first.at[i], second.at[i], rule, rate);
+      each([&](int i) { return adam(w[i], g[i], first.at[i], second.at[i], rule, rate); });
       store_four(work.state + column, first, left);
       store_four(work.state + shard.columns + column, second, left);
+    }
+    if (rejected > 0) {
+      atomic_add(&lookups.tallies[work.uses.shard].rejected_values, uint64_t{rejected});
     }
 
     if (shard.type == DataType::kFp32) {

@@ -5,7 +5,8 @@
 // A rank is a source, which has a batch, and an owner, which has shards. A piece is what one
 // source sends to one shard. Bags are numbered three ways: in the batch (feature by feature, short
 // features padded), as sent (owner by owner, then piece by piece), and as received (source by
-// source, then piece by piece). With one rank the last two are the same.
+// source, then piece by piece). With one rank the last two are the same. Within a piece the
+// sequence features come first, so that their ids are a prefix of its ids.
 
 #include "ops/portable.hpp"
 #include "rowstow/spec/layout.hpp"
@@ -19,10 +20,25 @@ struct Place {
   int64_t stride;
 };
 
-/// An output or a gradient: the caller's, and the one that is exchanged.
+/// The rows of an output or a gradient, for one pass. An absent gradient has none, and reads zeros.
+struct Rows {
+  std::byte* data;
+  /// In bytes.
+  uint32_t stride;
+  uint32_t count;
+
+  ROWSTOW_SHARED std::byte* operator[](int64_t row) const { return data + row * stride; }
+};
+
+/// Where one pass writes its outputs, or reads its gradients.
 struct Matrices {
-  void* caller;
-  void* wire;
+  /// The caller's, by feature.
+  Rows* features;
+  /// What the shards use, by segment: the caller's rows, or some on the wire.
+  Rows* segments;
+  std::byte* wire;
+  /// Whether all of the caller's rows that shards use start at whole quads.
+  bool aligned;
 };
 
 struct TableView {
@@ -39,51 +55,70 @@ struct TableView {
   uint32_t id_capacity;
   /// Into the trail, or -1 if the table leaves none.
   int64_t first_trail;
-  /// Of a sequence table in the caller's buffer.
-  Place output;
+  /// The padding id, or -1.
+  int64_t padding;
   DataType output_type, forward_type, backward_type;
-  bool direct, sequence, mean, weighted, scored;
+  bool direct, weighted, scored, pruned;
 };
 
 struct FeatureView {
+  /// In the caller's one matrix, which a table's sequence features share from its start.
+  Place output;
   int table;
-  /// In the batch.
-  uint32_t first_bag, samples;
+  /// In the batch, and in each piece.
+  uint32_t first_bag, piece_bag, samples;
   /// Of ids that bring none.
   float score;
+  bool sequence, mean;
 };
 
 /// A piece as its source sees it.
 struct PieceView {
-  uint32_t first_bag, bags;
+  uint32_t first_bag, bags, sequence_bags;
   int first_column, columns;
-  /// Where a sequence table's rows of this column block arrive, row block after row block.
-  int64_t wire_offset;
 };
 
 /// A piece as its owner sees it.
 struct ArrivalView {
-  uint32_t first_bag, bags;
+  uint32_t first_bag, bags, sequence_bags;
+};
+
+/// The sequence rows of a piece or an arrival on the wire. A peer's lie side by side, with no gap
+/// but alignment, so that they are one message.
+struct Parcel {
+  static constexpr int kAlignment = 32;
+  /// Into the pieces, which the arrivals follow.
+  int piece;
+  int peer;
+  /// Of a row: forward, and backward.
+  int row_bytes[2];
+
+  ROWSTOW_SHARED int64_t bytes(uint32_t rows, bool backward) const {
+    return (int64_t{rows} * row_bytes[backward] + kAlignment - 1) / kAlignment * kAlignment;
+  }
 };
 
 /// The received bags of one piece and feature.
 struct SegmentView {
-  int shard;
-  uint32_t first_bag, samples, piece_first_bag;
-  /// Into the first rows of pieces, for a sequence table.
-  int piece;
+  /// Of pooled sums on the wire.
   Place target;
+  int shard, feature, source;
+  uint32_t first_bag, samples;
+  /// Of sequence rows on the wire: the piece's first bag, and the piece or arrival of its parcel.
+  uint32_t piece_first_bag;
+  int piece;
+  /// `mean` only where the shard sees whole bags.
+  bool sequence, mean;
 };
 
 /// The sum of some matrices on the wire; backwards, a copy to each.
 struct MergeView {
+  /// On the wire; of the caller's rows, only the offset counts, and is the first column.
   Place target;
-  int first_input, inputs, columns;
+  int first_input, inputs, columns, feature;
   uint32_t samples;
-  /// The feature's first bag in the batch, whose lengths a mean divides by.
-  uint32_t first_bag;
   DataType output_type, forward_type, backward_type;
-  bool to_caller, mean;
+  bool to_caller;
 };
 
 struct Rule {
@@ -91,6 +126,13 @@ struct Rule {
   WeightDecayMode decay_mode;
   double learning_rate, beta1, beta2;
   float epsilon, decay;
+  /// What optimizer state starts at.
+  float first_state;
+  /// The largest finite value of the weights' type.
+  float largest;
+
+  /// Whether a gradient of zeros would still change a row.
+  ROWSTOW_SHARED bool moves_by_itself() const { return type == OptimizerType::kAdam || decay != 0; }
 };
 
 /// A rule's constants for one step.
@@ -99,6 +141,10 @@ struct Rates {
   float beta1, beta2, rest1, rest2;
   /// 1 / (1 - beta^step).
   float unbias1, unbias2;
+  /// Multiplies a row's summed gradient.
+  float factor;
+  /// The step is skipped, because a gradient overflowed.
+  bool skipped;
 };
 
 /// Weights and optimizer state, a row each. Adam's row is all first moments, then all second.
@@ -135,6 +181,10 @@ struct ShardView {
   RowMap map;
   uint64_t table_key;
   int64_t rows, first_row;
+  /// How many ids are routed to it: its rows, unless it is pruned.
+  int64_t positions;
+  /// The row that is never trained, or -1.
+  int64_t padding_row = -1;
   /// A row's key for sorting is this plus the row. Cached shards come first.
   int64_t first_key;
   int table, columns, first_column, table_columns;
@@ -142,8 +192,8 @@ struct ShardView {
   /// Of the weights, of what lookups write, and of the gradients that updates read.
   DataType type, output_type, gradient_type;
   Rule rule;
-  /// `mean` only where the shard sees whole bags; `packed` if all gradients lie in whole quads.
-  bool direct, sequence, mean, weighted, packed, trains;
+  /// `packed` if its gradients lie in whole quads, as far as the plan decides that.
+  bool direct, weighted, packed, trains;
 
   /// Its arrivals are `first_arrival` onwards, by source.
   int first_arrival, sources;
@@ -164,15 +214,16 @@ struct ShardView {
   }
 };
 
-/// Where an id went: its row block, and its place in the piece.
+/// Where an id went: its row block, and its place in the piece. Dropped padding has block -1.
 struct Trail {
   int32_t block;
   uint32_t index;
 };
 
-/// One received id: the element at which its output row, and so its gradient, starts.
+/// One received id: the row of its segment that holds its output, and so its gradient.
 struct Use {
-  int64_t target;
+  uint32_t row;
+  int32_t segment;
   float scale;
   int32_t shard;
 };
@@ -190,6 +241,7 @@ struct Tally {
   uint32_t lookups, runs;
   uint32_t misses, evictions, write_backs, overflows, overflow_lookups;
   uint32_t shared_lookups, reassigned;
+  uint64_t rejected_values;
 };
 
 struct Totals {
@@ -218,6 +270,11 @@ struct Lookups {
 /// In the order in which they are looked for.
 enum class FaultKind : int32_t {
   kNone,
+  /// The host's findings: the caller holds the batch back, or it does not fit the buffers.
+  kWithheld,
+  kTooLarge,
+  /// A feature's own offsets do not span its ids.
+  kFeatureBounds,
   kFirstOffset,
   kOffsetsDecrease,
   kLastOffset,

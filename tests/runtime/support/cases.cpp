@@ -22,8 +22,10 @@ struct Dice {
 
 Optimizer random_optimizer(Dice& dice) {
   Optimizer optimizer{static_cast<OptimizerType>(dice.below(dice.one_in(3) ? 5 : 4)), 0.05};
-  if (optimizer.type == OptimizerType::kAdam || optimizer.type == OptimizerType::kRowwiseAdagrad) {
-    optimizer.weight_decay = dice.pick({0.0, 0.02});
+  if (optimizer.type != OptimizerType::kNone) optimizer.weight_decay = dice.pick({0.0, 0.02});
+  if (optimizer.type == OptimizerType::kAdagrad ||
+      optimizer.type == OptimizerType::kRowwiseAdagrad) {
+    optimizer.initial_accumulator_value = dice.pick({0.0, 0.1});
   }
   if (optimizer.type == OptimizerType::kRowwiseAdagrad && dice.one_in(2)) {
     optimizer.weight_decay_mode = WeightDecayMode::kDecoupled;
@@ -45,8 +47,15 @@ Table random_table(Dice& dice, int index) {
   if (dice.one_in(3)) table.optimizer = random_optimizer(dice);
   if (dice.one_in(3)) {
     table.features = {{table.name + "_b", 2}, {table.name + "_a", 1}};
+    if (dice.one_in(2)) table.features.push_back({table.name + "_c", dice.pick({0.0, 1.0})});
     if (dice.one_in(2)) table.features[dice.below(2)].batch_size = dice.pick({1, 5, 20});
+    for (Feature& feature : table.features) {
+      if (dice.one_in(2)) feature.pooling = static_cast<Pooling>(dice.below(3));
+    }
+  } else if (dice.one_in(16)) {
+    table.pooling_factor = 0;
   }
+  if (dice.one_in(3)) table.padding_idx = dice.pick({0, 0, -1});
   return table;
 }
 

@@ -48,6 +48,8 @@ struct Step {
   Action action = Action::kTrain;
   StepOptions options;
   bool weight_gradients = false;
+  /// Handed over only when its turn has come, ahead of the batches in flight.
+  bool prepended = false;
   std::uint64_t gradient_seed = 0;
 };
 using Script = std::vector<Step>;

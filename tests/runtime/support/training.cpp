@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "../emulator/emulator.hpp"
 #include "handles.hpp"
@@ -86,16 +87,64 @@ struct PackedBatch {
     return placed;
   }
 
+  /// The same arrays, cut into features.
+  std::vector<FeatureIds> features_at(const void* data, const HostBatch& source, const Spec& spec,
+                                      const BatchLayout& layout) const {
+    const Batch placed = at(data);
+    const auto cut = [](Indices all, int64_t first, int64_t count) {
+      all.data = static_cast<const char*>(all.data) + first * all.width;
+      all.size = count;
+      return all;
+    };
+    std::vector<FeatureIds> features;
+    int64_t bag = 0;
+    for (const int64_t samples : source.samples) {
+      const Table& table = spec.tables[layout.features[features.size()].table];
+      const bool scored = table.pruning && table.pruning->has_scores() && !source.scores.empty();
+      const int64_t first = source.offsets[bag];
+      features.push_back({cut(placed.ids, first, source.offsets[bag + samples] - first),
+                          cut(placed.offsets, bag, samples + 1), first,
+                          table.weighted ? placed.weights.data() + first : nullptr,
+                          scored ? placed.scores.data() + first : nullptr});
+      bag += samples;
+    }
+    return features;
+  }
+
   Batch batch;
   std::string bytes;
 };
 
+/// Each feature's rows within one matrix.
+std::vector<FeatureRows> rows_in(const Buffer& matrix, const BatchLayout& layout,
+                                 const HostBatch& batch) {
+  std::vector<FeatureRows> rows;
+  std::map<std::size_t, int64_t> sequence_rows;
+  int64_t bag = 0;
+  for (const FeatureLayout& feature : layout.features) {
+    const int64_t end = bag + batch.samples[rows.size()];
+    const int64_t first = feature.sequence ? sequence_rows[feature.table] : 0;
+    rows.push_back(
+        {static_cast<std::byte*>(matrix.data()) + feature.offset + first * feature.stride,
+         feature.stride});
+    if (feature.sequence) sequence_rows[feature.table] += batch.offsets[end] - batch.offsets[bag];
+    bag = end;
+  }
+  return rows;
+}
+
 /// One rank's buffers for a whole script, so that it never has to wait.
 class Caller {
  public:
-  Caller(Device& device, const BatchLayout& layout, const Script& script, int rank,
-         std::uint64_t seed)
-      : device_(device), layout_(layout), script_(script), rank_(rank), seed_(seed) {
+  Caller(Device& device, const Spec& spec, const Script& script, int rank, const Setup& setup)
+      : device_(device),
+        spec_(spec),
+        layout_(batch_layout(spec)),
+        script_(script),
+        rank_(rank),
+        seed_(setup.seed),
+        by_feature_(setup.by_feature) {
+    const BatchLayout& layout = layout_;
     HostMatrix rubbish(layout);
     std::memset(rubbish.data(), 0x7F, rubbish.size());
     Bytes longest = 0;
@@ -103,7 +152,9 @@ class Caller {
       const HostBatch& batch = script[i].batches[rank];
       const bool fits =
           std::ranges::all_of(batch.ids, [](int64_t id) { return id == int32_t(id); });
-      steps_.push_back({PackedBatch(batch, fits && chooses(i, 0)), uploaded(device, rubbish),
+      steps_.push_back({PackedBatch(batch, fits && chooses(i, 0)),
+                        // Outputs by feature have no rows for the samples that a batch lacks.
+                        uploaded(device, by_feature(i, 7) ? HostMatrix(layout) : rubbish),
                         uploaded(device, gradient_of(layout, script[i], rank)),
                         Buffer(device, 4 * std::ssize(batch.ids) + 4)});
       longest = std::max<Bytes>(longest, std::ssize(steps_.back().input.bytes));
@@ -127,22 +178,18 @@ class Caller {
     std::size_t next = 0;
     const auto fill = [&] {
       while (next < script_.size() && runtime.in_flight() < runtime.window()) {
-        prefetch(runtime, next++);
+        if (!script_[next].prepended) hand_over(runtime, next);
+        ++next;
       }
     };
     for (std::size_t i = 0; i < script_.size(); ++i) {
       if (!prefetch_after_forward || runtime.in_flight() == 0) fill();
       const Step& step = script_[i];
-      if (step.action != Action::kSkipBeforeForward) {
-        runtime.forward(steps_[i].output.data(), streams_[chooses(i, 3)]);
-      }
+      if (step.prepended) hand_over(runtime, i);
+      if (step.action != Action::kSkipBeforeForward) forward(runtime, i);
       if (prefetch_after_forward) fill();
-      StepOptions options = step.options;
-      if (step.weight_gradients) {
-        options.weight_gradients = static_cast<float*>(steps_[i].weight_gradients.data());
-      }
       if (step.action == Action::kTrain) {
-        runtime.backward(steps_[i].gradient.data(), options, streams_[chooses(i, 4)]);
+        backward(runtime, i);
       } else if (step.action != Action::kEvaluate) {
         runtime.skip(streams_[chooses(i, 4)]);
       }
@@ -193,28 +240,63 @@ class Caller {
     return static_cast<int>(runtime::hash_of(&step, sizeof step, seed_) >> choice & 1);
   }
 
-  void prefetch(Runtime& runtime, std::size_t i) {
+  /// Choice 6 is the batch's, and the later ones are its passes'.
+  bool by_feature(std::size_t i, int choice) const {
+    return script_[i].prepended || (by_feature_ && chooses(i, 6) == 1 && chooses(i, choice) == 1);
+  }
+
+  void forward(Runtime& runtime, std::size_t i) {
+    const Buffer& output = steps_[i].output;
+    Stream stream = streams_[chooses(i, 3)];
+    if (!by_feature(i, 7)) return runtime.forward(output.data(), stream);
+    runtime.forward_features(rows_in(output, layout_, script_[i].batches[rank_]), stream);
+  }
+
+  void backward(Runtime& runtime, std::size_t i) {
+    const Step& step = script_[i];
+    Stream stream = streams_[chooses(i, 4)];
+    StepOptions options = step.options;
+    if (step.weight_gradients) {
+      options.weight_gradients = static_cast<float*>(steps_[i].weight_gradients.data());
+    }
+    if (!by_feature(i, 8)) return runtime.backward(steps_[i].gradient.data(), options, stream);
+    const auto rows = rows_in(steps_[i].gradient, layout_, step.batches[rank_]);
+    if (step.weight_gradients && chooses(i, 9) == 1) {
+      runtime.weight_gradients(rows, std::exchange(options.weight_gradients, nullptr), stream);
+    }
+    runtime.backward_features(rows, options, stream);
+  }
+
+  void hand_over(Runtime& runtime, std::size_t i) {
     const PackedBatch& input = steps_[i].input;
     const int lane = chooses(i, 1);
-    const bool on_device = chooses(i, 2) == 1;
+    const bool on_device = chooses(i, 2) == 1 || by_feature(i, 6);
     std::vector<char> on_host(input.bytes.begin(), input.bytes.end());
     Batch batch = input.at(on_device ? inputs_[lane].data() : on_host.data());
+    std::vector<FeatureIds> features;
+    if (by_feature(i, 6)) {
+      features = input.features_at(inputs_[lane].data(), script_[i].batches[rank_], spec_, layout_);
+      batch = {.features = features};
+    }
     batch.on_device = on_device;
     batch.training = script_[i].action != Action::kEvaluate;
     if (on_device) {
       device_.copy_async(inputs_[lane].data(), input.bytes.data(), std::ssize(input.bytes),
                          streams_[lane]);
     }
-    runtime.prefetch(batch, streams_[lane]);
+    (runtime.*(script_[i].prepended ? &Runtime::prepend : &Runtime::prefetch))(batch,
+                                                                               streams_[lane]);
     std::ranges::fill(on_host, -1);
     device_.zero_async(inputs_[lane].data(), inputs_[lane].size(), streams_[lane]);
   }
 
   Device& device_;
-  const BatchLayout& layout_;
+  const Spec& spec_;
+  BatchLayout layout_;
   const Script& script_;
   int rank_;
   std::uint64_t seed_;
+  bool by_feature_;
   std::vector<Buffers> steps_;
   /// By step, each with a copy of its rows.
   std::map<int64_t, std::pair<ScoreBlock, std::vector<RowScore>>> scores_;
@@ -279,8 +361,8 @@ RankOutcome train_rank(const Case& problem, const Script& script, const Setup& s
                             : make_nccl_collectives(*collectives, *device);
 
   const BatchLayout layout = batch_layout(problem.spec);
-  Caller caller(*device, layout, script, rank, setup.seed);
-  Runtime runtime(problem.spec, problem.plan, options);
+  Caller caller(*device, problem.spec, script, rank, setup);
+  Runtime runtime(setup.planned_for.value_or(problem.spec), problem.plan, options);
   if (!setup.load.empty()) runtime.load(setup.load);
   caller.run(runtime, setup.prefetch_after_forward);
   if (!setup.save.empty()) runtime.save(setup.save);

@@ -46,6 +46,10 @@ struct Setup {
   bool nccl = false;
   /// Hands over later batches between `forward` and `backward`, instead of before both.
   bool prefetch_after_forward = false;
+  /// Gives some batches, outputs and gradients by feature, as a prepended step always does.
+  bool by_feature = false;
+  /// The spec that the runtime is made for, if it expects smaller batches than it gets.
+  std::optional<Spec> planned_for;
   std::function<std::shared_ptr<Device>(std::shared_ptr<Device>)> wrap_device;
 
   std::filesystem::path load, save;

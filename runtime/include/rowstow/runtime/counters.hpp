@@ -26,6 +26,9 @@ struct TableCounters {
   /// which count with the next batch.
   std::int64_t shared_lookups = 0;
   std::int64_t reassigned_rows = 0;
+  /// Weights that an update left as they were, since they or their state would not have been
+  /// finite.
+  std::int64_t rejected_values = 0;
 
   TableCounters& operator+=(const TableCounters& other) { return add(other, 1); }
   TableCounters& operator-=(const TableCounters& other) { return add(other, -1); }
@@ -36,7 +39,7 @@ struct TableCounters {
     using Self = TableCounters;
     for (auto count : {&Self::lookups, &Self::unique_lookups, &Self::misses, &Self::evictions,
                        &Self::overflows, &Self::bytes_from_host, &Self::bytes_to_host,
-                       &Self::shared_lookups, &Self::reassigned_rows}) {
+                       &Self::shared_lookups, &Self::reassigned_rows, &Self::rejected_values}) {
       this->*count += times * other.*count;
     }
     return *this;
@@ -64,6 +67,11 @@ struct Counters {
   /// By index into `spec.tables`.
   std::vector<TableCounters> tables;
   std::int64_t skipped_ids = 0;
+  /// Steps under loss scaling that changed nothing, because a gradient overflowed on some rank.
+  std::int64_t skipped_steps = 0;
+  /// Batches that went through `prepend`, and the memory beyond the plan's that it holds now.
+  std::int64_t prepended_batches = 0;
+  Bytes side_bytes = 0;
   /// To other ranks, for batches.
   Bytes bytes_sent = 0;
   /// Waits for the current step's work, or for everything.

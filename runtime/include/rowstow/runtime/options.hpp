@@ -47,7 +47,7 @@ struct RuntimeOptions {
   std::shared_ptr<Device> device;
   /// Needed for more than one rank, and says which rank this is.
   std::shared_ptr<Collectives> collectives;
-  /// If null, the device's. It is called only by the constructor and the destructor.
+  /// If null, the device's. Only the constructor and `prepend` allocate.
   Allocator* allocator = nullptr;
   /// Keeps offloaded tables in managed memory instead of pinned memory.
   bool managed_memory = false;
@@ -63,6 +63,9 @@ struct RuntimeOptions {
   int microbatches = 1;
   /// Waits before and after each stage to time it, which undoes the pipelining.
   bool time_stages = false;
+  /// Makes a lone rank's `forward` wait until its batch has been checked, as it does on several
+  /// ranks, so that a bad batch is never reported a step late.
+  bool wait_for_checks = false;
 };
 
 /// The settings of one update.
@@ -71,13 +74,18 @@ struct StepOptions {
   std::optional<double> learning_rate;
   /// Multiplies it, so that one schedule serves tables with different rates.
   double learning_rate_factor = 1;
-  /// The gradients were multiplied by this, and are divided by it.
+  /// The gradients were multiplied by this, and are divided by it. If it is not 1, or either of
+  /// the last two pointers is set, a gradient that is not finite skips the step on all ranks.
   double loss_scale = 1;
   /// Clamps each element of a row's summed and scaled gradient to ± this.
   std::optional<double> max_gradient;
   /// Device memory that receives the gradient of each id's weight, 0 for unweighted tables, and
   /// with the loss scale still in it. Either all ranks ask for it or none does.
   float* weight_gradients = nullptr;
+  /// Device memory with a further loss scale, which the host then need not know.
+  const float* device_loss_scale = nullptr;
+  /// Device memory. If it is not 0, the step is skipped; it is set to whether the step was.
+  float* found_overflow = nullptr;
 };
 
 }  // namespace rowstow

@@ -14,6 +14,7 @@
 #include "rowstow/runtime/counters.hpp"
 #include "rowstow/runtime/options.hpp"
 #include "rowstow/runtime/scores.hpp"
+#include "rowstow/runtime/state.hpp"
 #include "rowstow/spec/layout.hpp"
 
 namespace rowstow {
@@ -25,7 +26,7 @@ namespace rowstow {
 ///     runtime.backward(gradient, {}, stream);
 ///
 /// These three only enqueue work. Any thread may call, but one at a time; an overlap is refused.
-/// Each call makes the runtime's device the thread's current one. All ranks make the same calls
+/// The thread's current device stays as it is. All ranks make the same calls
 /// in the same order, except those marked local. Misuse throws InputError and changes nothing.
 class Runtime {
  public:
@@ -44,8 +45,10 @@ class Runtime {
   int window() const;
   /// Batches handed over and not finished.
   int in_flight() const;
-  /// Updates applied.
+  /// Calls of `backward` that have counted, including any that loss scaling skipped.
   std::int64_t step() const;
+  /// The bytes that arrays really take of those that were allocated, with guards and alignment.
+  MemoryBytes carved_bytes() const;
 
   /// Hands over a later batch, whose rows are then found and fetched in the background.
   void prefetch(const Batch& batch, Stream stream = nullptr);
@@ -57,6 +60,21 @@ class Runtime {
   void backward(const void* gradient, const StepOptions& options = {}, Stream stream = nullptr);
   /// Finishes the oldest batch without an update, before or after `forward`.
   void skip(Stream stream = nullptr);
+
+  // For batches that are given by feature. The spans list every feature, in the layout's order.
+
+  /// Hands over a batch of any size, to be looked up before those in flight. It waits, takes
+  /// buffers beyond the plan's, and brings no row into a cache. If it throws BatchError, the
+  /// batches in flight stay sound.
+  void prepend(const Batch& batch, Stream stream = nullptr);
+  /// Without outputs it looks nothing up, and only lets `backward` follow.
+  void forward_features(std::span<const FeatureRows> outputs, Stream stream = nullptr);
+  /// A row that only features without a gradient used is left as it is.
+  void backward_features(std::span<const FeatureRows> gradients, const StepOptions& options = {},
+                         Stream stream = nullptr);
+  /// What `StepOptions::weight_gradients` would receive, without the update.
+  void weight_gradients(std::span<const FeatureRows> gradients, float* result,
+                        Stream stream = nullptr);
 
   /// Waits for all enqueued work, and throws BatchError if any batch was refused.
   void synchronize();
@@ -77,13 +95,23 @@ class Runtime {
   // These wait for enqueued work, and may be called with batches in flight.
 
   /// Local. `values` is host memory with a whole row for each id. Only the rows and columns that
-  /// this rank holds are filled in or taken. Of ids that share a row, the last is taken.
+  /// this rank holds are filled in or taken. A write is refused if two different ids share a row,
+  /// or a value is not finite in the table's type.
   void read_rows(const std::string& table, std::span<const std::int64_t> ids,
                  std::span<float> values);
   void write_rows(const std::string& table, std::span<const std::int64_t> ids,
                   std::span<const float> values);
   /// Local. Each id's row in the plan's order, or -1 if this rank holds none of it.
   std::vector<std::int64_t> rows_of(const std::string& table, std::span<const std::int64_t> ids);
+  /// Local. Whole rows of a part from row `first`, of which this rank fills in or takes what it
+  /// holds. A ledger is written in one piece.
+  void read_part(const std::string& table, TablePart part, std::int64_t first,
+                 std::span<std::uint32_t> words);
+  void write_part(const std::string& table, TablePart part, std::int64_t first,
+                  std::span<const std::uint32_t> words);
+  /// Local; all ranks must set the same.
+  TrainingProgress progress();
+  void set_progress(const TrainingProgress& progress);
   /// The spec, with each table's `pooling_factor` and `access` as they were observed: in the
   /// batches since the last call, and in a pruned table's utilities. Its buffers hold those
   /// batches.

@@ -151,7 +151,9 @@ class TableLayout {
   /// Whether row shards on one host add their sums before these cross the network.
   bool reduces_in_host(const Split& split) const;
   /// The caller's own output for the table, which is in none of the sums; its gradient is as large.
-  Bytes output_bytes() const { return (sequence_ ? id_capacity_ : bags_) * dim_ * output_bytes_; }
+  Bytes output_bytes() const {
+    return ((sequence_ ? id_capacity_ : 0) + pooled_bags_) * dim_ * output_bytes_;
+  }
 
  private:
   friend class Layout;
@@ -162,7 +164,7 @@ class TableLayout {
   TableLayout(const Spec& spec, const Table& table, const IdBytes& per_id);
 
   /// `rows_` are the physical ones.
-  std::int64_t ids_, rows_, dim_, features_, bags_ = 0, id_capacity_ = 0;
+  std::int64_t ids_, rows_, dim_, features_, bags_ = 0, pooled_bags_ = 0, id_capacity_ = 0;
   int element_bytes_, output_bytes_, wire_bytes_;
   IdBytes per_id_;
   /// Of a pruned table: its buckets, and the bytes of each id's score.
@@ -170,7 +172,8 @@ class TableLayout {
   int score_bytes_ = 0;
   int world_size_, local_world_size_, slots_;
   OptimizerType optimizer_;
-  bool sequence_, weighted_, worst_case_, on_cpu_;
+  /// `sequence_` if any feature is one.
+  bool sequence_ = false, padded_, weighted_, worst_case_, on_cpu_;
   /// The Zipf law that `access` states or is closest to, its sum over all rows, and the share of
   /// its few hottest rows.
   double exponent_ = 0, harmonic_ = 1, hot_share_ = 0;
