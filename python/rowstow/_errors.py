@@ -20,6 +20,14 @@ class InputError(Error, ValueError):
     """The input is wrong: where the command exits with 2."""
 
 
+class BatchError(InputError):
+    """The runtime refused a batch, which changed nothing."""
+
+
+class BatchTooLarge(BatchError):
+    """The batch only outgrew the planned buffers. `rowstow.torch` then takes a slower path."""
+
+
 class EnvironmentFailure(Error, OSError):
     """The machine failed, as with a full disk: where the command exits with 3."""
 

@@ -6,7 +6,9 @@
 #include <cstring>
 
 #include "answers.hpp"
+#include "rank.hpp"
 #include "rowstow/profiler/profiler.hpp"
+#include "rowstow/runtime/batch.hpp"
 #include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/text.hpp"
 
@@ -31,6 +33,8 @@ void set_error(const char* type, const Error& error) {
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const BatchError& error) {
+    set_error(error.too_large() ? "BatchTooLarge" : "BatchError", error);
   } catch (const InputError& error) {
     set_error("InputError", error);
   } catch (const EnvironmentError& error) {
@@ -158,4 +162,5 @@ NB_MODULE(_core, module) {
   bind_search(module);
   bind_profiler(module);
   bind_answers(module);
+  bind_rank(module);
 }

@@ -1,0 +1,6 @@
+"""Embedding tables on rowstow's runtime, as a PyTorch module."""
+
+from rowstow.torch._counters import Counters, TableCounters
+from rowstow.torch._module import Embeddings
+
+__all__ = ["Counters", "Embeddings", "TableCounters"]

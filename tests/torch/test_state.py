@@ -1,0 +1,149 @@
+"""Weights in and out: by table, as a state dict, and as a checkpoint."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+from twins import DEVICE, TABLES, batch_of, everything, loss_of, spec_of, tables_of
+
+import rowstow
+
+PRUNING = {"physical_rows": 100, "interval": 2, "sample_interval": 1, "keep_scores": True}
+HARD_TABLES = [
+    {**TABLES[0], "data_type": "bf16", "module": "left.tower", "optimizer": "adam"},
+    {**TABLES[1], "pruning": PRUNING},
+]
+
+
+def run(tables, seeds):
+    for batch in tables.prefetch([batch_of(seed) for seed in seeds]):
+        loss_of(tables(batch)).backward()
+    return tables
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=not isinstance(value, torch.nn.Module))
+
+
+def by_state_dict(tables, _):
+    fresh = tables_of(tables.spec)
+    saved = through_a_file(torch.nn.ModuleDict({"sparse": tables}).state_dict())
+    torch.nn.ModuleDict({"sparse": fresh}).load_state_dict(saved)
+    return fresh
+
+
+def by_checkpoint(tables, folder):
+    tables.save(folder, {"epoch": "3"})
+    fresh = tables_of(tables.spec)
+    assert fresh.load(folder)["epoch"] == "3"
+    return fresh
+
+
+@pytest.mark.parametrize(
+    "copied",
+    [by_state_dict, by_checkpoint, lambda t, _: copy.deepcopy(t), lambda t, _: through_a_file(t)],
+)
+def test_a_copy_goes_on_bit_for_bit(copied, tmp_path):
+    tables = run(tables_of(spec_of(HARD_TABLES, "rowwise_adagrad"), seed=7), range(5))
+    scaler = torch.amp.GradScaler(DEVICE.type)
+    scaler.scale(loss_of(tables(batch_of(0))) * math.inf).backward()
+    other = copied(tables, tmp_path / "saved")
+    assert everything(run(other, range(5, 10))) == everything(run(tables, range(5, 10)))
+    assert other.step == 11
+
+
+def test_weights_are_set_and_read_in_id_order_while_batches_are_in_flight():
+    tables = tables_of()
+    for step, batch in enumerate(tables.prefetch([batch_of(seed) for seed in range(4)])):
+        weights = torch.arange(300 * 12.0).view(300, 12) + step
+        tables.set_weights("item", weights)
+        assert torch.equal(tables.weights("item"), weights)
+        outputs = tables(batch)
+        assert torch.equal(outputs["target"].cpu(), weights[batch["target"].cpu()])
+        loss_of(outputs).backward()
+
+
+def test_a_pruned_table_is_read_by_id_but_cannot_be_set():
+    tables = run(tables_of(spec_of(HARD_TABLES)), range(3))
+    ids = torch.arange(300, device=DEVICE)
+    assert torch.equal(tables.eval()({"target": ids})["target"].cpu(), tables.weights("item"))
+    with pytest.raises(rowstow.InputError, match="is pruned"):
+        tables.set_weights("item", torch.zeros(300, 12))
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        (torch.zeros(59, 8), "has shape"),
+        (torch.zeros(60, 8, dtype=torch.int32), "cannot take torch.int32"),
+        (torch.zeros(60, 8).index_fill(0, torch.tensor(59), 7e4), "not finite in torch.float16"),
+        (torch.full((60, 8), math.nan), "not finite"),
+    ],
+)
+def test_unsound_weights_are_refused_whole(weights, message):
+    tables = tables_of(spec_of([{**TABLES[0], "data_type": "fp16"}, TABLES[1]]))
+    before = everything(tables)
+    with pytest.raises(rowstow.InputError, match=message):
+        tables.set_weights("user", weights)
+    saved = {**tables.state_dict(), "item/weight": torch.ones(300, 12), "user/weight": weights}
+    with pytest.raises(RuntimeError, match=message):
+        tables.load_state_dict(saved)
+    assert everything(tables) == before
+
+
+def test_unknown_and_missing_keys():
+    tables = tables_of()
+    with pytest.raises(rowstow.InputError, match='no table "usr"'):
+        tables.weights("usr")
+    result = tables.load_state_dict({"user/weight": torch.ones(60, 8), "x": 0}, strict=False)
+    assert "item/weight" in result.missing_keys
+    assert result.unexpected_keys == ["x"]
+    assert tables.weights("user").eq(1).all()
+
+
+def test_a_damaged_ledger_is_refused():
+    tables = tables_of(spec_of(HARD_TABLES))
+    saved = tables.state_dict()
+    saved["item/ledger"][:, 0] = 0
+    with pytest.raises(RuntimeError, match="exactly one id"):
+        tables.load_state_dict(saved)
+
+
+def test_a_save_replaces_only_its_own_history(tmp_path):
+    trained = run(tables_of(), range(3))
+    trained.save(tmp_path)
+    trained.save(tmp_path)
+    fresh = tables_of()
+    for attempt in (fresh.check_save, fresh.save):
+        with pytest.raises(rowstow.InputError):
+            attempt(tmp_path)
+    fresh.load(tmp_path, tables=["user"])
+    with pytest.raises(rowstow.InputError):
+        fresh.save(tmp_path)
+    fresh.load(tmp_path)
+    assert everything(fresh) == everything(trained)
+    fresh.save(tmp_path)
+    tables_of().save(tmp_path, overwrite=True)
+    fresh.load(tmp_path)
+    assert fresh.step == 0
+
+
+def test_first_weights_follow_the_seed_and_the_deviation():
+    first = [tables_of(seed=seed, deviations={"item": 2}).weights("item") for seed in (1, 1, 2)]
+    assert torch.equal(first[0], first[1])
+    assert not torch.equal(first[0], first[2])
+    assert first[0].std() == pytest.approx(2, rel=0.05)
+
+
+def test_the_observed_spec_holds_what_was_seen():
+    tables = tables_of()
+    for seed in range(3):
+        loss_of(tables(batch_of(seed, longest=40))).backward()
+    again = tables_of(tables.observed_spec())
+    again(batch_of(0, longest=40))
+    assert (tables.counters().oversize_batches, again.counters().oversize_batches) == (3, 0)
