@@ -60,7 +60,6 @@ double rounded(double value) { return std::stod(fmt::format("{:.3g}", value)); }
 
 /// The best of a few copies into the device's memory.
 BytesPerSecond copy_rate(Device& device, MemoryKind from, Bytes bytes) {
-  device.activate();
   const Buffer source(device, bytes, from);
   const Buffer target(device, bytes);
   device.zero_async(target.data(), bytes, nullptr);

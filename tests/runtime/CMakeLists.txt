@@ -21,12 +21,20 @@ rowstow_test(runtime SOURCES cache_test.cpp checkpoint_test.cpp faults_test.cpp 
              LIBRARIES rowstow_runtime_support rowstow_file_calls hwy::hwy LABELS runtime)
 rowstow_test(runtime_features SOURCES by_feature_test.cpp guards_test.cpp
              LIBRARIES rowstow_runtime_support LABELS runtime)
-rowstow_test(runtime_ranks SOURCES exchange_test.cpp ordering_test.cpp random_plans_test.cpp
+rowstow_test(runtime_ranks SOURCES device_test.cpp exchange_test.cpp ordering_test.cpp
+                                   processes_test.cpp random_plans_test.cpp
              LIBRARIES rowstow_runtime_support LABELS runtime)
 rowstow_test(runtime_runs SOURCES resuming_test.cpp saving_test.cpp
              LIBRARIES rowstow_runtime_support LABELS runtime)
 add_dependencies(test_runtime runtime_child)
 add_dependencies(test_runtime_ranks runtime_child)
+
+# It links MPI and starts it, as a trainer may. .ci/runtime runs it.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(ROWSTOW_MPI AND MPI_CXX_FOUND)
+  rowstow_executable(mpi_trainer SOURCES mpi_trainer.cpp LIBRARIES rowstow::runtime MPI::MPI_CXX)
+endif()
 
 # It replaces operator new, as the sanitizers do.
 if(NOT ROWSTOW_SANITIZERS)

@@ -6,35 +6,12 @@
 #include "ops/index.hpp"
 #include "rowstow/spec/row_order.hpp"
 #include "support/catch.hpp"
-#include "support/training.hpp"
+#include "support/ranks.hpp"
 
 using namespace rowstow;
 using namespace rowstow::testing;
-using Group = std::shared_ptr<Collectives>;
 
 namespace {
-
-Case split_table(int ranks, int column_parts, const std::vector<int>& owners) {
-  const Spec spec = spec_of({small_table("t", 120, 8)}, 10, OptimizerType::kRowwiseAdagrad, ranks);
-  return {spec, {.tables = {grid_of(spec.tables[0], column_parts, owners)}}};
-}
-
-/// Each rank's error, or nothing.
-template <class Body>
-std::vector<std::string> errors_of(int ranks, Body body, Timeout timeout = Timeout(60)) {
-  emulator::configure({});
-  std::vector<std::string> errors(ranks);
-  run_ranks(ranks,
-            [&](const Group& group) {
-              try {
-                body(group);
-              } catch (const Error& error) {
-                errors[group->rank()] = error.what();
-              }
-            },
-            {timeout});
-  return errors;
-}
 
 /// How many of the ids of a table's sequence or pooled features go to a shard.
 Bytes ids_in(const Spec& spec, const Table& table, const TablePlan& plan, const Shard& shard,

@@ -2,6 +2,7 @@
 
 #include "emulator/emulator.hpp"
 #include "support/catch.hpp"
+#include "support/thrown.hpp"
 #include "support/training.hpp"
 
 using namespace rowstow;
@@ -21,16 +22,6 @@ Case small_case(int depth = 1) {
 
 HostBatch with_offsets(std::vector<std::int64_t> offsets) {
   return {.ids = {1, 2, 3}, .offsets = std::move(offsets), .samples = {2}};
-}
-
-template <class Kind, class Body>
-Kind thrown_by(Body body) {
-  try {
-    body();
-  } catch (const Kind& error) {
-    return error;
-  }
-  throw std::logic_error("nothing was thrown");
 }
 
 std::string with_hint(const Error& error) { return error.what() + ("; " + error.hint()); }

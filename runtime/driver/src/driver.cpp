@@ -6,6 +6,7 @@
 
 #include "checkpoint/checkpointer.hpp"
 #include "cpu/thread_pool.hpp"
+#include "host_checks.hpp"
 #include "model.hpp"
 #include "rank_run.hpp"
 
@@ -46,32 +47,25 @@ RunOptions completed(RunOptions options) {
   return options;
 }
 
+bool uses_cpu_by_choice(const Spec& spec, Backend backend) {
+  return backend == Backend::kCpu ||
+         (backend == Backend::kAuto && spec.topology.compute_device == ComputeDevice::kCpu);
+}
+
 bool uses_gpus(const Spec& spec, Backend backend) {
-  if (backend != Backend::kAuto) return backend == Backend::kCuda;
-  return spec.topology.compute_device == ComputeDevice::kCuda && cuda_device_count() > 0;
+  return backend == Backend::kCuda ||
+         (!uses_cpu_by_choice(spec, backend) && cuda_device_count() > 0);
 }
 
-/// Each rank checks only its own share, and before the others have touched theirs.
-void check_host_memory(const Spec& spec, const Plan& plan, bool gpus) {
-  const Bytes matrices = batch_layout(spec).output_bytes;
-  Bytes needed = 0;
-  for (const MemoryBytes& rank : plan_bytes(spec, plan)) {
-    needed += rank.host.total() + matrices + (gpus ? 0 : rank.hbm.total() + 2 * matrices);
-  }
-  const Bytes available = available_host_memory();
-  if (needed <= available) return;
-  throw EnvironmentError(
-      fmt::format("too little host memory: the ranks need {}{}, and {} are free",
-                  format_bytes(needed), gpus ? "" : " with their HBM", format_bytes(available)),
-      "plan and run smaller tables, as with --set 'tables[*].num_embeddings=x0.01'");
-}
-
-std::shared_ptr<Device> device_for(const RunOptions& options, bool gpus, int local_rank,
-                                   int local_ranks) {
+std::shared_ptr<Device> device_for(const Spec& spec, const RunOptions& options, bool gpus,
+                                   int local_rank, int local_ranks) {
   if (options.make_device) return options.make_device(local_rank);
   if (gpus) return make_cuda_device(local_rank % std::max(cuda_device_count(), 1));
-  return make_cpu_device(options.threads != 0 ? options.threads
-                                              : std::max(cpu::usable_cores() / local_ranks, 1));
+  const int threads =
+      options.threads != 0 ? options.threads : std::max(cpu::usable_cores() / local_ranks, 1);
+  // The default device says why it is the CPU.
+  return uses_cpu_by_choice(spec, options.backend) ? make_cpu_device(threads)
+                                                   : make_default_device(threads);
 }
 
 RunReport run_as_mpi_rank(const Spec& spec, const Plan& plan, const RunOptions& options, Feed& feed,
@@ -84,7 +78,8 @@ RunReport run_as_mpi_rank(const Spec& spec, const Plan& plan, const RunOptions& 
   }
   try {
     const MpiHost host = mpi_host();
-    const std::shared_ptr<Device> device = device_for(options, gpus, host.rank, host.ranks);
+    const std::shared_ptr<Device> device = device_for(spec, options, gpus, host.rank, host.ranks);
+    check_hosts(spec, plan, *device, *mpi, host.leader, available_host_memory());
     return run_rank(spec, plan, options, feed, device,
                     device->is_host() ? mpi : make_nccl_collectives(*mpi, *device));
   } catch (const InputError&) {
@@ -119,7 +114,7 @@ RunReport run(const Spec& spec, const Plan& plan, const RunOptions& given) {
       ranks,
       [&](const std::shared_ptr<Collectives>& group) {
         RunReport own = run_rank(spec, plan, options, feed,
-                                 device_for(options, gpus, group->rank(), ranks), group);
+                                 device_for(spec, options, gpus, group->rank(), ranks), group);
         if (group->rank() == 0) report = std::move(own);
       },
       options.peers);

@@ -61,6 +61,9 @@ void Watchdog::watch(int gpu, Timeout period) {
       check(status, "cudaEventQuery");
     }
   }
+  // Here, where the GPU is current.
+  watched_.reset();
+  newest_.reset();
 }
 
 }  // namespace rowstow::ROWSTOW_GPU

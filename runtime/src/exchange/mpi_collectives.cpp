@@ -86,11 +86,10 @@ void require_session() {
   int is_main = 0;
   check_mpi(MPI(Query_thread)(&level), "MPI_Query_thread");
   check_mpi(MPI(Is_thread_main)(&is_main), "MPI_Is_thread_main");
-  if (level >= MPI_THREAD_SERIALIZED || (level == MPI_THREAD_FUNNELED && is_main != 0)) return;
+  if (level >= MPI_THREAD_SERIALIZED || is_main != 0) return;
   throw EnvironmentError(
-      level == MPI_THREAD_SINGLE
-          ? "MPI granted only MPI_THREAD_SINGLE, but the runtime starts threads"
-          : "MPI granted only MPI_THREAD_FUNNELED, but this is not the thread that initialised it",
+      fmt::format("MPI granted only {}, and this is not the thread that initialised it",
+                  level == MPI_THREAD_SINGLE ? "MPI_THREAD_SINGLE" : "MPI_THREAD_FUNNELED"),
       "call MPI_Init_thread with MPI_THREAD_SERIALIZED or more");
 }
 
