@@ -6,6 +6,9 @@ if(ROWSTOW_SANITIZERS)
   add_link_options(-fsanitize=${ROWSTOW_SANITIZERS})
 endif()
 
+# What any Linux with Python has. The wheel and the GPU kit carry every other library that they link.
+set(ROWSTOW_BASE_LIBRARIES "^(ld-linux.*|lib(c|dl|gcc_s|m|pthread|rt|stdc\\+\\+|z))\\.so")
+
 function(rowstow_compile_options target)
   # Values are written as literals that leave out defaulted fields. Without contraction, results
   # are the same on machines with and without fused multiply-add.

@@ -16,8 +16,17 @@ set_target_properties(rowstow_python PROPERTIES OUTPUT_NAME _core
                                                 LIBRARY_OUTPUT_DIRECTORY ${package})
 
 if(SKBUILD)
-  install(TARGETS rowstow_python LIBRARY DESTINATION rowstow COMPONENT python)
-  install(TARGETS rowstow RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  # Each has its own copy of the small libraries, since pip chooses where scripts go. Their paths
+  # also let them load the NCCL that pip installs for PyTorch.
+  set(site_packages lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages)
+  set_target_properties(rowstow_python PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../nvidia/nccl/lib")
+  set_target_properties(rowstow PROPERTIES INSTALL_RPATH
+                        "$ORIGIN/../lib/rowstow;$ORIGIN/../${site_packages}/nvidia/nccl/lib")
+  install(TARGETS rowstow_python RUNTIME_DEPENDENCIES PRE_EXCLUDE_REGEXES ${ROWSTOW_BASE_LIBRARIES}
+          LIBRARY DESTINATION rowstow COMPONENT python)
+  install(TARGETS rowstow RUNTIME_DEPENDENCIES PRE_EXCLUDE_REGEXES ${ROWSTOW_BASE_LIBRARIES}
+          RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python
+          LIBRARY DESTINATION ${SKBUILD_DATA_DIR}/lib/rowstow COMPONENT python)
 else()
   # Links to the sources make this build folder usable as PYTHONPATH.
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rowstow rowstow/*)
