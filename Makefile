@@ -7,8 +7,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 planner_benchmarks = $(addprefix benchmark-,ablation host-traffic limits misses native scale step-time)
 runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning)
 
-.PHONY: demo command test test-pages test-torchrec lint format clean $(planner_benchmarks) \
-  $(runtime_benchmarks) $(addprefix benchmark-,cpu planner profile profile-accuracy whatif)
+.PHONY: demo command test test-pages test-torch test-torchrec gpu-kit lint format clean \
+  $(planner_benchmarks) $(runtime_benchmarks) \
+  $(addprefix benchmark-,cpu planner profile profile-accuracy whatif)
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -35,11 +36,15 @@ test-pages:
 	scripts/build dev bin/rowstow $(CMAKE_FLAGS)
 	$$(scripts/venv tests/browser/requirements.txt)/bin/pytest -q -p no:cacheprovider tests/browser
 
-test-torchrec:
+test-torch test-torchrec: test-%:
 	@scripts/install-packages build test
 	scripts/build dev "rowstow_python benchmark_step" $(with_package) $(CMAKE_FLAGS)
 	PYTHONPATH=$(CURDIR)/build/dev/python \
-	  $(call python_with,$(torchrec_requirements)) -B -m pytest tests/torchrec
+	  $(call python_with,$(torchrec_requirements)) -B -m pytest tests/$*
+
+gpu-kit:
+	@scripts/install-packages build test
+	scripts/gpu-kit/build $(or $(PYTHON),$$(scripts/gpu-kit/python)/bin/python) $(CMAKE_FLAGS)
 
 lint:
 	.ci/lint

@@ -12,11 +12,12 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     container: debian:12 # has the versions of clang-format and clang-tidy that the tree follows
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
-      - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git make
+      - run: apt-get update && apt-get install -y --no-install-recommends bzip2 ca-certificates git make
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: mamba-org/setup-micromamba@v2 # for the GPU kit's Python
       - uses: actions/cache@v4
         with:
           path: |

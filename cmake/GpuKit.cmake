@@ -1,0 +1,20 @@
+# What scripts/gpu-kit/build installs: the programs that scripts/gpu-kit/run starts, and their files.
+
+set(programs rowstow benchmark_pruning benchmark_tbe_workload example_trainer test_runtime
+             test_runtime_footprint test_runtime_ranks)
+add_custom_target(gpu_kit)
+add_dependencies(gpu_kit ${programs} rowstow_python)
+set_target_properties(${programs} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+set_target_properties(rowstow_python PROPERTIES INSTALL_RPATH "$ORIGIN/../../lib")
+
+set(kit COMPONENT kit EXCLUDE_FROM_ALL)
+install(TARGETS ${programs} rowstow_python RUNTIME_DEPENDENCY_SET kit_libraries
+        RUNTIME DESTINATION bin ${kit} LIBRARY DESTINATION python/rowstow ${kit})
+install(RUNTIME_DEPENDENCY_SET kit_libraries PRE_EXCLUDE_REGEXES ${ROWSTOW_BASE_LIBRARIES}
+        LIBRARY DESTINATION lib ${kit})
+
+# In the checkout's layout, so that scripts find their neighbours.
+install(DIRECTORY benchmarks configs docs examples python tests DESTINATION . ${kit} FILES_MATCHING
+        REGEX "\\.(csv|json|md|py|safetensors)$" PATTERN __pycache__ EXCLUDE)
+install(FILES README.md scripts/gpu-kit/profile.json DESTINATION . ${kit})
+install(PROGRAMS scripts/gpu-kit/run.py RENAME run DESTINATION . ${kit})
