@@ -67,15 +67,16 @@ def stages(device: str, results: Path) -> list[Stage]:
     return [
         Stage("the C++ example", 10, [KIT / "bin/example_trainer"], proof=f"Training on {device}"),
         Stage("the machine", 15, [python, "-c", DESCRIBE_MACHINE]),
-        Stage("tests: one rank", 45, [KIT / "bin/test_runtime", "~[no-gpu]"]),
-        Stage("tests: several ranks, and NCCL alone", 40, [ranks, "~[no-gpu]"]),
-        Stage("tests: allocations and large tables", 20, [KIT / "bin/test_runtime_footprint"]),
+        Stage("tests: one rank", 30, [KIT / "bin/test_runtime", "~[no-gpu]"]),
+        Stage("tests: batches and guards", 10, [KIT / "bin/test_runtime_features", "~[no-gpu]"]),
+        Stage("tests: several ranks, and NCCL alone", 35, [ranks, "~[no-gpu]"]),
+        Stage("tests: allocations and large tables", 15, [KIT / "bin/test_runtime_footprint"]),
         Stage(
             "tests: PyTorch",
-            70,
+            100,
             [python, "-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider", KIT / "tests/torch"],
         ),
-        Stage("the two-tower example", 30, [python, KIT / "examples/two_tower/train.py", *quick]),
+        Stage("the two-tower example", 25, [python, KIT / "examples/two_tower/train.py", *quick]),
         Stage(
             "benchmark: beside nn.EmbeddingBag",
             35,
@@ -83,9 +84,9 @@ def stages(device: str, results: Path) -> list[Stage]:
         ),
         Stage("benchmark: FBGEMM's workload", 70, [KIT / "bin/benchmark_tbe_workload", *shrink]),
         Stage("benchmark: pruning", 20, [KIT / "bin/benchmark_pruning", *shrink]),
-        Stage("memcheck", 25, [ranks, "[sanitize]"], [*sanitizer, "--tool", "memcheck"], 0.1),
+        Stage("memcheck", 20, [ranks, "[sanitize]"], [*sanitizer, "--tool", "memcheck"], 0.1),
         Stage("synccheck", 15, [ranks, "[sanitize]"], [*sanitizer, "--tool", "synccheck"], 0.1),
-        Stage("calibrate", 40, [rowstow, *calibrate, "--output", results / "calibrated.json"]),
+        Stage("calibrate", 35, [rowstow, *calibrate, "--output", results / "calibrated.json"]),
         Stage(
             "kernel profile",
             25,
@@ -115,11 +116,11 @@ def environment(device: str, stage: Stage) -> dict[str, str]:
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
-    """Ends its group. SIGTERM comes first, so that a launcher can end its own workers."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
+    """Ends its group. Gently at first, so that pytest reports and torchrun ends its workers."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, number)
-            process.wait(1)
+            process.wait(2)
 
 
 def execute(command: list[str], env: dict[str, str], seconds: float) -> tuple[str, str]:

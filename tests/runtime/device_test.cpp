@@ -90,17 +90,17 @@ TEST_CASE("the default GPU is the current one, and a scope restores the caller's
   CHECK(callers->uuid() != other->uuid());
 }
 
-TEST_CASE("a device leaves a thread that has chosen no GPU so, and never touches GPU 0",
+TEST_CASE("a runtime leaves a thread that has chosen no GPU so, and never touches GPU 0",
           "[no-gpu]") {
   const Emulating machine;
   int current = -1;
   std::thread([&] {
     const auto device = emulated::make_device(2);
-    const Buffer buffer(*device, 64);
-    const auto stream = runtime::make_stream(*device);
-    device->check_caller(stream);
-    device->zero_async(buffer.data(), 64, nullptr);
-    device->finish(nullptr);
+    {
+      Trainer trainer(one_cached_table(), device);
+      trainer.step(batch_of({{1, 2}, {3}}));
+      trainer->weights_checksum();
+    }
     current = emulator::current_device();
   }).join();
   CHECK(current == 0);
@@ -112,18 +112,22 @@ TEST_CASE("a caller's earlier CUDA error and a capturing stream are told from ou
   const Emulating machine;
   const auto device = emulated::make_device(0);
   const auto stream = runtime::make_stream(*device);
+  Trainer trainer(one_cached_table(), device);
+  const HostBatch batch = batch_of({{1, 2}, {3}});
   const auto refusal = [&]() -> std::string {
-    return thrown_by<InputError>([&] { device->check_caller(stream); }).what();
+    return thrown_by<InputError>([&] { trainer->prefetch(batch.view(), stream); }).what();
   };
   void* data = nullptr;
   REQUIRE(emulator::cudaMalloc(&data, 1024 * kGiB) == emulator::cudaErrorMemoryAllocation);
   CHECK_THAT(refusal(), mentions("failed before the runtime was called"));
-  CHECK_NOTHROW(device->check_caller(stream));
+  trainer.step(batch);
 
   emulator::set_capturing(stream, true);
   CHECK_THAT(refusal(), mentions("cannot be captured into a CUDA graph"));
   emulator::set_capturing(stream, false);
-  CHECK_NOTHROW(device->check_caller(stream));
+  trainer.step(batch);
+  trainer->synchronize();
+  CHECK(trainer->step() == 2);
 }
 
 TEST_CASE("each kernel is launched in a range with its operation's name", "[no-gpu]") {
