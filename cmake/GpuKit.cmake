@@ -1,6 +1,6 @@
 # What scripts/gpu-kit/build installs: the programs that scripts/gpu-kit/run starts, and their files.
 
-set(programs rowstow benchmark_pruning benchmark_tbe_workload example_trainer test_runtime
+set(programs rowstow benchmark_pruning benchmark_tbe_workload test_runtime
              test_runtime_features test_runtime_footprint test_runtime_ranks)
 add_custom_target(gpu_kit)
 add_dependencies(gpu_kit ${programs} rowstow_python)

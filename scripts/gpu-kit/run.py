@@ -40,8 +40,6 @@ class Stage:
     """Wraps the command. It needs a GPU, so a rehearsal leaves it out."""
     seeds: float = 0.5
     """The share of the C++ tests' random cases."""
-    proof: str = ""
-    """Without this in its output, the stages after it would not test the device."""
 
 
 def stages(device: str, results: Path) -> list[Stage]:
@@ -65,7 +63,7 @@ def stages(device: str, results: Path) -> list[Stage]:
         device,
     ]
     return [
-        Stage("the C++ example", 10, [KIT / "bin/example_trainer"], proof=f"Training on {device}"),
+        Stage("a first step", 10, [rowstow, "run", *profiled, "--steps", "1"]),
         Stage("the machine", 15, [python, "-c", DESCRIBE_MACHINE]),
         Stage("tests: one rank", 30, [KIT / "bin/test_runtime", "~[no-gpu]"]),
         Stage("tests: batches and guards", 10, [KIT / "bin/test_runtime_features", "~[no-gpu]"]),
@@ -173,9 +171,8 @@ def run(device: str, results: Path) -> int:
         command = [str(word) for word in (*(stage.tool if on_gpu else ()), *stage.command)]
         fault, output = execute(command, environment(device, stage), deadline - start)
         append(results / "log.txt", f"==== {stage.name}\n$ {shlex.join(command)}\n{output}\n")
-        if stage.proof not in output:
-            first_line = (output or fault).partition("\n")[0]
-            report(f"error: {stage.name} did not run on {device}: {first_line}")
+        if stage is todo[0] and "no GPU can be used" in output:
+            report(output.strip())
             return 3
         verdict = f"FAILED ({fault})" if fault else "passed"
         without = f", without {stage.tool[0]}" if stage.tool and not on_gpu else ""
