@@ -2,7 +2,7 @@ foreach(name lookahead copy_schedule pruning tbe_workload)
   rowstow_executable(benchmark_${name} SOURCES ${name}.cpp LIBRARIES rowstow::driver)
 endforeach()
 
-# cpu_peers.py loads it, so that all contenders run in one process on the same arrays.
+# step_cases.py loads it, so that all contenders run in one process on the same arrays.
 add_library(benchmark_step MODULE step_library.cpp)
 target_link_libraries(benchmark_step PRIVATE rowstow::runtime)
 rowstow_compile_options(benchmark_step)

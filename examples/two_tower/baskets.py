@@ -1,4 +1,4 @@
-"""Samples for the two-tower model: a customer, some items of a basket, and one more of its items."""
+"""Samples for the two-tower model: a customer, some items of a basket, and its next item."""
 
 from __future__ import annotations
 

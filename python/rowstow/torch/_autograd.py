@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ class Engine:
     """What a lookup needs. A compiled graph can hold only its number."""
 
     _numbers = itertools.count()
-    _live: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+    _live: ClassVar[weakref.WeakValueDictionary[int, Engine]] = weakref.WeakValueDictionary()
 
     def __init__(self, reader: Reader, updates: Updates) -> None:
         self.reader = reader

@@ -54,7 +54,7 @@ class Embeddings(torch.nn.Module):
     """The spec's tables, placed by the plan, with their optimizers fused into `backward`.
 
     It is called with a mapping from features' names to their ids, or with a KeyedJaggedTensor, and
-    returns a dict of their embeddings. All ranks of the group make the same calls in the same order.
+    returns a dict of their embeddings. All ranks make the same calls in the same order.
 
     Without a plan it plans, for as many ranks as the group has. `deviations` names the tables whose
     first weights are normal, and `timeout` is the seconds that a rank waits for the others.
@@ -184,7 +184,7 @@ class Embeddings(torch.nn.Module):
         )
 
     def observed_spec(self) -> Spec:
-        """The spec with the ids' numbers and skew as they were since the last call, to plan again."""
+        """The spec with the number and skew of the ids since the last call, to plan again."""
         return Spec.from_json(self._lanes.rank.observed_spec())
 
     def set_frozen(self, name: str, frozen: bool = True) -> None:

@@ -84,7 +84,7 @@ class State:
         self._write_checked([(parts["weight"], weights)])
 
     def save(self) -> dict[str, Tensor]:
-        """On several ranks each tensor is split by rows, as `torch.distributed.checkpoint` wants."""
+        """On several ranks each tensor is split by rows, for `torch.distributed.checkpoint`."""
         saved = {PROGRESS: torch.tensor(self._rank.progress(), device="cpu")}
         for key, part in self.parts.items():
             own = self._read(part, *self._share(part, self._group.rank))
