@@ -17,7 +17,9 @@ import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
 
-def fbgemm_step(case: cases.Case, batches: list[torch.Tensor], gradient: torch.Tensor) -> cases.Step:
+def fbgemm_step(
+    case: cases.Case, batches: list[torch.Tensor], gradient: torch.Tensor
+) -> cases.Step:
     kinds = {"sgd": tbe.OptimType.EXACT_SGD, "rowwise_adagrad": tbe.OptimType.EXACT_ROWWISE_ADAGRAD}
     table = cases.ROWS, case.width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
     module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
@@ -40,7 +42,10 @@ def fbgemm_step(case: cases.Case, batches: list[torch.Tensor], gradient: torch.T
 def measure(case: cases.Case, library: Path, turns: int) -> tuple[dict[str, float], bool]:
     torch.set_num_threads(case.threads)
     given = case.batches(), case.gradient()
-    steps = {"rowstow": cases.NativeStep(case, library, *given), "FBGEMM": fbgemm_step(case, *given)}
+    steps = {
+        "rowstow": cases.NativeStep(case, library, *given),
+        "FBGEMM": fbgemm_step(case, *given),
+    }
     if case.optimizer == "sgd":
         steps["EmbeddingBag"] = cases.embedding_bag_step(case, *given)
     return cases.take_turns(steps, turns)

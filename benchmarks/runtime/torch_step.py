@@ -25,14 +25,19 @@ MOST_OVER_NATIVE = 1.1
 PEERS = ["C++", "TorchRec", "EmbeddingBag"]
 
 
-def module_step(case: cases.Case, batches: list[torch.Tensor], gradient: torch.Tensor) -> cases.Step:
+def module_step(
+    case: cases.Case, batches: list[torch.Tensor], gradient: torch.Tensor
+) -> cases.Step:
     device = gradient.device
     tables = rowstow.torch.Embeddings(case.spec(device.type), device=device)
     for name in cases.NAMES:
         tables.set_weights(name, torch.full((cases.ROWS, case.width), cases.FIRST_VALUE))
     offsets = cases.OFFSETS[: cases.BATCH + 1].to(device)
     inputs = [
-        {name: (own, offsets) for name, own in zip(cases.NAMES, ids.chunk(cases.TABLES), strict=True)}
+        {
+            name: (own, offsets)
+            for name, own in zip(cases.NAMES, ids.chunk(cases.TABLES), strict=True)
+        }
         for ids in batches
     ]
     gradients = gradient.chunk(cases.TABLES, dim=1)
@@ -45,7 +50,9 @@ def module_step(case: cases.Case, batches: list[torch.Tensor], gradient: torch.T
     return step
 
 
-def torchrec_step(case: cases.Case, batches: list[torch.Tensor], gradient: torch.Tensor) -> cases.Step:
+def torchrec_step(
+    case: cases.Case, batches: list[torch.Tensor], gradient: torch.Tensor
+) -> cases.Step:
     """A sharded EmbeddingBagCollection, with FBGEMM's fused kernels."""
     import torchrec
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
@@ -79,7 +86,9 @@ def torchrec_step(case: cases.Case, batches: list[torch.Tensor], gradient: torch
         bags, device=device, plan=ShardingPlan({"": placed}), sharders=[sharder]
     )
     offsets = cases.OFFSETS.to(device)
-    inputs = [torchrec.KeyedJaggedTensor(cases.NAMES, ids, offsets=offsets).sync() for ids in batches]
+    inputs = [
+        torchrec.KeyedJaggedTensor(cases.NAMES, ids, offsets=offsets).sync() for ids in batches
+    ]
 
     def step(batch: int) -> torch.Tensor:
         output = model(inputs[batch]).wait().values()
