@@ -168,10 +168,10 @@ def main() -> int:
     batch = max(BATCH // ranks, 1)
 
     spec = spec_for(customers, items, batch)
-    deviations = {"customer": DEVIATION, "item": DEVIATION}
-    ours = rowstow.torch.Embeddings(spec, device=device, deviations=deviations)
+    first = dict.fromkeys(["customer", "item"], ("normal", 0, DEVIATION))
+    ours = rowstow.torch.Embeddings(spec, device=device, initializers=first)
     plain = PlainTables(customers, items)
-    plain.load_state_dict({f"{name}.weight": ours.weights(name) for name in deviations})
+    plain.load_state_dict({f"{name}.weight": ours.weights(name) for name in first})
 
     scores = []
     for name, tables in (("nn.EmbeddingBag", plain), ("rowstow", ours)):

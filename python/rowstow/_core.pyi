@@ -131,7 +131,7 @@ class RankOptions:
         world_size: int,
         timeout: float,
         seed: int,
-        deviations: Mapping[str, float],
+        initializers: Mapping[str, tuple[bool, float, float]],
     ) -> None: ...
 
 class Rank:
@@ -160,7 +160,7 @@ class Rank:
     def backward(
         self,
         gradients: Sequence[tuple[int, int]],
-        learning_rate: float | None,
+        rates: Sequence[float],
         factor: float,
         max_gradient: float | None,
         loss_scale: int,

@@ -68,14 +68,16 @@ class PythonExchange final : public HostExchange {
   nb::callable function_;
 };
 
+/// By table: whether its first values are normal, their shift and their scale.
+using Initializers = std::map<std::string, std::tuple<bool, float, float>>;
+
 struct RankOptions {
   /// -1 for the CPU.
   int gpu = -1;
   int threads = 0, rank = 0, world_size = 1;
   double timeout = kDefaultTimeout.count();
   std::uint64_t seed = 0;
-  /// By table: the deviation of normal first values.
-  std::map<std::string, float> deviations;
+  Initializers initializers;
 };
 
 /// `link` is None for a lone rank, NCCL's id, or a function that exchanges host memory.
@@ -83,8 +85,8 @@ std::unique_ptr<Runtime> start(const Spec& spec, const Plan& plan, const RankOpt
                                const nb::object& link) {
   const Timeout timeout(given.timeout);
   RuntimeOptions options{.seed = given.seed, .wait_for_checks = true};
-  for (const auto& [name, deviation] : given.deviations) {
-    options.tables[name].initializer = Initializer::normal(0, deviation);
+  for (const auto& [name, first] : given.initializers) {
+    options.tables[name].initializer = std::make_from_tuple<Initializer>(first);
   }
   std::string nccl_id;
   // Outlives the release below, since only a thread with the GIL may drop the function.
@@ -143,16 +145,17 @@ void hand_over(const Rank& self, const std::optional<std::vector<GivenIds>>& giv
   prepend ? self->prepend(batch, at(stream)) : self->prefetch(batch, at(stream));
 }
 
-/// Returns the weights that updates have rejected, as far as the device has told.
-int64_t backward(const Rank& self, const GivenRows& gradients, std::optional<double> learning_rate,
+/// `rates` are none, or by table of the spec. Returns the weights that updates have rejected, as
+/// far as the device has told.
+int64_t backward(const Rank& self, const GivenRows& gradients, const std::vector<double>& rates,
                  double factor, std::optional<double> max_gradient, Address loss_scale,
                  Address found_overflow, Address stream) {
   self->backward_features(rows_of(gradients),
-                          {.learning_rate = learning_rate,
-                           .learning_rate_factor = factor,
+                          {.learning_rate_factor = factor,
                            .max_gradient = max_gradient,
                            .device_loss_scale = at<float>(loss_scale),
-                           .found_overflow = at<float>(found_overflow)},
+                           .found_overflow = at<float>(found_overflow),
+                           .table_learning_rates = rates},
                           at(stream));
   int64_t rejected = 0;
   for (const TableCounters& table : self->counters().tables) rejected += table.rejected_values;
@@ -240,8 +243,8 @@ void bind_steps(nb::class_<Rank>& rank) {
             self->weight_gradients(rows_of(gradients), at<float>(result), at(stream));
           },
           "gradients"_a, "result"_a, "stream"_a, WithoutGil())
-      .def("backward", &backward, "gradients"_a, "learning_rate"_a.none(), "factor"_a,
-           "max_gradient"_a.none(), "loss_scale"_a, "found_overflow"_a, "stream"_a, WithoutGil())
+      .def("backward", &backward, "gradients"_a, "rates"_a, "factor"_a, "max_gradient"_a.none(),
+           "loss_scale"_a, "found_overflow"_a, "stream"_a, WithoutGil())
       .def(
           "skip", [](const Rank& self, Address stream) { self->skip(at(stream)); }, "stream"_a,
           WithoutGil())
@@ -315,8 +318,8 @@ void bind_rank(nb::module_& module) {
     return nb::bytes(id.data(), id.size());
   });
   nb::class_<RankOptions>(module, "RankOptions")
-      .def(nb::init<int, int, int, int, double, std::uint64_t, std::map<std::string, float>>(),
-           "gpu"_a, "threads"_a, "rank"_a, "world_size"_a, "timeout"_a, "seed"_a, "deviations"_a);
+      .def(nb::init<int, int, int, int, double, std::uint64_t, Initializers>(), "gpu"_a,
+           "threads"_a, "rank"_a, "world_size"_a, "timeout"_a, "seed"_a, "initializers"_a);
   nb::class_<Rank> rank(module, "Rank");
   rank.def(nb::init<const SourcedSpec&, const Plan&, const RankOptions&, const nb::object&>(),
            "spec"_a, "plan"_a, "options"_a, "link"_a.none());

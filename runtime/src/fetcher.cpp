@@ -13,8 +13,8 @@ Fetcher::Fetcher(Context& context, const Shards& shards)
       moves_(context.arena.on_device<ops::Move>(&TierBytes::workspace,
                                                 shards.summary().cached_id_capacity)) {}
 
-ops::Grid Fetcher::grid(const Slot& slot, const std::uint32_t* count, int lanes) {
-  return {std::min(slot.most_ids, slot.cached_id_capacity), 1, lanes, count};
+ops::Grid Fetcher::grid(const Slot& slot, const std::uint32_t* count, int lanes) const {
+  return {std::min(slot.most_ids, shards_.summary().cached_id_capacity), 1, lanes, count};
 }
 
 void Fetcher::foresee(const Slot& slot, std::int64_t batch) {

@@ -14,7 +14,7 @@ class Fetcher {
   void foresee(const Slot& slot, std::int64_t batch);
   /// `unpinned` is the batch `depth + 1` earlier, if there is one; its end must be enqueued.
   void fetch(const Slot& slot, std::int64_t batch, const Slot* unpinned);
-  /// Instead, for a prepended batch: finds the rows that are cached already.
+  /// Instead, for a batch that goes ahead of fetched ones: finds the rows that are cached already.
   void find(const Slot& slot);
   /// Makes the batch's rows readable on a stream that follows all earlier updates.
   void hand_over(const Slot& slot, Stream stream);
@@ -23,7 +23,7 @@ class Fetcher {
   void take_back(const Slot& slot, Stream stream);
 
  private:
-  static ops::Grid grid(const Slot& slot, const std::uint32_t* count, int lanes = 1);
+  ops::Grid grid(const Slot& slot, const std::uint32_t* count, int lanes = 1) const;
   void fill_late(const Slot& slot, bool back, Stream stream);
 
   Context& context_;

@@ -127,6 +127,31 @@ void Passes::decide_skip(const Slot& slot, float* found, ops::Skips* skips, Stre
       stream);
 }
 
+void Passes::prepare_rates(const StepOptions& options, int64_t step, const ops::Skips* skips,
+                           Stream stream) {
+  const int ranks = context_.options.average_gradients ? context_.model.world_size : 1;
+  // Negative for the table's own, so that unchanged rates take one launch however they differ.
+  const auto rate_of = [&](int s) {
+    if (options.table_learning_rates.empty()) return options.learning_rate.value_or(-1);
+    const double rate = options.table_learning_rates[shards_.table_of(s).spec_index];
+    return rate == shards_[s].rule.learning_rate ? -1 : rate;
+  };
+  for (int first = 0, end = 0; first < shards_.count(); first = end) {
+    while (end < shards_.count() && rate_of(end) == rate_of(first)) ++end;
+    context_.launch(ops::PrepareRates{{end - first},
+                                      shards_.on_device() + first,
+                                      rates_ + first,
+                                      rate_of(first),
+                                      options.learning_rate_factor,
+                                      step,
+                                      options.loss_scale * ranks,
+                                      options.device_loss_scale,
+                                      skips,
+                                      scales_loss(options)},
+                    stream);
+  }
+}
+
 void Passes::update(const Slot& slot, const StepOptions& options, int64_t step, ops::Skips* skips,
                     Stream stream) {
   const ops::Lookups& lookups = slot.lookups;
@@ -135,18 +160,7 @@ void Passes::update(const Slot& slot, const StepOptions& options, int64_t step, 
   const int64_t windows = (slot.most_ids + kGradientGroup - 1) / kGradientGroup;
   context_.launch(ops::SumGroups{{windows, 1, lanes}, lookups, matrices_}, stream);
   if (scales_loss(options)) decide_skip(slot, options.found_overflow, skips, stream);
-  const int ranks = context_.options.average_gradients ? context_.model.world_size : 1;
-  context_.launch(ops::PrepareRates{{shards_.count()},
-                                    shards_.on_device(),
-                                    rates_,
-                                    options.learning_rate.value_or(-1),
-                                    options.learning_rate_factor,
-                                    step,
-                                    options.loss_scale * ranks,
-                                    options.device_loss_scale,
-                                    skips,
-                                    scales_loss(options)},
-                  stream);
+  prepare_rates(options, step, skips, stream);
   ops::Update update{
       {slot.most_ids, 1, lanes, &lookups.totals->runs},
       ops::Phase::kShare,

@@ -40,6 +40,8 @@ class Passes {
   void list_all_gather(void* array, Bytes share);
 
   void decide_skip(const Slot& slot, float* found, ops::Skips* skips, Stream stream);
+  void prepare_rates(const StepOptions& options, std::int64_t step, const ops::Skips* skips,
+                     Stream stream);
   void share_between_shards(const Slot& slot, Stream stream);
   ops::Grid received_ids(const Slot& slot) const;
 

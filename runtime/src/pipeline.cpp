@@ -14,7 +14,7 @@ namespace {
 
 using std::int64_t;
 
-void check_step(const StepOptions& options, bool weighted) {
+void check_step(const StepOptions& options, const Model& model) {
   const auto require = [](const char* name, double value, bool may_be_zero) {
     if (std::isfinite(value) && (value > 0 || (may_be_zero && value == 0))) return;
     throw InputError(fmt::format("{} is {}, and must be finite and {} 0", name, value,
@@ -24,7 +24,15 @@ void check_step(const StepOptions& options, bool weighted) {
   require("learning_rate_factor", options.learning_rate_factor, true);
   require("loss_scale", options.loss_scale, false);
   require("max_gradient", options.max_gradient.value_or(1), false);
-  if (options.weight_gradients != nullptr && !weighted) {
+  for (const double rate : options.table_learning_rates) require("a table's rate", rate, true);
+  if (const std::size_t rates = options.table_learning_rates.size();
+      rates > 0 && (rates != model.tables.size() || options.learning_rate)) {
+    throw InputError(
+        fmt::format("table_learning_rates must have one entry for each of the {} tables, and "
+                    "excludes learning_rate",
+                    model.tables.size()));
+  }
+  if (options.weight_gradients != nullptr && !model.weighted) {
     throw InputError("weight_gradients is set, but no table is weighted");
   }
 }
@@ -112,7 +120,13 @@ void Pipeline::prepend(const Batch& batch, Stream stream) {
   SideLane::Buffers& side = *side_.buffers();
   side.router.receive(side.slot);
   side.router.index(side.slot);
-  fetcher_.find(side.slot);
+  if (queued() > 0) {
+    side.fetcher.find(side.slot);
+  } else {
+    // No later batch has been fetched, so it may take the next turn at the caches.
+    context_.device.wait(context_.fetch_stream, last_call_);
+    side.fetcher.fetch(side.slot, finished_ + extra_turns_++, nullptr);
+  }
   prepended_ = Prepended::kWaiting;
   ++context_.counters.prepended_batches;
 }
@@ -165,7 +179,7 @@ void Pipeline::index_due() {
   for (; indexed_ < received_ && !pruner_.reassigns_within(step_, step); ++indexed_) {
     router_.index(slot(indexed_));
     if (indexed_ > finished_ + context_.model.pipeline.depth) {
-      fetcher_.foresee(slot(indexed_), indexed_);
+      fetcher_.foresee(slot(indexed_), indexed_ + extra_turns_);
     }
     step += slot(indexed_).training;
   }
@@ -175,7 +189,7 @@ void Pipeline::fetch_due() {
   if (prepended_ != Prepended::kNo) return;
   const int depth = context_.model.pipeline.depth;
   for (; fetched_ < indexed_ && fetched_ <= finished_ + depth; ++fetched_) {
-    fetcher_.fetch(slot(fetched_), fetched_,
+    fetcher_.fetch(slot(fetched_), fetched_ + extra_turns_,
                    fetched_ > depth ? &slot(fetched_ - depth - 1) : nullptr);
   }
 }
@@ -200,7 +214,7 @@ void Pipeline::start(const char* call, Stream stream) {
   }
   follow_last_call(stream);
   pruner_.before_lookup(stream);
-  fetcher_.hand_over(current(), stream);
+  (prepended_ == Prepended::kNo ? fetcher_ : side_.buffers()->fetcher).hand_over(current(), stream);
   current().step_before = step_;
   if (prepended_ == Prepended::kNo) {
     ++started_;
@@ -251,7 +265,7 @@ void Pipeline::distribute(const char* call, const CallerRows& gradients, Stream 
 }
 
 void Pipeline::weigh_gradients(const CallerRows& gradients, float* result, Stream stream) {
-  check_step({.weight_gradients = result}, context_.model.weighted);
+  check_step({.weight_gradients = result}, context_.model);
   if (result == nullptr) throw InputError("weight_gradients: the result is null");
   distribute("weight_gradients", gradients, stream);
   passes().weigh_gradients(current(), result, stream);
@@ -259,7 +273,7 @@ void Pipeline::weigh_gradients(const CallerRows& gradients, float* result, Strea
 }
 
 void Pipeline::backward(const CallerRows& gradients, const StepOptions& options, Stream stream) {
-  check_step(options, context_.model.weighted);
+  check_step(options, context_.model);
   distribute("backward", gradients, stream);
   Slot& batch = current();
   if (options.weight_gradients != nullptr) {

@@ -16,7 +16,7 @@ namespace rowstow::runtime {
 ///     fetch stream    foresee(b + lookahead), fetch(b + depth)
 ///     caller's        forward(b), backward(b)
 ///
-/// A prepended batch goes through the side lane, between two batches of the queue. Nothing is
+/// A prepended batch goes through the side lane, between two batches of the queue. Nothing else is
 /// fetched until it is finished.
 class Pipeline {
  public:
@@ -101,6 +101,8 @@ class Pipeline {
   std::int64_t submitted_ = 0, inspected_ = 0, received_ = 0, indexed_ = 0, fetched_ = 0,
                started_ = 0, finished_ = 0, collected_ = 0;
   std::int64_t step_ = 0;
+  /// Prepended batches that were fetched. The caches number them together with the queue's.
+  std::int64_t extra_turns_ = 0;
   /// Skipped steps that the counters do not cover, since they were loaded.
   std::int64_t earlier_skips_ = 0;
 

@@ -27,6 +27,7 @@ SideLane::Buffers::Buffers(const Context& base, const Spec& larger, const Shards
     : context(base, larger),
       shards(context, &rows),
       router(context, shards, ledgers),
+      fetcher(context, shards),
       passes(context, shards, router),
       slot(context, shards, ledgers) {
   context.exchanger.finish(context.input_stream);

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "fetcher.hpp"
 #include "passes.hpp"
 
 namespace rowstow::runtime {
@@ -17,6 +18,7 @@ class SideLane {
     Context context;
     Shards shards;
     Router router;
+    Fetcher fetcher;
     Passes passes;
     Slot slot;
   };

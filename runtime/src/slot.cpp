@@ -46,7 +46,7 @@ Slot::Slot(Context& context, const Shards& shards, const Ledgers& ledgers)
   inputs.fault = faults + model.rank;
 
   const int64_t ids = shards.summary().id_capacity;
-  const int64_t cached_ids = cached_id_capacity = shards.summary().cached_id_capacity;
+  const int64_t cached_ids = shards.summary().cached_id_capacity;
   lookups = {.shards = shards.on_device(),
              .offsets = arena.on_device<uint32_t>(kItem, wiring.received_bags.back() + 1),
              .uses = arena.on_device<ops::Use>(kItem, ids),

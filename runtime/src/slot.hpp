@@ -38,8 +38,6 @@ struct Slot {
 
   /// The most ids that this rank's shards can have received.
   std::int64_t most_ids = 0;
-  /// The most of them that its cached shards can hold.
-  std::int64_t cached_id_capacity = 0;
   /// In device memory: how many they did receive.
   const std::uint32_t* received_ids = nullptr;
   /// Of a batch that was given by feature: the rows of each one's output.

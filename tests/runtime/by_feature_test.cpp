@@ -57,6 +57,32 @@ TEST_CASE("a prepended batch sees, and keeps, rows that a full cache fills late"
   CHECK(outcome.totals().overflows > 0);
 }
 
+TEST_CASE("prepended batches fill the caches as others do, if none is in flight") {
+  const int seed = GENERATE(range(0, seeds(8)));
+  Spec spec = spec_of({small_table("t", 400, 4)}, 24, OptimizerType::kAdagrad);
+  spec.training.pipeline = Pipeline::kNone;
+  const Case problem = on_one_rank(spec, ComputeKernel::kFusedUvmCaching, 0.2);
+  Script script = plain_script(spec, 20, seed);
+  const Outcome prefetched = train(problem, script, {});
+  for (std::size_t i = seed; i < script.size(); ++i) script[i].prepended = true;
+  const Outcome outcome = train(problem, script, {gpu_machine(), static_cast<std::uint64_t>(seed)});
+  CHECK(outcome.weights() == prefetched.weights());
+  CHECK(outcome.totals() == prefetched.totals());
+}
+
+TEST_CASE("each table may be given its own learning rate") {
+  Trainer trainer(
+      two_tables(OptimizerType::kSgd), GENERATE(from_range(machines())),
+      {.tables = {{"a", {Initializer::constant(0)}}, {"b", {Initializer::constant(0)}}}});
+  const HostBatch batch{{1, 1}, {0, 1, 2}, {}, {1, 1}};
+  const std::vector<double> rates{0.25, 2};
+  trainer.step(batch, {.learning_rate_factor = 2, .table_learning_rates = rates});
+  CHECK(trainer.row("a", 1)[0] == -0.5F);
+  CHECK(trainer.row("b", 1)[0] == -4);
+  CHECK_THROWS_WITH(trainer.step(batch, {.table_learning_rates = std::span(rates).first(1)}),
+                    mentions("one entry for each of the 2 tables"));
+}
+
 TEST_CASE("prepend takes batches far larger than the spec expected, however skewed") {
   const int seed = GENERATE(range(300, 300 + seeds(24)));
   Case problem = random_case(seed, 1 + seed % 4);

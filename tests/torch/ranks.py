@@ -93,6 +93,12 @@ def refuse_together(prefetch):
     assert scaler.get_scale() == 2**15
 
 
+def keep_replicas_equal():
+    tables = tables_of(split_spec("sgd", "data_parallel", "row_wise"))
+    tables.set_weights("user", torch.full((60, 8), RANK + 1.0))
+    assert tables(batch_of(RANK))["user"].eq(1).all()
+
+
 def saved_spec():
     pruning = {"physical_rows": 120, "interval": 2, "sample_interval": 1, "bucket_rows": 8}
     return split_spec("adam", "row_wise", "row_wise", pruning=pruning)
@@ -118,12 +124,13 @@ def save(folder):
 
 def load(folder):
     expected = torch.load(folder / "whole.pt")
-    models = [Model(tables_of(saved_spec())) for _ in range(3)]
+    models = [Model(tables_of(saved_spec())) for _ in range(4)]
     state = get_model_state_dict(models[0])
     dcp.load(state, checkpoint_id=folder / "dcp")
     set_model_state_dict(models[0], state)
     models[1].tables.load(folder / "own")
     models[2].load_state_dict(expected)
+    dcp.load(models[3].state_dict(), checkpoint_id=folder / "dcp")
     for model in models:
         torch.testing.assert_close(whole(model), expected, rtol=0, atol=0)
 
@@ -140,5 +147,6 @@ if __name__ == "__main__":
         follow_pytorch("sgd", "table_wise", "row_wise", prefetch=False)
         refuse_together(prefetch=True)
         refuse_together(prefetch=False)
+        keep_replicas_equal()
         save(Path(sys.argv[2]))
     dist.destroy_process_group()

@@ -37,6 +37,14 @@ def by_state_dict(tables, _):
     return fresh
 
 
+def in_place(tables, _):
+    """As torch.distributed.checkpoint.load does, with no load_state_dict after it."""
+    fresh, saved = tables_of(tables.spec), tables.state_dict()
+    for key, tensor in fresh.state_dict().items():
+        tensor.copy_(saved[key])
+    return fresh
+
+
 def by_checkpoint(tables, folder):
     tables.save(folder, {"epoch": "3"})
     fresh = tables_of(tables.spec)
@@ -46,7 +54,13 @@ def by_checkpoint(tables, folder):
 
 @pytest.mark.parametrize(
     "copied",
-    [by_state_dict, by_checkpoint, lambda t, _: copy.deepcopy(t), lambda t, _: through_a_file(t)],
+    [
+        by_state_dict,
+        in_place,
+        by_checkpoint,
+        lambda t, _: copy.deepcopy(t),
+        lambda t, _: through_a_file(t),
+    ],
 )
 def test_a_copy_goes_on_bit_for_bit(copied, tmp_path):
     tables = run(tables_of(spec_of(HARD_TABLES, "rowwise_adagrad"), seed=7), range(5))
@@ -66,6 +80,16 @@ def test_weights_are_set_and_read_in_id_order_while_batches_are_in_flight():
         outputs = tables(batch)
         assert torch.equal(outputs["target"].cpu(), weights[batch["target"].cpu()])
         loss_of(outputs).backward()
+
+
+def test_a_state_dict_is_a_snapshot_once_training_has_gone_on():
+    tables = tables_of()
+    saved = tables.state_dict()
+    before = saved["item/weight"].clone()
+    trained = everything(run(tables, range(2)))
+    assert torch.equal(saved["item/weight"], before)
+    saved["item/weight"].zero_()
+    assert everything(tables) == trained
 
 
 def test_a_pruned_table_is_read_by_id_but_cannot_be_set():
@@ -133,8 +157,10 @@ def test_a_save_replaces_only_its_own_history(tmp_path):
     assert fresh.step == 0
 
 
-def test_first_weights_follow_the_seed_and_the_deviation():
-    first = [tables_of(seed=seed, deviations={"item": 2}).weights("item") for seed in (1, 1, 2)]
+def test_first_weights_follow_the_seed_and_the_initializer():
+    laws = {"item": ("normal", 0, 2), "user": ("uniform", 3, 4)}
+    assert tables_of(initializers=laws).weights("user").floor().eq(3).all()
+    first = [tables_of(seed=seed, initializers=laws).weights("item") for seed in (1, 1, 2)]
     assert torch.equal(first[0], first[1])
     assert not torch.equal(first[0], first[2])
     assert first[0].std() == pytest.approx(2, rel=0.05)

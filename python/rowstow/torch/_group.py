@@ -77,6 +77,12 @@ class Group:
     def any(self, flag: bool) -> bool:
         return bool(self.largest(torch.tensor([flag], dtype=torch.int32, device="cpu")))
 
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.handle)
+        return values
+
     def broadcast(self, words: Tensor, source: int) -> Tensor:
         words = words.to(self._place)
         dist.broadcast(words, self._global(source), self.handle)

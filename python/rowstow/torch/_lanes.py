@@ -75,6 +75,11 @@ class Lanes:
             return 0
         return int(torch.cuda.current_stream(self._device).cuda_stream)
 
+    @property
+    def busy(self) -> bool:
+        """Whether a lookup waits for its gradient."""
+        return self._held is not None
+
     def holds(self, serial: int) -> bool:
         return self._held is not None and self._held[0] == serial
 
@@ -93,7 +98,7 @@ class Lanes:
         self.release()
         self._rest = None
         if self._queue:
-            self._restart([])
+            self._restart()
 
     def expect(self, batches: Sequence[Expected]) -> None:
         """Makes these the batches in flight."""
@@ -104,9 +109,9 @@ class Lanes:
             try:
                 self.rank.skip(self.stream())
             except BatchError:
-                self._restart([])  # no call asked for that batch
+                self._restart()  # no call asked for that batch
         if list(self._queue) != batches[: len(self._queue)]:
-            self._restart([])
+            self._restart()
         for batch in batches[len(self._queue) :]:
             self._enqueue(batch)
 
@@ -167,16 +172,14 @@ class Lanes:
         self._hand_over(batch.request, batch.training, prepend=False)
         self._queue.append(batch)
 
-    def _restart(self, batches: Sequence[Expected]) -> None:
+    def _restart(self) -> None:
         self.rank.recover()
         self._queue.clear()
-        for batch in batches:
-            self._enqueue(batch)
 
     def _look_up_alone(self, call: Request, training: bool) -> ByFeature:
         self._strays += 1
         if self._queue and self._strays > _PATIENCE:
-            self._restart([])
+            self._restart()
         if self._queue:
             return self._look_up_prepended(call, training, call)
         self._hand_over(call, training, prepend=False)
@@ -186,11 +189,17 @@ class Lanes:
         try:
             return self._forward(request, training)
         except BatchError as refusal:
-            self._restart(list(self._queue))
-            if not isinstance(refusal, BatchTooLarge):
-                raise call.error or request.error or refusal from None
-        self.oversize_batches += 1
-        return self._look_up_prepended(request, training, call)
+            later = list(self._queue)
+            self._restart()
+            try:
+                if not isinstance(refusal, BatchTooLarge):
+                    raise call.error or request.error or refusal from None
+                self.oversize_batches += 1
+                return self._look_up_prepended(request, training, call)
+            finally:
+                # Only now, since a prepended batch fills the caches only if it is alone.
+                for batch in later:
+                    self._enqueue(batch)
 
     def _look_up_prepended(self, request: Request, training: bool, call: Request) -> ByFeature:
         try:

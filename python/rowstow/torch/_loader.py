@@ -57,13 +57,13 @@ class Prefetching(Generic[Item]):
         select: Callable[[Item], Any] | None,
         reader: Reader,
         lanes: Lanes,
-        trains: Callable[[], bool],
+        expected: Callable[[Any], Expected],
     ) -> None:
         self._loader = loader
         self._select = select
         self._reader = reader
         self._lanes = lanes
-        self._trains = trains
+        self._expected = expected
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
@@ -96,4 +96,4 @@ class Prefetching(Generic[Item]):
                 f"the loader's {type(item).__name__} holds no mapping with a feature's name",
                 "give prefetch a function that makes the tables' input from an item",
             )
-        return item, Expected(self._reader.read(ids), self._trains())
+        return item, self._expected(ids)

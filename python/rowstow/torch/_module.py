@@ -20,7 +20,7 @@ from rowstow.torch import _autograd
 from rowstow.torch._counters import Counters, TableCounters
 from rowstow.torch._group import Group, default_group
 from rowstow.torch._inputs import Reader, is_jagged
-from rowstow.torch._lanes import Lanes
+from rowstow.torch._lanes import Expected, Lanes
 from rowstow.torch._loader import Item, Prefetching
 from rowstow.torch._scaling import watch_scalers
 from rowstow.torch._state import PROGRESS, State
@@ -50,14 +50,20 @@ def _for_this_job(spec: Spec, ranks: int) -> Spec:
     return spec.with_settings(settings) if settings else spec
 
 
+def _first_values(table: str, law: str, first: float, second: float) -> tuple[bool, float, float]:
+    if law not in ("uniform", "normal"):
+        raise InputError(f'the initializer of table {table} is "{law}"', "use uniform or normal")
+    return (True, first, second) if law == "normal" else (False, first, second - first)
+
+
 class Embeddings(torch.nn.Module):
     """The spec's tables, placed by the plan, with their optimizers fused into `backward`.
 
     It is called with a mapping from features' names to their ids, or with a KeyedJaggedTensor, and
     returns a dict of their embeddings. All ranks make the same calls in the same order.
 
-    Without a plan it plans, for as many ranks as the group has. `deviations` names the tables whose
-    first weights are normal, and `timeout` is the seconds that a rank waits for the others.
+    Without a plan it plans, for as many ranks as the group has. An initializer is ("uniform", low,
+    high) or ("normal", mean, deviation). `timeout` is the seconds that a rank waits for the others.
     """
 
     def __init__(
@@ -68,7 +74,7 @@ class Embeddings(torch.nn.Module):
         process_group: Any = None,
         seed: int = 0,
         *,
-        deviations: Mapping[str, float] | None = None,
+        initializers: Mapping[str, tuple[str, float, float]] | None = None,
         timeout: float = 1800,
     ) -> None:
         super().__init__()
@@ -79,14 +85,15 @@ class Embeddings(torch.nn.Module):
         group = Group(default_group() if process_group is None else process_group, self.device)
         self.spec = _for_this_job(spec, group.size) if plan is None else spec
         self.plan: Plan = rowstow.plan(self.spec) if plan is None else as_plan(plan)
-        self._settings = float(timeout), seed % 2**64, dict(deviations or {})
+        first = {name: _first_values(name, *own) for name, own in (initializers or {}).items()}
+        self._settings = float(timeout), seed % 2**64, first
         self._frozen: set[str] = set()
         #: Stands for the tables in autograd, and among a model's parameters. It is always 0.
         self.anchor = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device=self.device))
         rank = self._start(group)
         rates = [rate for _, rate, _ in rank.tables().values() if rate is not None]
         #: For schedulers. Its rate starts as the tables' highest, and scales them all.
-        self.optimizer = FusedOptimizer(self.anchor, max(rates, default=0.0))
+        self.optimizer = FusedOptimizer(self.anchor, max(rates, default=0.0), len(self.plan.tables))
         self._attach(rank, group)
 
     def _start(self, group: Group) -> _core.Rank:
@@ -99,8 +106,14 @@ class Embeddings(torch.nn.Module):
         reader = Reader(rank.features(), self.device)
         self._ranks = group.size
         self._lanes = Lanes(rank, reader.features, self.device)
-        self._engine = _autograd.Engine(reader, Updates(self._lanes, self.anchor, self.optimizer))
-        self._state = State(rank, group)
+        replicated = {
+            ".".join(filter(None, (table.module, table.name)))
+            for table in self.plan.tables
+            if table.sharding_type == "data_parallel"
+        }
+        self._state = State(rank, self._lanes, group, replicated)
+        updates = Updates(self._lanes, self._state, self.anchor, self.optimizer)
+        self._engine = _autograd.Engine(reader, updates)
         # Plain values, which torch.compile can trace.
         self._number = self._engine.number
         self._features = {
@@ -148,7 +161,10 @@ class Embeddings(torch.nn.Module):
         `select` makes this module's input from an item. By default it is the first mapping or
         KeyedJaggedTensor in the item that has a feature's name.
         """
-        return Prefetching(loader, select, self._engine.reader, self._lanes, self._trains)
+        return Prefetching(loader, select, self._engine.reader, self._lanes, self._expected)
+
+    def _expected(self, batch: Any) -> Expected:
+        return Expected(self._engine.reader.read(batch), self._trains())
 
     @contextlib.contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -199,7 +215,6 @@ class Embeddings(torch.nn.Module):
 
     def set_weights(self, name: str, tensor: Tensor) -> None:
         """Every rank gives the whole table, in id order. The optimizer's state stays."""
-        self._lanes.forget_outputs()
         self._state.set_weights(name, tensor)
 
     def check_save(self, folder: FilePath, *, overwrite: bool = False) -> None:
@@ -215,12 +230,14 @@ class Embeddings(torch.nn.Module):
     ) -> None:
         """Each rank writes its own shards. Without `overwrite`, it replaces only a checkpoint that
         this module wrote or loaded whole."""
+        self._state.take_back()
         self._lanes.rank.save(folder, dict(metadata or {}), overwrite)
 
     def load(
         self, folder: FilePath, *, tables: Sequence[str] = (), weights_only: bool = False
     ) -> dict[str, str]:
         """From a checkpoint of any plan and world size. Returns its metadata."""
+        self._state.take_back()
         self._lanes.clear()
         return self._lanes.rank.load(folder, list(tables), weights_only)
 
@@ -242,7 +259,6 @@ class Embeddings(torch.nn.Module):
         known = [PROGRESS, *self._state.parts]
         missing_keys += [prefix + key for key in known if key not in given]
         unexpected_keys += [prefix + key for key in given if key not in known and key != "anchor"]
-        self._lanes.clear()
         try:
             self._state.load(given)
         except InputError as error:

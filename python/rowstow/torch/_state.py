@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,191 +13,127 @@ from rowstow import _core
 from rowstow._errors import InputError
 from rowstow.torch._group import Group
 from rowstow.torch._inputs import DTYPES, unknown
+from rowstow.torch._lanes import Lanes
+from rowstow.torch._parts import Mover, Part
 
-#: The words that move at a time.
-_CHUNK = 1 << 22
-#: Marks what a rank does not hold. It is the least word, so a maximum over the ranks drops it.
-_NOT_HELD = -(1 << 31)
 PROGRESS = "progress"
 
 
-class Part(NamedTuple):
-    table: str
-    name: str
-    rows: int
-    columns: int
-    dtype: torch.dtype
+class _Loan(NamedTuple):
+    """A tensor of a state dict, this rank's own memory of it, and that one's version then."""
 
-    def chunks(self, first: int, end: int) -> Iterator[tuple[int, int]]:
-        step = max(_CHUNK // self.columns, 1)
-        return ((start, min(start + step, end)) for start in range(first, end, step))
-
-    def words(self, rows: Tensor) -> Tensor:
-        # Rounded to the table's type first, so that the check saw the very same values.
-        rows = rows.detach().to("cpu", self.dtype)
-        return (rows.float() if rows.is_floating_point() else rows).contiguous().view(torch.int32)
-
-
-def _is_distributed(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")
+    tensor: Any
+    own: Tensor
+    version: int
 
 
 class State:
-    """All ranks call its methods together."""
+    """All ranks call its methods together.
 
-    def __init__(self, rank: _core.Rank, group: Group) -> None:
+    A state dict's tensors are copies, but PyTorch's users write into them to change the model, as
+    `torch.distributed.checkpoint.load` does. So they are on loan until the tables are next used, and
+    those that have changed by then are taken back.
+    """
+
+    def __init__(self, rank: _core.Rank, lanes: Lanes, group: Group, replicated: set[str]) -> None:
+        self.group = group
+        self.mover = Mover(rank, group, replicated)
         self._rank = rank
-        self._group = group
+        self._lanes = lanes
+        #: By part; None stands for the progress.
+        self._loans: dict[Part | None, _Loan] = {}
         #: By their keys in a state dict. A key has no dot, which would stand for a submodule.
         self.parts: dict[str, Part] = {}
         self._tables: dict[str, dict[str, Part]] = {}
         for table, (data_type, _, extents) in rank.tables().items():
             types = {"weight": DTYPES[data_type], "ledger": torch.int32}
-            for name, (rows, columns) in extents.items():
-                part = Part(table, name, rows, columns, types.get(name, torch.float32))
-                escaped = table.replace("%", "%25").replace("/", "%2F").replace(".", "/")
+            escaped = table.replace("%", "%25").replace("/", "%2F").replace(".", "/")
+            for name, (rows, width) in extents.items():
+                part = Part(table, name, rows, width, types.get(name, torch.float32), range(width))
                 self.parts[f"{escaped}/{name}"] = part
                 self._tables.setdefault(table, {})[name] = part
 
+    def parts_of(self, table: str) -> dict[str, Part]:
+        if table not in self._tables:
+            raise unknown("table", table, self._tables)
+        return self._tables[table]
+
     def weights(self, table: str) -> Tensor:
-        parts = self._parts_of(table)
-        if "ledger" not in parts:
-            return self._read(
-                parts["weight"]._replace(dtype=torch.float32), 0, parts["weight"].rows
-            )
-        by_id = parts["weight"]._replace(rows=parts["ledger"].rows)
-        weights = torch.empty(by_id.rows, by_id.columns, dtype=torch.float32, device="cpu")
-        for first, end in by_id.chunks(0, by_id.rows):
-            ids = torch.arange(first, end, device="cpu")
-            words = weights[first:end].view(torch.int32).fill_(_NOT_HELD)
-            self._rank.read_rows(table, ids.data_ptr(), len(ids), words.data_ptr(), words.numel())
-            words.copy_(self._group.largest(words))
-        return weights
+        parts = self.parts_of(table)
+        self.take_back()
+        weight = parts["weight"]._replace(dtype=torch.float32)
+        if "ledger" in parts:
+            return self.mover.read_by_id(weight, parts["ledger"].rows)
+        return self.mover.read(weight, 0, weight.rows)
 
     def set_weights(self, table: str, weights: Tensor) -> None:
-        parts = self._parts_of(table)
+        parts = self.parts_of(table)
         if "ledger" in parts:
             raise InputError(
                 f"table {table} is pruned, so ids share rows and some of the weights would be lost",
                 "load a state dict or a checkpoint of the pruned table",
             )
-        self._write_checked([(parts["weight"], weights)])
+        self.write({parts["weight"]: weights})
+
+    def lend(self, part: Part, split: Callable[[Tensor, Part], Any] | None) -> Any:
+        """The part. `split` makes it from this rank's share, and without it each rank has it all."""
+        if part not in self._loans:
+            split = split if self.group.size > 1 else None
+            rows = self.share(part, self.group.rank) if split else (0, part.rows)
+            with torch.inference_mode(False):  # where tensors have no version
+                own = self.mover.read(part, *rows)
+                self._loans[part] = _Loan(split(own, part) if split else own, own, own._version)
+        return self._loans[part].tensor
+
+    def share(self, part: Part, rank: int) -> tuple[int, int]:
+        """The rows that `torch.chunk` gives the rank."""
+        most = -(-part.rows // self.group.size)
+        return min(rank * most, part.rows), min((rank + 1) * most, part.rows)
+
+    def take_back(self) -> None:
+        if self._loans:
+            self.write({})
+
+    def write(self, given: Mapping[Part | None, Any]) -> None:
+        """Also takes back the loans. No weight changes unless all tensors are sound."""
+        loans, self._loans = self._loans, {}
+        changed = [loan.own._version != loan.version for loan in loans.values()]
+        changed = self.group.largest(torch.tensor([*changed, 0], dtype=torch.int32, device="cpu"))
+        taken = zip(loans.items(), changed.tolist(), strict=False)
+        given = {**{part: loan.tensor for (part, loan), has in taken if has}, **given}
+        if not given:
+            return
+        progress = given.get(None)
+        if progress is not None and progress.shape != (3,):
+            raise InputError(f"{PROGRESS} must be the step, the skipped steps and the seed")
+        self._lanes.release()
+        self._lanes.forget_outputs()
+        self.mover.write([(part, tensor) for part, tensor in given.items() if part is not None])
+        if progress is not None:
+            self._rank.set_progress(*progress.tolist())
 
     def save(self) -> dict[str, Tensor]:
         """On several ranks each tensor is split by rows, for `torch.distributed.checkpoint`."""
-        saved = {PROGRESS: torch.tensor(self._rank.progress(), device="cpu")}
-        for key, part in self.parts.items():
-            own = self._read(part, *self._share(part, self._group.rank))
-            saved[key] = own if self._group.size == 1 else self._distributed(own, part)
-        return saved
+        if None not in self._loans:
+            with torch.inference_mode(False):
+                progress = torch.tensor(self._rank.progress(), device="cpu")
+            self._loans[None] = _Loan(progress, progress, progress._version)
+        tensors = {key: self.lend(part, self.distributed) for key, part in self.parts.items()}
+        return {PROGRESS: self._loans[None].tensor, **tensors}
 
     def load(self, saved: Mapping[str, Tensor]) -> None:
-        """Takes the keys that there are. No weight changes unless all are sound."""
-        if PROGRESS in saved and saved[PROGRESS].shape != (3,):
-            raise InputError(f"{PROGRESS} must be the step, the skipped steps and the seed")
-        self._write_checked(
-            [(part, saved[key]) for key, part in self.parts.items() if key in saved]
-        )
-        if PROGRESS in saved:
-            self._rank.set_progress(*saved[PROGRESS].tolist())
-
-    def _parts_of(self, table: str) -> dict[str, Part]:
-        if table not in self._tables:
-            raise unknown("table", table, self._tables)
-        return self._tables[table]
-
-    def _share(self, part: Part, rank: int) -> tuple[int, int]:
-        """The rows that `torch.chunk` gives the rank."""
-        most = -(-part.rows // self._group.size)
-        return min(rank * most, part.rows), min((rank + 1) * most, part.rows)
-
-    def _read(self, part: Part, first: int, end: int) -> Tensor:
-        """Keeps the rows from `first` to `end`. Every rank takes part in reading all of them."""
-        kept = torch.empty(end - first, part.columns, dtype=part.dtype, device="cpu")
-        for start, stop in part.chunks(0, part.rows):
-            shape = stop - start, part.columns
-            words = torch.full(shape, _NOT_HELD, dtype=torch.int32, device="cpu")
-            self._move(part, start, words, write=False)
-            words = self._group.largest(words)
-            rows = words.view(torch.float32) if part.dtype.is_floating_point else words
-            low, high = max(start, first), min(stop, end)
-            if low < high:
-                kept[low - first : high - first] = rows[low - start : high - start]
-        return kept
-
-    def _move(self, part: Part, first: int, words: Tensor, write: bool) -> None:
-        self._rank.move_part(part.table, part.name, first, words.data_ptr(), words.numel(), write)
+        """Takes the keys that there are."""
+        known = {PROGRESS: None, **self.parts}
+        self.write({part: saved[key] for key, part in known.items() if key in saved})
 
     @cached_property
     def _mesh(self) -> Any:
         from torch.distributed.device_mesh import DeviceMesh
 
-        return DeviceMesh.from_group(self._group.handle, "cpu")
+        return DeviceMesh.from_group(self.group.handle, "cpu")
 
-    def _distributed(self, own: Tensor, part: Part) -> Tensor:
+    def distributed(self, own: Tensor, part: Part) -> Tensor:
         from torch.distributed.tensor import DTensor, Shard
 
-        shape = torch.Size([part.rows, part.columns])
-        return DTensor.from_local(
-            own, self._mesh, [Shard(0)], shape=shape, stride=(part.columns, 1)
-        )
-
-    def _write_checked(self, given: list[tuple[Part, Tensor]]) -> None:
-        fault = next(filter(None, (self._fault(part, tensor) for part, tensor in given)), None)
-        self._agree(fault)
-        # Ledgers first, since only the runtime can tell whether one is sound.
-        for part, tensor in sorted(given, key=lambda each: each[0].name != "ledger"):
-            chunks = self._chunks_of(part, tensor)
-            if part.name != "ledger":
-                for first, words in chunks:
-                    self._move(part, first, words, write=True)
-                continue
-            try:
-                self._move(part, 0, torch.cat([words for _, words in chunks]), write=True)
-            except InputError as error:
-                fault = error
-            self._agree(fault)
-
-    def _agree(self, fault: InputError | None) -> None:
-        if self._group.any(fault is not None):
-            raise fault or InputError("another rank refused its tensors", "see its own error")
-
-    def _fault(self, part: Part, tensor: Any) -> InputError | None:
-        subject = f"the {part.name} of table {part.table}"
-        if not isinstance(tensor, Tensor):
-            return InputError(f"{subject} is given as a {type(tensor).__name__}, not a tensor")
-        if tensor.shape != (part.rows, part.columns):
-            shape = tuple(tensor.shape)
-            return InputError(f"{subject} has shape {(part.rows, part.columns)}, not {shape}")
-        if tensor.is_floating_point() != part.dtype.is_floating_point:
-            return InputError(f"{subject} is {part.dtype}, and cannot take {tensor.dtype}")
-        own = tensor.to_local() if _is_distributed(tensor) else tensor
-        if _is_distributed(tensor) and own.shape != tensor.shape:
-            first, end = self._share(part, self._group.rank)
-            place = list(tensor.device_mesh.get_coordinate() or ())
-            if own.shape != (end - first, part.columns) or place != [self._group.rank]:
-                return InputError(
-                    f"{subject} is split over other ranks than the tables are",
-                    "load it with torch.distributed.checkpoint",
-                )
-        for first, end in part.chunks(0, len(own)):
-            if not own[first:end].detach().to(part.dtype).isfinite().all():
-                return InputError(f"{subject} is given values that are not finite in {part.dtype}")
-        return None
-
-    def _chunks_of(self, part: Part, tensor: Any) -> Iterator[tuple[int, Tensor]]:
-        """All rows as words, on every rank."""
-        split = _is_distributed(tensor) and not all(p.is_replicate() for p in tensor.placements)
-        own = tensor.to_local() if _is_distributed(tensor) else tensor
-        if not split or self._group.size == 1:
-            for first, end in part.chunks(0, part.rows):
-                yield first, part.words(own[first:end])
-            return
-        for source in range(self._group.size):
-            start, stop = self._share(part, source)
-            for first, end in part.chunks(start, stop):
-                if source == self._group.rank:
-                    words = part.words(own[first - start : end - start])
-                else:
-                    words = torch.empty(end - first, part.columns, dtype=torch.int32, device="cpu")
-                yield first, self._group.broadcast(words, source)
+        shape, stride = torch.Size(part.shape), (*part.shape[1:], 1)
+        return DTensor.from_local(own, self._mesh, [Shard(0)], shape=shape, stride=stride)

@@ -16,13 +16,22 @@ from rowstow._errors import InputError
 from rowstow.torch._inputs import Ids, joined
 from rowstow.torch._lanes import ByFeature, Lanes
 from rowstow.torch._scaling import current_pass, report, scaler_of
+from rowstow.torch._state import State
 
 
 class FusedOptimizer(torch.optim.Optimizer):
     """The settings of the update that `backward` runs. Its own `step` has nothing left to do."""
 
-    def __init__(self, anchor: Tensor, learning_rate: float) -> None:
+    def __init__(self, anchor: Tensor, learning_rate: float, tables: int) -> None:
         super().__init__([anchor], {"lr": learning_rate, "max_gradient": None, "loss_scale": None})
+        self.defaults["tables"] = tables
+
+    def rates(self) -> tuple[list[float], float]:
+        """Each table's rate, or none for the spec's; and a factor for all."""
+        rate, first_rate = float(self.param_groups[0]["lr"]), self.defaults["lr"]
+        if first_rate > 0:
+            return [], rate / first_rate
+        return [rate] * self.defaults["tables"], 1.0
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if closure is None:
@@ -41,10 +50,14 @@ class _Gradient(NamedTuple):
 
 
 class Updates:
-    def __init__(self, lanes: Lanes, anchor: Tensor, optimizer: FusedOptimizer) -> None:
+    def __init__(
+        self, lanes: Lanes, state: State, anchor: Tensor, optimizer: FusedOptimizer
+    ) -> None:
         self.lanes = lanes
+        self.rates = optimizer.rates
         self.accumulating = 0
         self.found_overflow = torch.zeros((), dtype=torch.float32, device=anchor.device)
+        self._state = state
         self._anchor = anchor
         self._optimizer = optimizer
         self._hooked = False
@@ -61,6 +74,7 @@ class Updates:
         self._nests = False
 
     def before_lookup(self) -> None:
+        self._state.take_back()
         if not self._hooked and self._anchor.requires_grad:
             # Weak, so that dropping the module frees its tables at once.
             hook = functools.partial(Updates._reach, weakref.ref(self))
@@ -114,6 +128,7 @@ class Updates:
             return
         # In the order of the calls, whatever order autograd took.
         fresh.sort(key=lambda gradient: gradient.serial)
+        self._state.take_back()
         with torch.no_grad():
             if self.accumulating:
                 # Copies, since the caller may fill the same tensors with the next batch.
@@ -153,11 +168,9 @@ class Updates:
         if scale is not None:
             self.found_overflow = torch.zeros_like(self.found_overflow)
 
-        rate, first_rate = float(settings["lr"]), optimizer.defaults["lr"]
         rejected = self.lanes.rank.backward(
             self.lanes.rows(rows),
-            None if first_rate > 0 else rate,
-            rate / first_rate if first_rate > 0 else 1.0,
+            *self.rates(),
             settings["max_gradient"],
             0 if scale is None else scale.data_ptr(),
             0 if scale is None else self.found_overflow.data_ptr(),

@@ -1,4 +1,4 @@
-"""A planner for TorchRec, in the place of its `EmbeddingShardingPlanner`."""
+"""For TorchRec: a planner in the place of its own, and sharders for our runtime."""
 
 try:
     import torchrec  # noqa: F401
@@ -8,5 +8,6 @@ except ModuleNotFoundError as error:
     ) from error
 
 from rowstow.torchrec._planner import NoPlanError, Planner
+from rowstow.torchrec._sharders import sharders
 
-__all__ = ["NoPlanError", "Planner"]
+__all__ = ["NoPlanError", "Planner", "sharders"]

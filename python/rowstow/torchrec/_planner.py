@@ -19,7 +19,7 @@ from torchrec.distributed.types import ModuleSharder, PipelineType, ShardingPlan
 import rowstow
 from rowstow._documents import FilePath
 from rowstow._plan import PlanLike, as_plan
-from rowstow.torchrec import _cluster, _plans, _tables, _training, _widths
+from rowstow.torchrec import _cluster, _native, _plans, _tables, _training, _widths
 from rowstow.torchrec._model import ModelTable, model_tables
 
 Sharders = Sequence[ModuleSharder] | None
@@ -52,7 +52,13 @@ class _Problem:
     pipeline: str
     spec: rowstow.Spec
 
+    @property
+    def native(self) -> bool:
+        return _native.is_native(self.tables[0])
+
     def sharding_plan(self, plan: rowstow.Plan) -> ShardingPlan:
+        if self.native:
+            return _native.sharding_plan(plan, self.tables)
         return _plans.to_torchrec(plan, self.tables, self.topology, self.pipeline)
 
 
@@ -106,7 +112,10 @@ class Planner(ShardingPlanner):
             return ShardingPlan({})
         problem = self._problem(module, sharders, tables)
         try:
-            self.last_plan = _widths.plan_with_one_width(problem.spec, tables, self._effort)
+            if problem.native:
+                self.last_plan = rowstow.plan(problem.spec, effort=self._effort)
+            else:
+                self.last_plan = _widths.plan_with_one_width(problem.spec, tables, self._effort)
         except rowstow.NoPlanError as error:
             raise NoPlanError(str(error), error.status, error.fixes) from None
         _log.info("%s", self.last_plan)
@@ -179,6 +188,10 @@ class Planner(ShardingPlanner):
         if not tables:
             raise rowstow.InputError("the model has no table that these sharders shard")
         topology = self._topology or _cluster.default_topology()
+        if all(map(_native.is_native, tables)):
+            block = _cluster.topology_block(topology, self._reserve(topology, module, sharders))
+            spec = _native.spec_of(tables, block, self._batch_size, self._pipeline)
+            return _Problem(tables, topology, "prefetch", spec)
         pipeline = _training.pipeline_of(tables, self._pipeline)
         optimizers = [_tables.optimizer_of(table) for table in tables]
         # Only the exceptions name their own, so that a what-if can vary the optimizer.

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "rowstow/runtime/collectives.hpp"
@@ -86,6 +87,8 @@ struct StepOptions {
   const float* device_loss_scale = nullptr;
   /// Device memory. If it is not 0, the step is skipped; it is set to whether the step was.
   float* found_overflow = nullptr;
+  /// None, or a rate for each of `spec.tables`, instead of `learning_rate`.
+  std::span<const double> table_learning_rates;
 };
 
 }  // namespace rowstow

@@ -64,8 +64,8 @@ class Runtime {
   // For batches that are given by feature. The spans list every feature, in the layout's order.
 
   /// Hands over a batch of any size, to be looked up before those in flight. It waits, takes
-  /// buffers beyond the plan's, and brings no row into a cache. If it throws BatchError, the
-  /// batches in flight stay sound.
+  /// buffers beyond the plan's, and brings rows into a cache only if no batch is in flight. If it
+  /// throws BatchError, the batches in flight stay sound.
   void prepend(const Batch& batch, Stream stream = nullptr);
   /// Without outputs it looks nothing up, and only lets `backward` follow.
   void forward_features(std::span<const FeatureRows> outputs, Stream stream = nullptr);
