@@ -9,7 +9,7 @@ runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning)
 
 .PHONY: demo command test test-pages test-torch test-torchrec gpu-kit lint format clean \
   $(planner_benchmarks) $(runtime_benchmarks) \
-  $(addprefix benchmark-,cpu planner profile profile-accuracy whatif)
+  $(addprefix benchmark-,cpu guards planner profile profile-accuracy sharders torch whatif)
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -72,11 +72,27 @@ benchmark-profile benchmark-profile-accuracy: command
 	@scripts/install-packages benchmarks
 	$(call python_with,benchmarks/profile/requirements.txt) benchmarks/profile/$(SCRIPT) $(ARGS)
 
+step_library = build/dev/benchmarks/runtime/libbenchmark_step
+
 benchmark-cpu:
 	@scripts/install-packages build test
 	scripts/build dev benchmark_step $(CMAKE_FLAGS)
 	$(call python_with,benchmarks/runtime/requirements.txt) benchmarks/runtime/cpu_peers.py \
-	  --library build/dev/benchmarks/runtime/libbenchmark_step.so $(ARGS)
+	  --library $(step_library).so $(ARGS)
+
+benchmark-guards:
+	@scripts/install-packages build test
+	scripts/build dev "benchmark_step benchmark_step_unguarded" $(CMAKE_FLAGS)
+	$(call python_with,benchmarks/runtime/requirements.txt) benchmarks/runtime/guards.py \
+	  --library $(step_library).so --unguarded $(step_library)_unguarded.so $(ARGS)
+
+benchmark-torch: SCRIPT = torch_step.py --torchrec --library $(step_library).so
+benchmark-sharders: SCRIPT = sharders.py
+benchmark-torch benchmark-sharders:
+	@scripts/install-packages build test
+	scripts/build dev "rowstow_python benchmark_step" $(with_package) $(CMAKE_FLAGS)
+	PYTHONPATH=$(CURDIR)/build/dev/python \
+	  $(call python_with,$(torchrec_requirements)) benchmarks/runtime/$(SCRIPT) $(ARGS)
 
 $(runtime_benchmarks):
 	@scripts/install-packages build test

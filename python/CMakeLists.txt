@@ -27,6 +27,11 @@ if(SKBUILD)
   install(TARGETS rowstow RUNTIME_DEPENDENCIES PRE_EXCLUDE_REGEXES ${ROWSTOW_BASE_LIBRARIES}
           RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python
           LIBRARY DESTINATION ${SKBUILD_DATA_DIR}/lib/rowstow COMPONENT python)
+  # Where Debian and Ubuntu keep the licences of those libraries.
+  foreach(library fmt hwy)
+    install(FILES /usr/share/doc/lib${library}-dev/copyright OPTIONAL RENAME ${library}.txt
+            DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT python)
+  endforeach()
 else()
   # Links to the sources make this build folder usable as PYTHONPATH.
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rowstow rowstow/*)

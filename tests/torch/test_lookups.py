@@ -85,13 +85,15 @@ def test_a_feature_of_two_tables_has_two_outputs():
     assert torch.equal(outputs["f@b"].cpu(), ours.weights("b")[3:4])
 
 
-def test_strided_ids_and_gradients():
+def test_strided_ids_and_strided_or_sparse_gradients():
     def loss(tables, batch):
-        outputs = tables({"user": batch[:, 0], "target": batch[:, 1]})
+        outputs = tables({"user": batch[:, 0], "target": batch[:, 1], "history": batch[0]})
+        picked = torch.nn.functional.embedding(batch[0] % 2, outputs["history"], sparse=tables is ours)
         joint = torch.cat([outputs["user"][:, 1:], outputs["target"]], dim=1)
-        return (joint.t() * 5).sin().sum() + outputs["user"].sum()
+        return (joint.t() * 5).sin().sum() + outputs["user"].sum() + picked.sum()
 
-    train(*twins("sgd"), torch.arange(4 * BATCH, device=DEVICE).view(2, BATCH, 2) % 60, loss)
+    ours, plain = twins("sgd")
+    train(ours, plain, torch.arange(4 * BATCH, device=DEVICE).view(2, BATCH, 2) % 60, loss)
 
 
 def test_outputs_may_be_changed_in_place():

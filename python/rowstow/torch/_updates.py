@@ -49,6 +49,13 @@ class _Gradient(NamedTuple):
     rows: Tensor
 
 
+def _in_rows(gradient: Tensor) -> Tensor:
+    """A row's elements must be neighbours; its stride may be anything."""
+    if gradient.layout is not torch.strided:
+        return gradient.to_dense()
+    return gradient if gradient.stride(1) == 1 else gradient.contiguous()
+
+
 class Updates:
     def __init__(
         self, lanes: Lanes, state: State, anchor: Tensor, optimizer: FusedOptimizer
@@ -91,8 +98,7 @@ class Updates:
     ) -> ByFeature:
         """Takes a call's gradients, and with `weighs` returns those of its weights."""
         self._open()
-        # A row's elements must be neighbours; its stride may be anything.
-        gradients = {i: g if g.stride(1) == 1 else g.contiguous() for i, g in gradients.items()}
+        gradients = {index: _in_rows(gradient) for index, gradient in gradients.items()}
         if trains:
             self._trains = True
             self._fresh += [_Gradient(serial, i, ids[i], g) for i, g in gradients.items()]
