@@ -88,7 +88,9 @@ def test_a_feature_of_two_tables_has_two_outputs():
 def test_strided_ids_and_strided_or_sparse_gradients():
     def loss(tables, batch):
         outputs = tables({"user": batch[:, 0], "target": batch[:, 1], "history": batch[0]})
-        picked = torch.nn.functional.embedding(batch[0] % 2, outputs["history"], sparse=tables is ours)
+        picked = torch.nn.functional.embedding(
+            batch[0] % 2, outputs["history"], sparse=tables is ours
+        )
         joint = torch.cat([outputs["user"][:, 1:], outputs["target"]], dim=1)
         return (joint.t() * 5).sin().sum() + outputs["user"].sum() + picked.sum()
 
