@@ -109,3 +109,12 @@ TEST_CASE("calibrate writes a preset that specs can name, and outputs then say s
   CHECK_THAT(refused.err, mentions("--trials is 1"));
   CHECK(read_text(preset) == before);
 }
+
+TEST_CASE("a trial follows its seed, and grows with its scale") {
+  const auto trial = [](double scale, int seed) {
+    return random_trial(make_topology("h100-80gb", 2), scale, seed).spec;
+  };
+  CHECK(trial(1, 5) == trial(1, 5));
+  CHECK(trial(1, 5) != trial(1, 6));
+  CHECK(batch_per_rank(trial(4, 5)) > batch_per_rank(trial(1, 5)));
+}

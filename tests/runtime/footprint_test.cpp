@@ -103,6 +103,29 @@ TEST_CASE("the launches of a step do not grow with the tables") {
   CHECK(launches(9) == launches(90));
 }
 
+TEST_CASE("microbatches slice a step's launches, and timed stages are waited for") {
+  const Spec spec = spec_of({small_table("t", 50, 4)}, 8, OptimizerType::kSgd, 2);
+  const auto step_with = [&](const RuntimeOptions& given) {
+    emulator::configure({});
+    std::pair<std::int64_t, double> launches_and_seconds;
+    run_ranks(2, [&](const std::shared_ptr<Collectives>& group) {
+      const auto device = std::make_shared<SpyDevice>(make_device(Machine::kEmulator));
+      RuntimeOptions options = given;
+      options.collectives = group;
+      Trainer trainer(on_one_rank(spec, ComputeKernel::kFused), device, options);
+      trainer.step(random_batch(spec, 0));
+      trainer->synchronize();
+      const double lookup = trainer->counters().stage_seconds[static_cast<int>(Stage::kLookup)];
+      if (group->rank() == 0) launches_and_seconds = {device->launches, lookup};
+    });
+    return launches_and_seconds;
+  };
+  const auto [launches, seconds] = step_with({});
+  CHECK(step_with({.microbatches = 4}).first > launches);
+  CHECK(seconds == 0);
+  CHECK(step_with({.time_stages = true}).second > 0);
+}
+
 TEST_CASE("a table streams into a checkpoint and back through bounded buffers") {
   const Spec spec = spec_of({small_table("t", 100'000, 64)}, 4, OptimizerType::kAdagrad);
   const auto device = std::make_shared<SpyDevice>(make_device(Machine::kCpu));
