@@ -57,7 +57,8 @@ Json totals_document(const TableCounters& counters) {
           {"bytes_from_host", counters.bytes_from_host},
           {"bytes_to_host", counters.bytes_to_host},
           {"shared_lookups", counters.shared_lookups},
-          {"reassigned_rows", counters.reassigned_rows}};
+          {"reassigned_rows", counters.reassigned_rows},
+          {"rejected_values", counters.rejected_values}};
 }
 
 void add_means(Json& document, const TableCounters& counters, const RunReport& report) {
@@ -81,6 +82,7 @@ Json run_document(const Spec& spec, const RunReport& report, const Prediction& p
       {"steps", report.steady.steps},
       {"warmup", report.whole.steps - report.steady.steps},
       {"last_step", report.last_step},
+      {"skipped_steps", report.skipped_steps},
       {"step_ms", report.step_ms},
       {"stage_ms", report.stage_ms ? stages_document(*report.stage_ms) : Json()},
       {"samples_per_s", report.samples_per_s},
@@ -110,8 +112,10 @@ Json run_document(const Spec& spec, const RunReport& report, const Prediction& p
         {{"rank", r},
          {"hbm_bytes", rank.hbm_bytes},
          {"planned_hbm_bytes", prediction.ranks[r].hbm.total()},
+         {"carved_hbm_bytes", rank.carved_hbm_bytes},
          {"host_bytes", rank.host_bytes},
          {"planned_host_bytes", prediction.ranks[r].host.total()},
+         {"carved_host_bytes", rank.carved_host_bytes},
          {"bytes_sent", per_step(rank.bytes_sent, report)},
          {"host_waits", rank.host_waits},
          {"back_pressure_waits", rank.back_pressure_waits},
@@ -171,13 +175,14 @@ std::string pruned_rows(const Spec& spec, const RunReport& report) {
 }
 
 std::string rank_rows(const RunReport& report, const Prediction& prediction) {
-  TextTable rows({">Rank", ">HBM", ">Planned", ">Host memory", ">Planned", ">Sent per step"});
+  TextTable rows(
+      {">Rank", ">HBM in use", ">Planned", ">Host memory in use", ">Planned", ">Sent per step"});
   for (std::size_t r = 0; r < std::min(report.ranks.size(), kMostRows); ++r) {
     const RankReport& rank = report.ranks[r];
-    rows.add_row({std::to_string(r), format_bytes(rank.hbm_bytes),
-                  format_bytes(prediction.ranks[r].hbm.total()), format_bytes(rank.host_bytes),
-                  format_bytes(prediction.ranks[r].host.total()),
-                  bytes_per_step(rank.bytes_sent, report)});
+    rows.add_row(
+        {std::to_string(r), format_bytes(rank.carved_hbm_bytes),
+         format_bytes(prediction.ranks[r].hbm.total()), format_bytes(rank.carved_host_bytes),
+         format_bytes(prediction.ranks[r].host.total()), bytes_per_step(rank.bytes_sent, report)});
   }
   return rows.render() + more_than_shown(report.ranks.size());
 }
@@ -204,6 +209,9 @@ std::string run_text(const Spec& spec, const RunReport& report, const Prediction
           rank_rows(report, prediction);
   text += fmt::format("\nWeights checksum {:016x} at step {}\n",
                       report.weights_checksum.value_or(0), report.last_step);
+  text += fmt::format("Guards: {} rejected as not finite, and {} skipped under loss scaling\n",
+                      internal::counted(report.whole.all_tables().rejected_values, "value"),
+                      internal::counted(report.skipped_steps, "step"));
   if (const auto& deviation = report.deviation; deviation && deviation->within_rounding()) {
     text += fmt::format("{} {} values agree with the reference to rounding\n",
                         styled("Verified:", Tone::kGood), deviation->values);
@@ -214,10 +222,21 @@ std::string run_text(const Spec& spec, const RunReport& report, const Prediction
   return text;
 }
 
+void warn_of_rejected_values(const Spec& spec, const RunReport& report) {
+  std::vector<std::string> tables;
+  for (const std::size_t t : table_order(spec)) {
+    const std::int64_t count = report.whole.tables[t].rejected_values;
+    if (count > 0) tables.push_back(fmt::format("{} in {}", count, qualified_name(spec.tables[t])));
+  }
+  if (tables.empty()) return;
+  warn("updates that would not have been finite were left out: " + internal::listed(tables));
+}
+
 }  // namespace
 
 void report_run(const Spec& spec, const Plan& plan, const RunReport& report, bool json) {
   for (const std::string& note : report.notes) print_note("note", note);
+  warn_of_rejected_values(spec, report);
   const Prediction prediction = predict(spec, plan);
   json ? print_json(run_document(spec, report, prediction))
        : print(run_text(spec, report, prediction));

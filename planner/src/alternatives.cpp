@@ -59,7 +59,7 @@ class Weigher {
   TableExplanation run() const {
     TableExplanation explanation{.chosen = chosen_};
     explanation.constraints = constraint_keys(space_.spec().tables[table_].constraints);
-    const Split split = split_of(planned_);
+    const Split split = split_of(planned_, space_.spec().topology);
     for (int index = 0; index < std::ssize(space_.candidates(table_)); ++index) {
       const Candidate& candidate = space_.candidates(table_)[index];
       if (candidate.option.split == split) continue;
@@ -78,7 +78,7 @@ class Weigher {
 
  private:
   std::vector<Cost> costs_by_rank(const TablePlan& plan) const {
-    const Split split = split_of(plan);
+    const Split split = split_of(plan, space_.spec().topology);
     std::vector<Cost> costs(space_.rank_count());
     for (int rank = 0; rank < space_.rank_count(); ++rank) {
       costs[rank] = model_.every_rank_cost(table_, split, rank);

@@ -33,7 +33,7 @@ class Rater {
     for (const TablePlan& table : plan.tables) by_name[{table.module, table.name}] = &table;
     for (std::size_t index : table_order(spec)) {
       const TablePlan* table = by_name[{spec.tables[index].module, spec.tables[index].name}];
-      tables_.push_back({index, table, split_of(*table)});
+      tables_.push_back({index, table, split_of(*table, spec.topology)});
     }
   }
 

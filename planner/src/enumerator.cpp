@@ -94,11 +94,15 @@ class Enumerator {
         for (std::int64_t row : hot_rows_) {
           if (divided) isolate(rows.runs, row);
         }
+        const bool on_whole_hosts = divided && fills_whole_hosts(rows);
         for (std::int64_t width : widths(type)) {
           for (ComputeKernel kernel : kernels) {
-            const Split split{type, kernel, divided ? rows.parts : 1,
+            const Split split{type,
+                              kernel,
+                              divided ? rows.parts : 1,
                               static_cast<int>(table_.embedding_dim / width),
-                              divided ? row_order_ : RowOrder::kIdentity};
+                              divided ? row_order_ : RowOrder::kIdentity,
+                              on_whole_hosts};
             options.push_back({split, width, rows.runs, rows.parts, rows.stride, rows.fixed_ranks});
           }
         }
@@ -108,6 +112,14 @@ class Enumerator {
   }
 
  private:
+  /// A split into a multiple of a host's ranks has a stride that starts it on a host.
+  bool fills_whole_hosts(const RowSplit& rows) const {
+    if (std::ranges::count(rows.runs, 0, &RowRun::rows) > 0) return false;
+    if (!rows.fixed_ranks.empty()) return fills_hosts(rows.fixed_ranks, topology_);
+    const int local = topology_.local_world_size;
+    return local > 1 && topology_.host_count() > 1 && rows.parts % local == 0;
+  }
+
   /// Widest first.
   std::vector<std::int64_t> widths(ShardingType type) const {
     const std::int64_t whole = table_.embedding_dim;

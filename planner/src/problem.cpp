@@ -50,7 +50,7 @@ void add_old_split(const Spec& spec, const Table& table, const TablePlan& old,
            .empty()) {
     return;
   }
-  const Split split = split_of(old);
+  const Split split = split_of(old, spec.topology);
   if (split.row_parts == 1 || split.column_parts > 1) return;
   std::vector<Shard> shards = old.shards;
   std::ranges::stable_sort(shards, {}, [](const Shard& shard) { return shard.offset.rows; });

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <set>
 #include <utility>
 
 #include "rowstow/spec/error.hpp"
@@ -69,13 +68,33 @@ MemoryBytes in_tiers(MemoryBytes bytes, bool on_cpu) {
 
 }  // namespace
 
-Split split_of(const TablePlan& table) {
+bool fills_hosts(const std::vector<int>& ranks, const Topology& topology) {
+  const int local = topology.local_world_size;
+  if (local <= 1 || local == topology.world_size || std::ssize(ranks) % local != 0) return false;
+  for (int i = 0; i < std::ssize(ranks); ++i) {
+    const bool follows =
+        i % local == 0 ? i == 0 || ranks[i] > ranks[i - 1] : ranks[i] == ranks[i - 1] + 1;
+    if (!follows || ranks[i] % local != i % local) return false;
+  }
+  return true;
+}
+
+Split split_of(const TablePlan& table, const Topology& topology) {
   Split split{table.sharding_type, table.compute_kernel, 1, 1, table.row_order};
   if (table.sharding_type == ShardingType::kDataParallel || table.shards.empty()) return split;
-  std::set<std::int64_t> columns;
-  for (const Shard& shard : table.shards) columns.insert(shard.offset.columns);
+  std::map<std::int64_t, std::vector<const Shard*>> columns;
+  for (const Shard& shard : table.shards) columns[shard.offset.columns].push_back(&shard);
   split.column_parts = static_cast<int>(columns.size());
   split.row_parts = static_cast<int>((table.shards.size() + columns.size() - 1) / columns.size());
+  split.fills_hosts = std::ranges::all_of(columns, [&](auto& column) {
+    std::ranges::sort(column.second, {}, [](const Shard* shard) { return shard->offset.rows; });
+    std::vector<int> ranks;
+    for (const Shard* shard : column.second) {
+      if (shard->size.rows == 0) return false;
+      ranks.push_back(shard->rank);
+    }
+    return fills_hosts(ranks, topology);
+  });
   return split;
 }
 
@@ -204,14 +223,16 @@ MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
     bytes.hbm.exchange += id_capacity_ * dim_ * wire_bytes_ + pieces * kMatrixPadding;
   }
   if (!direct && pooled_bags_ > 0) {
-    Bytes sums = split.row_parts;
+    Bytes sums = std::min<Bytes>(split.row_parts, rows_);
     if (reduces_in_host(split)) {
       // One sum from each group of a host's shards, and the shards of one group on our own host.
       const Bytes hosts = world_size_ / local_world_size_;
       sums = std::min(sums, hosts + sums / local_world_size_ + local_world_size_);
     }
+    // Where the shards fill hosts, those that come from our own host count with our own shard.
+    const Bytes matrices = split.fills_hosts ? split.row_parts / local_world_size_ : sums;
     bytes.hbm.exchange +=
-        sums * (pooled_bags_ * dim_ * wire_bytes_ + features_ * columns * kMatrixPadding);
+        matrices * (pooled_bags_ * dim_ * wire_bytes_ + features_ * columns * kMatrixPadding);
     bytes.hbm.workspace += features_ * columns * (kMergeView + sums * kMergeInput);
   }
   return in_tiers(bytes, on_cpu_);
@@ -265,11 +286,19 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
     exchange += ids * size.columns * wire_bytes_ + sources * kMatrixPadding;
   }
   if (world_size_ > 1 && !replica && pooled_bags_ > 0) {
-    Bytes matrices = sources;
+    // The sums for this rank itself are among those that every rank receives.
+    Bytes matrices = sources - 1;
     if (reduces_in_host(split)) {
       // The k shards of a group take turns, so each adds k sums for every k-th rank.
       const Bytes relayed = sources + std::min(split.row_parts, local_world_size_) - 1;
-      matrices += relayed;
+      if (split.fills_hosts) {
+        matrices += sources - 1;
+      } else if (split.row_parts <= local_world_size_) {
+        // A host then has one group, which relays nothing to that host's ranks.
+        matrices += relayed - (local_world_size_ - split.row_parts + 1);
+      } else {
+        matrices += relayed + 1;
+      }
       bytes.hbm.workspace += features_ * (sources * kMergeView + relayed * kMergeInput);
     }
     exchange += matrices * (pooled_bags_ * size.columns * wire_bytes_ + features_ * kMatrixPadding);
@@ -330,7 +359,7 @@ std::vector<MemoryBytes> plan_bytes(const Spec& spec, const Plan& plan) {
     if (table == nullptr) {
       throw InputError("the plan has no table " + qualified_name(spec.tables[i]));
     }
-    const Split split = split_of(*table);
+    const Split split = split_of(*table, spec.topology);
     common += layout.table(i).every_rank_bytes(split);
     for (const Shard& shard : table->shards) {
       ranks.at(shard.rank) +=

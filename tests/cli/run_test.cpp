@@ -67,6 +67,11 @@ TEST_CASE("run draws ids that miss as predicted, in the planned memory, without 
   for (const json& rank : report["ranks"]) {
     CHECK(rank["hbm_bytes"] == rank["planned_hbm_bytes"]);
     CHECK(rank["host_bytes"] == rank["planned_host_bytes"]);
+    // The plan leaves room to align every array, and this one is small.
+    for (const std::string tier : {"hbm_bytes", "host_bytes"}) {
+      CHECK(rank["carved_" + tier] < rank[tier]);
+      CHECK(rank["carved_" + tier] > 0.8 * rank[tier].get<double>());
+    }
   }
 }
 

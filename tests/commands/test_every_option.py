@@ -30,6 +30,7 @@ REPLAN = f"{PLAN} --from=greedy.json"
 SWEEP = "whatif spec.json --vary=training.dense_ms=0,1"
 LARGE_SWEEP = "whatif large.json --vary=training.dense_ms=0"
 FEWEST = "whatif tiny.json --find=fewest-devices --set=tables.constraints.compute_kernels=fused"
+WHOLE_TABLES = "--proposer=greedy --set=tables.constraints.sharding_types=table_wise"
 GROWTH = "whatif tiny.json --find=max-growth --effort=0"
 PROFILE = "profile ids.txt --rows=9973 --lookups-per-batch=10"
 RAW = "profile raw.i32 --rows=99 --lookups-per-batch=10 --column=1"
@@ -53,7 +54,7 @@ CHANGES = [
     ("plan spec.json", "--proposer=greedy", "search.proposer"),
     ("plan large.json", "--effort=0", "estimate.cost_ms"),
     (SCALEUP, "--seed=1", "search.probes"),
-    ("plan large.json --proposer=greedy", "--partitioner=memory_balanced", "tables"),
+    (f"plan large.json {WHOLE_TABLES}", "--partitioner=memory_balanced", "tables"),
     (SCALEUP, "--budget-search=grid", "search.probes"),
     (SCALEUP, "--probes=3", "search.probes"),
     ("plan large.json --effort=0.1", "--without=annealing", "estimate.cost_ms"),
@@ -82,7 +83,7 @@ CHANGES = [
         (f"{SWEEP} --proposer=scaleup --save=out", option, "out")
         for option in ["--seed=1", "--budget-search=grid", "--probes=3"]
     ),
-    (f"{LARGE_SWEEP} --proposer=greedy --save=out", "--partitioner=memory_balanced", "out"),
+    (f"{LARGE_SWEEP} {WHOLE_TABLES} --save=out", "--partitioner=memory_balanced", "out"),
     ("profile ids.txt --lookups-per-batch=10", "--rows=10000", "miss_curve"),
     ("profile ids.txt --rows=9973", "--lookups-per-batch=7", "batches"),
     ("profile t.csv -o out", "--spec=tiny.json", "out"),

@@ -238,3 +238,17 @@ def test_a_table_as_pytorch_has_them(planned, run, fields, lookups, ranks):
     report = run("--steps=9", "--verify")
     assert report["verified"]
     assert lookups is None or report["tables"][0]["lookups"] == lookups * ranks
+
+
+def test_updates_that_would_overflow_are_counted_and_never_saved(rowstow, run):
+    words = ["--steps=2", "--set=tables[item].data_type=fp16"]
+    assert run(*words)["whole_run"]["rejected_values"] == 0
+    words.append("--set=training.optimizer.learning_rate=1e6")
+    report = run(*words, "--save=d")
+    item, user = (table["whole_run"] for table in report["tables"])
+    assert (item["rejected_values"], user["rejected_values"]) == (8 * item["unique_lookups"], 0)
+    assert report["skipped_steps"] == 0
+    printed = rowstow(*RUN, *words)
+    assert f"{item['rejected_values']} values rejected" in printed.stdout
+    assert f"{item['rejected_values']} in item" in printed.stderr
+    assert run(*words, "--load=d")["last_step"] == 4

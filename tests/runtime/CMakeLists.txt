@@ -40,4 +40,7 @@ endif()
 if(NOT ROWSTOW_SANITIZERS)
   rowstow_test(runtime_footprint SOURCES footprint_test.cpp
                LIBRARIES rowstow_runtime_support LABELS runtime)
+  # It maps terabytes, whose shadow a sanitizer would fill.
+  rowstow_test(runtime_memory SOURCES memory_test.cpp
+               LIBRARIES rowstow_runtime_support rowstow::planner LABELS runtime)
 endif()

@@ -119,10 +119,12 @@ TEST_CASE("resuming does not draw the earlier steps again") {
   // A replay of these steps would never end.
   runtime::Manifest manifest = runtime::read_manifest(job.saved);
   manifest.step = std::int64_t{1} << 50;
+  manifest.skipped_steps = manifest.step - 3;
   if (GENERATE(false, true)) manifest.metadata.clear();
   job.write("saved/manifest.json", runtime::manifest_text(manifest));
   const RunReport report = job.run({.steps = 2, .verify = true, .load = job.saved});
   CHECK(report.last_step == manifest.step + 2);
+  CHECK(report.skipped_steps == manifest.skipped_steps);
   CHECK(report.deviation.value().within_rounding());
 }
 

@@ -204,6 +204,8 @@ class RankRun {
 
     own_.hbm_bytes = allocator_.hbm.peak;
     own_.host_bytes = allocator_.host.peak;
+    own_.carved_hbm_bytes = runtime_.carved_bytes().hbm.total();
+    own_.carved_host_bytes = runtime_.carved_bytes().host.total();
     own_.step_ms = median(step_ms_);
     for (std::size_t s = 0; s < stage_ms_.size(); ++s) own_.stage_ms[s] = median(stage_ms_[s]);
     report.ranks = gather<RankReport>(runtime_, {&own_, 1});
@@ -218,6 +220,7 @@ class RankRun {
     }
     if (timed_) report.stage_ms = slowest;
     report.samples_per_s = static_cast<double>(feed_.samples()) / seconds;
+    report.skipped_steps = runtime_.progress().skipped_steps;
     if (options_.checksum) report.weights_checksum = runtime_.weights_checksum();
     if (feed_.reference() != nullptr) report.deviation = worst_deviation();
     if (options_.observe) report.observed = runtime_.observed_spec();

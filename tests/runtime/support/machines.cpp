@@ -137,7 +137,7 @@ void SpyDevice::copy_async(void* to, const void* from, Bytes bytes, Stream strea
 
 void SpyDevice::zero_async(void* data, Bytes bytes, Stream stream) {
   const Inside inside(*this);
-  inner_->zero_async(data, bytes, stream);
+  if (!drops_zeroing) inner_->zero_async(data, bytes, stream);
 }
 
 void SpyDevice::launch_async(const ops::Operation& operation, Stream stream) {

@@ -61,7 +61,7 @@ class SpyDevice final : public Device {
   std::map<Stream, std::set<std::string>> recorded;
   std::string dropped_wait;
   std::function<void()> before_launch;
-  bool drops_launches = false;
+  bool drops_launches = false, drops_zeroing = false;
   int launches = 0, allocations = 0;
   /// Host waits for an event that was recorded since `start_step`.
   int waits_for_this_step = 0;

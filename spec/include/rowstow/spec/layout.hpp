@@ -6,7 +6,8 @@
 //               + the sum over all tables of TableLayout::every_rank_bytes(split)
 //               + the sum over the rank's shards of TableLayout::shard_bytes(split, size, factor)
 //
-// exactly: no term depends on where other shards lie.
+// exactly. No term depends on where other shards lie, so a few are upper bounds, and the runtime's
+// arrays take a little less: see Runtime::carved_bytes.
 
 #include <cstddef>
 #include <cstdint>
@@ -89,11 +90,18 @@ struct Split {
   int row_parts = 1;
   int column_parts = 1;
   RowOrder row_order = RowOrder::kIdentity;
+  /// Whether each column block's row blocks, none of them empty, fill whole hosts of several in
+  /// rank order. Then the sums that each rank handles are known; otherwise there is room for the
+  /// most.
+  bool fills_hosts = false;
 
   bool operator==(const Split&) const = default;
 };
 
-Split split_of(const TablePlan& table);
+/// Without a topology it does not tell whether the table fills hosts.
+Split split_of(const TablePlan& table, const Topology& topology = {});
+/// For the ranks of a column block's row blocks, in the order of their rows.
+bool fills_hosts(const std::vector<int>& ranks, const Topology& topology);
 
 /// How far the training step is unrolled.
 struct PipelineShape {

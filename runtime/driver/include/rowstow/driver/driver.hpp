@@ -76,6 +76,8 @@ using StageTimes = std::array<double, names_of(Stage{}).size()>;
 struct RankReport {
   /// The peaks that its allocator saw.
   Bytes hbm_bytes = 0, host_bytes = 0;
+  /// What the runtime's arrays take of those.
+  Bytes carved_hbm_bytes = 0, carved_host_bytes = 0;
   Bytes bytes_sent = 0;
   std::int64_t host_waits = 0, back_pressure_waits = 0;
   double seconds = 0;
@@ -102,6 +104,8 @@ struct RunReport {
 
   /// Updates applied, with those of a loaded checkpoint.
   std::int64_t last_step = 0;
+  /// Those of them that loss scaling skipped.
+  std::int64_t skipped_steps = 0;
   std::optional<std::uint64_t> weights_checksum;
   std::optional<Deviation> deviation;
   std::vector<std::string> notes;
