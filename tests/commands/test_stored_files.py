@@ -55,7 +55,11 @@ def test_the_plan(rowstow_json):
 
 @pytest.mark.parametrize("folder", [STORED, STORED / "pruned"], ids=["plain", "pruned"])
 def test_the_checkpoint(rowstow_json, folder):
-    run = ["run", folder / "spec.json", folder / "plan.json", "--backend", "cpu", "--steps"]
+    run = ["run", folder / "spec.json", folder / "plan.json", "--backend", "cpu"]
+    if folder == STORED:  # its steps under SGD and Adagrad were trained without the spec's decay
+        names = ["replica", "последовательность"]
+        run += [f"--set=tables[{name}].optimizer.weight_decay=0" for name in names]
+    run.append("--steps")
     resumed = rowstow_json(*run, "2", "--load", folder / "checkpoint")
     assert resumed["last_step"] == 5
     assert resumed["weights_checksum"] == rowstow_json(*run, "5")["weights_checksum"]
