@@ -87,7 +87,8 @@ int main(int argc, char** argv) {
     if (period > 0) runtime.load(folder / "checkpoint");
     host_bytes.push_back(
         train(runtime, period == 0 ? std::array{kBusy, kQuiet} : std::array{kQuiet, kBusy}));
-    runtime.save(folder / "checkpoint");
+    // The first period starts afresh, and replaces what an earlier run of this example left.
+    runtime.save(folder / "checkpoint", {}, {.overwrite = period == 0});
 
     // The same as `rowstow plan observed.json --from plan.json`.
     spec = runtime.observed_spec();

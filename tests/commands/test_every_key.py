@@ -221,13 +221,19 @@ SPEC_KEYS = {
     "training.prefetch_depth": rises(Lab.memory, "training.prefetch_depth=3"),
     "training.lookahead": rises(Lab.memory, "training.lookahead=5"),
     "training.comms.forward": falls(
-        Lab.time, "training.comms.forward=fp16", 'training.comms={"forward":"fp32","backward":"fp32"}'
+        Lab.time,
+        "training.comms.forward=fp16",
+        'training.comms={"forward":"fp32","backward":"fp32"}',
     ),
     "training.comms.backward": falls(
-        Lab.time, "training.comms.backward=bf16", 'training.comms={"forward":"fp32","backward":"fp32"}'
+        Lab.time,
+        "training.comms.backward=bf16",
+        'training.comms={"forward":"fp32","backward":"fp32"}',
     ),
     "training.id_headroom": rises(Lab.memory, "training.id_headroom=4"),
-    "training.dense_ms": falls(Lab.step_time, "training.dense_ms=9", "topology.timing.probe_bytes=1e7"),
+    "training.dense_ms": falls(
+        Lab.step_time, "training.dense_ms=9", "topology.timing.probe_bytes=1e7"
+    ),
     "training.reserved_hbm_per_sample": falls(Lab.room, "training.reserved_hbm_per_sample=1MiB"),
     "optimizer.type": trains_otherwise(ADAM),
     "optimizer.learning_rate": trains_otherwise("training.optimizer.learning_rate=0.5"),
@@ -273,7 +279,11 @@ SPEC_KEYS = {
         "compute_kernels=fused_uvm", lambda t: t["compute_kernel"] == "fused_uvm"
     ),
     "constraints.min_partition": constrains(
-        "min_partition=256", lambda t: len(t["shards"]) == 1, COLUMNS, "tables[shared].pooling_factor=99", *LARGE
+        "min_partition=256",
+        lambda t: len(t["shards"]) == 1,
+        COLUMNS,
+        "tables[shared].pooling_factor=99",
+        *LARGE,
     ),
     "constraints.cache_load_factor": constrains(
         "cache_load_factor=0.25", lambda t: t["cache_load_factor"] == 0.25, CACHED
@@ -354,7 +364,9 @@ PLAN_KEYS = {
 
 def test_no_key_of_a_plan_is_left_out():
     # These record how the plan was made, and ask for nothing.
-    records = {key for key in keys_of("plan") if key.startswith(("cost_model", "estimate", "search"))}
+    records = {
+        key for key in keys_of("plan") if key.startswith(("cost_model", "estimate", "search"))
+    }
     assert {*PLAN_KEYS, *records, "tables", "table.shards"} == keys_of("plan")
 
 

@@ -191,7 +191,9 @@ def answer(command, inputs, tmp_path_factory):
     def run(line, part):
         folder = shutil.copytree(inputs, tmp_path_factory.mktemp("case"), dirs_exist_ok=True)
         words = [command, *shlex.split(line), "--json"]
-        value = json.loads(subprocess.run(words, cwd=folder, capture_output=True, check=False).stdout)
+        value = json.loads(
+            subprocess.run(words, cwd=folder, capture_output=True, check=False).stdout
+        )
         if part == "out":
             files = sorted([*folder.glob("out"), *folder.glob("out/*")])
             return [file.read_bytes() for file in files if file.is_file()]
