@@ -122,8 +122,9 @@ TEST_CASE("200 pairs of overlapping saves lose nothing") {
     const int winner = std::stoi(read_checkpoint_info(folder.path("d")).metadata.at("job"));
     REQUIRE(weights_in(folder.path("d")) == trainers[winner]->weights_checksum());
     REQUIRE(entries_in(folder.path("d")) == 2);
-    REQUIRE(errors[winner] == "");
-    if (overwrite) REQUIRE(errors[1 - winner] == "");
+    CAPTURE(errors[0], errors[1]);
+    REQUIRE(errors[winner].empty());
+    if (overwrite) REQUIRE(errors[1 - winner].empty());
     if (!overwrite) REQUIRE_THAT(errors[1 - winner], mentions("neither wrote nor loaded whole"));
   }
 }
@@ -181,7 +182,7 @@ TEST_CASE("a manifest keeps its skipped steps, and a stored one has none and no 
 TEST_CASE("a load that would bring a NaN or an infinity is refused, and changes nothing") {
   const ScratchFolder folder;
   Trainer(user_and_item(), Machine::kCpu, {.seed = 1})->save(folder.path());
-  const auto load = [&](DataType type, LoadOptions options = {}) -> std::string {
+  const auto load = [&](DataType type, const LoadOptions& options = {}) -> std::string {
     Trainer trainer(user_and_item(kAdagrad, type), Machine::kCpu);
     const std::uint64_t before = trainer->weights_checksum();
     try {
