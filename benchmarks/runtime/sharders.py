@@ -36,6 +36,8 @@ TURNS, STEPS_PER_TURN, MOST_DIFFERENCE = 6, 3, 1e-4
 NAMES = [f"t{index}" for index in range(TABLES)]
 CPU = torch.device("cpu")
 OPTIMIZERS = {"sgd": EmbOptimType.EXACT_SGD, "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD}
+#: High enough for the tables' training to show in the losses within these few steps.
+RATES = {"sgd": 20.0, "rowwise_adagrad": 0.05}
 
 
 def dlrm(device: torch.device) -> nn.Module:
@@ -85,7 +87,7 @@ def stepper(
     torch.manual_seed(0)
     weights, model = make(CPU).state_dict(), make(torch.device("meta"))
     # A large epsilon, so that rounding in tiny gradients does not grow into the losses.
-    fused = {"optimizer": OPTIMIZERS[optimizer], "learning_rate": 0.01, "eps": 1e-4}
+    fused = {"optimizer": OPTIMIZERS[optimizer], "learning_rate": RATES[optimizer], "eps": 1e-4}
     theirs = [EmbeddingBagCollectionSharder(fused), EmbeddingCollectionSharder(fused)]
     sharders = rowstow.torchrec.sharders(fused) if ours else theirs
     # TorchRec trains replicas by the dense optimizer, and column shards with state of their own.
