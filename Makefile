@@ -38,7 +38,7 @@ test-pages:
 
 test-torch test-torchrec: test-%:
 	@scripts/install-packages build test
-	scripts/build dev "rowstow_python benchmark_step" $(with_package) $(CMAKE_FLAGS)
+	scripts/build dev "bin/rowstow rowstow_python benchmark_step" $(with_package) $(CMAKE_FLAGS)
 	PYTHONPATH=$(CURDIR)/build/dev/python \
 	  $(call python_with,$(torchrec_requirements)) -B -m pytest tests/$*
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -155,6 +156,38 @@ def test_a_save_replaces_only_its_own_history(tmp_path):
     tables_of().save(tmp_path, overwrite=True)
     fresh.load(tmp_path)
     assert fresh.step == 0
+
+
+def test_of_two_saves_at_once_one_wins_and_the_folder_loads(tmp_path):
+    pair = [run(tables_of(), range(steps)) for steps in (1, 2)]
+    loaded = tables_of()
+    with ThreadPoolExecutor(2) as threads:
+        for attempt in range(20):
+            folder = tmp_path / str(attempt)
+            saves = [threads.submit(tables.save, folder) for tables in pair]
+            (winner,) = (t for t, save in zip(pair, saves, strict=True) if not save.exception())
+            loaded.load(folder)
+            assert everything(loaded) == everything(winner)
+
+
+def test_pruning_sees_both_phases_of_alternating_batches():
+    table = {"name": "t", "num_embeddings": 20_000, "embedding_dim": 4, "pooling_factor": 20}
+    tables = tables_of(spec_of([{**table, "pruning": {"physical_rows": 4000, "interval": 100}}]))
+    groups = torch.arange(400, device=DEVICE).view(2, 200)
+    for step in range(300):
+        if step == 200:
+            before = tables.counters().tables["t"].shared_lookups
+        tables({"t": groups[step % 2]})["t"].sum().backward()
+    assert before > 0
+    assert tables.counters().tables["t"].shared_lookups == before
+
+
+def test_another_type_of_optimizer_keeps_the_rate():
+    spec = rowstow.Spec.from_dict(spec_of(optimizer="sgd"))
+    tables = tables_of(spec.with_settings({"training.optimizer": "adagrad"}))
+    before = tables.weights("user")
+    (7 * tables({"user": torch.tensor([3], device=DEVICE)})["user"]).sum().backward()
+    torch.testing.assert_close(tables.weights("user")[3], before[3] - 0.1)
 
 
 def test_first_weights_follow_the_seed_and_the_initializer():

@@ -122,7 +122,7 @@ struct AddUp {
   const float* scores;
   /// Whether the host found that any table samples this step.
   bool sampled;
-  int64_t step;
+  int64_t step_hash;
 
   template <class Lane>
   ROWSTOW_SHARED void operator()(int, int64_t i, Lane) const {
@@ -135,7 +135,7 @@ struct AddUp {
       const auto units = static_cast<int64_t>(double{scores[i]} * (1 / double{kScoreUnit}) + 0.5);
       add(ledger.scores + position, static_cast<uint64_t>(units), kMostScoreSum);
     }
-    if (sampled && step % ledger.sample_interval == 0) {
+    if (sampled && step_hash % ledger.sample_interval == 0) {
       add(ledger.utilities + position, kOccurrence, kMostUtility);
     }
   }
