@@ -96,10 +96,10 @@ TEST_CASE("run verifies, and its checksum follows the seed and the steps alone")
   CHECK(other["verified"] == true);
   CHECK(other["weights_checksum"] != first["weights_checksum"]);
 
-  // These weights overflow, and the reference's doubles do not.
+  // The sums of these weights overflow the output, and the reference's doubles do not.
   const CommandResult overflow =
       files.run({"--steps", "2", "--verify", "--set", "tables[*].data_type=fp16", "--set",
-                 "training.optimizer.learning_rate=1e6"});
+                 "training.optimizer.learning_rate=6e4"});
   CHECK(overflow.status == 1);
   CHECK_THAT(overflow.out, mentions("Not verified:"));
 }

@@ -24,6 +24,10 @@ double last_place(DataType type) {
   return type == DataType::kFp32 ? 0x1p-23 : type == DataType::kFp16 ? 0x1p-10 : 0x1p-7;
 }
 
+double largest_finite(DataType type) {
+  return type == DataType::kFp32 ? 0x1.FFFFFEp127 : type == DataType::kFp16 ? 65504 : 0x1.FEp127;
+}
+
 double largest(const std::vector<double>& values) {
   double most = 0;
   for (const double value : values) most = std::max(most, std::abs(value));
@@ -263,14 +267,18 @@ void Reference::update_row(const Table& table, const Optimizer& optimizer, doubl
   std::vector<double>& w = row.weights;
   std::vector<double> g = gradient;
   std::vector<double> change(columns);
+  const auto is_rejected = [&](std::size_t i) {
+    return !(std::abs(w[i] - change[i]) <= largest_finite(table.data_type));
+  };
   if (optimizer.type == OptimizerType::kSgd) {
     for (std::size_t i = 0; i < columns; ++i) change[i] = rate * (g[i] + decay * w[i]);
   } else if (optimizer.type == OptimizerType::kAdagrad) {
     row.second.resize(columns, optimizer.initial_accumulator_value);
     for (std::size_t i = 0; i < columns; ++i) {
       g[i] += decay * w[i];
-      row.second[i] += g[i] * g[i];
-      change[i] = rate * g[i] / (std::sqrt(row.second[i]) + epsilon);
+      const double second = row.second[i] + g[i] * g[i];
+      change[i] = rate * g[i] / (std::sqrt(second) + epsilon);
+      if (!is_rejected(i)) row.second[i] = second;
     }
   } else if (optimizer.type == OptimizerType::kRowwiseAdagrad) {
     const bool l2 = optimizer.weight_decay_mode == WeightDecayMode::kL2;
@@ -288,13 +296,18 @@ void Reference::update_row(const Table& table, const Optimizer& optimizer, doubl
     const double bias1 = 1 - std::pow(optimizer.beta1, step_ - skipped_steps_);
     const double bias2 = 1 - std::pow(optimizer.beta2, step_ - skipped_steps_);
     for (std::size_t i = 0; i < columns; ++i) {
-      row.first[i] = optimizer.beta1 * row.first[i] + (1 - optimizer.beta1) * g[i];
-      row.second[i] = optimizer.beta2 * row.second[i] + (1 - optimizer.beta2) * g[i] * g[i];
-      change[i] = rate * (row.first[i] / bias1 / (std::sqrt(row.second[i] / bias2) + epsilon) +
-                          decay * w[i]);
+      const double first = optimizer.beta1 * row.first[i] + (1 - optimizer.beta1) * g[i];
+      const double second = optimizer.beta2 * row.second[i] + (1 - optimizer.beta2) * g[i] * g[i];
+      change[i] = rate * (first / bias1 / (std::sqrt(second / bias2) + epsilon) + decay * w[i]);
+      if (is_rejected(i)) continue;
+      row.first[i] = first;
+      row.second[i] = second;
     }
   }
-  for (std::size_t i = 0; i < columns; ++i) w[i] -= change[i];
+  for (std::size_t i = 0; i < columns; ++i) {
+    if (is_rejected(i)) change[i] = 0;
+    w[i] -= change[i];
+  }
 
   row.drift += 2 * wire_error(table, false) * largest(change) + 0x1p-22 * largest(w);
   if (table.data_type == DataType::kFp32) return;
