@@ -41,13 +41,22 @@ bool is_near_miss(std::string_view written, std::string_view known) {
   return is_long_part || edit_distance(theirs, ours) <= (allows_two ? 2 : 1);
 }
 
+/// Whether a key starts as an optional one that the table lacks, as `row_ordering` does.
+bool stands_in_for(std::string_view written, std::string_view known, const Json& object) {
+  constexpr std::size_t kStemLetters = 8;
+  return std::ranges::count(kOptionalTableKeys, known) > 0 && !object.contains(known) &&
+         bare_letters(written).starts_with(bare_letters(known).substr(0, kStemLetters));
+}
+
 /// `path` is called only for an error, as a plan may have millions of shards.
 template <class Path>
 void refuse_slips(const Json& object, KnownKeys known, Path path) {
   for (const auto& member : object.get_ref<const Json::object_t&>()) {
     const std::string& key = member.first;
     if (std::ranges::find(known, key) != known.end()) continue;
-    const auto is_near = [&](std::string_view candidate) { return is_near_miss(key, candidate); };
+    const auto is_near = [&](std::string_view candidate) {
+      return is_near_miss(key, candidate) || stands_in_for(key, candidate, object);
+    };
     if (const auto meant = std::ranges::find_if(known, is_near); meant != known.end()) {
       throw FieldError(path() + key, "", "unknown key, too like a known one to be ignored",
                        fmt::format("did you mean \"{}\"?", *meant));

@@ -128,6 +128,17 @@ void assign(Json& object, const Keys& keys, Json value) {
   (*parent)[key] = std::move(value);
 }
 
+Json spelled_out(const Optimizer& optimizer) {
+  return {{"type", name_of(optimizer.type)},
+          {"learning_rate", optimizer.learning_rate},
+          {"epsilon", optimizer.epsilon},
+          {"beta1", optimizer.beta1},
+          {"beta2", optimizer.beta2},
+          {"weight_decay", optimizer.weight_decay},
+          {"weight_decay_mode", name_of(optimizer.weight_decay_mode)},
+          {"initial_accumulator_value", optimizer.initial_accumulator_value}};
+}
+
 /// The spec with every figure that a setting can multiply, also those given another way.
 Json current_figures(const Spec& spec) {
   Json figures = spec_document(spec);
@@ -138,17 +149,9 @@ Json current_figures(const Spec& spec) {
   figures["topology"]["ddr_per_rank"] = pool / local;
   figures["training"]["batch_size"] = batch_per_rank(spec);
   figures["training"]["global_batch_size"] = global_batch(spec);
-  const auto spell_out = [](Json& owner, const Optimizer& optimizer) {
-    owner["optimizer"] = {{"learning_rate", optimizer.learning_rate},
-                          {"epsilon", optimizer.epsilon},
-                          {"beta1", optimizer.beta1},
-                          {"beta2", optimizer.beta2},
-                          {"weight_decay", optimizer.weight_decay},
-                          {"initial_accumulator_value", optimizer.initial_accumulator_value}};
-  };
-  spell_out(figures["training"], spec.training.optimizer);
+  figures["training"]["optimizer"] = spelled_out(spec.training.optimizer);
   for (std::size_t i = 0; i < spec.tables.size(); ++i) {
-    spell_out(figures["tables"][i], optimizer_of(spec, spec.tables[i]));
+    figures["tables"][i]["optimizer"] = spelled_out(optimizer_of(spec, spec.tables[i]));
   }
   return figures;
 }
@@ -208,16 +211,37 @@ void apply_to_tables(Json& document, const Json& current, const Setting& setting
   }
 }
 
-void note_optimizer_keys(const Setting& setting, ReadContext& context) {
+/// The keys of an optimizer that the setting names.
+Keys optimizer_keys(const Setting& setting) {
   const auto optimizer = std::ranges::find(setting.keys, "optimizer");
-  if (optimizer == setting.keys.end()) return;
-  const auto note = [&](const std::string& key) {
+  if (optimizer == setting.keys.end()) return {};
+  if (optimizer + 1 != setting.keys.end()) return {optimizer[1]};
+  if (!setting.value.is_object()) return {"type"};
+  Keys keys;
+  for (const auto& member : setting.value.items()) keys.push_back(member.key());
+  return keys;
+}
+
+void note_optimizer_keys(const Setting& setting, ReadContext& context) {
+  for (const std::string& key : optimizer_keys(setting)) {
     if (key == "type") context.retypes_optimizer = true;
     context.optimizer_keys_set.push_back(key);
-  };
-  if (optimizer + 1 != setting.keys.end()) return note(optimizer[1]);
-  if (!setting.value.is_object()) return note("type");
-  for (const auto& member : setting.value.items()) note(member.key());
+  }
+}
+
+/// Refuses a setting of the training's optimizer that reaches no table.
+void refuse_hidden_optimizer_keys(const Setting& setting, const Spec& spec) {
+  if (setting.tables || setting.keys[0] != "training") return;
+  for (const std::string& key : optimizer_keys(setting)) {
+    const Json value = spelled_out(spec.training.optimizer)[key];
+    const auto takes_it = [&](const Table& table) {
+      return spelled_out(optimizer_of(spec, table))[key] == value;
+    };
+    if (std::ranges::any_of(spec.tables, takes_it)) continue;
+    throw FieldError("training.optimizer." + key, value.dump(),
+                     "would have no effect, as every table has its own",
+                     fmt::format("set tables.optimizer.{} instead", key));
+  }
 }
 
 std::optional<Spec> read_if_valid(const Json& document, ReadContext context) {
@@ -290,11 +314,13 @@ Spec read_spec_with(const Json& document, const std::vector<std::string>& settin
       apply_to(edited, setting.keys[0] == "defaults" ? Json(edited) : current, setting);
     }
   }
-  return read_spec(edited, context, [&](Spec& spec) {
+  Spec result = read_spec(edited, context, [&](Spec& spec) {
     // The batch is worked out from the topology, so both must be valid first.
     validate_cluster(spec);
     if (before) pin_miss_curves(*before, spec);
   });
+  for (const Setting& setting : parsed) refuse_hidden_optimizer_keys(setting, result);
+  return result;
 }
 
 }  // namespace rowstow::internal

@@ -252,3 +252,28 @@ def test_updates_that_would_overflow_are_counted_and_never_saved(rowstow, run):
     assert f"{item['rejected_values']} values rejected" in printed.stdout
     assert f"{item['rejected_values']} in item" in printed.stderr
     assert run(*words, "--load=d")["last_step"] == 4
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
+def test_a_run_that_leaves_updates_out_verifies(run, optimizer):
+    settings = ["tables.data_type=fp16", f"training.optimizer={optimizer}"]
+    settings.append("training.optimizer.learning_rate=1e6")
+    report = run("--steps=3", "--verify", *(f"--set={setting}" for setting in settings))
+    assert report["whole_run"]["rejected_values"] > 0
+
+
+@pytest.mark.parametrize(("key", "value"), [("type", "sgd"), ("learning_rate", 0.1)])
+def test_a_setting_that_every_table_hides_is_refused(rowstow, planned, weights, key, value):
+    planned(defaults=SPEC["defaults"] | {"optimizer": SPEC["training"]["optimizer"]})
+    hidden = f"training.optimizer.{key}={value}"
+    for words in [*RUN, "--steps=3", "--set"], ["whatif", "spec.json", "--vary"]:
+        assert f"set tables.optimizer.{key} instead" in rowstow(*words, hidden, status=2).stderr
+    assert weights("--steps=3", f"--set=tables.optimizer.{key}={value}") != weights("--steps=3")
+
+
+@pytest.mark.parametrize("key", ["row_ordering", "row_order_type", "cache_load_ratio"])
+def test_a_plan_key_that_stands_in_for_an_optional_one_is_refused(rowstow, planned, tmp_path, key):
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    plan["tables"][0][key] = 1
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    assert f"tables[0].{key}" in rowstow(*RUN, "--steps=1", status=2).stderr
