@@ -249,6 +249,10 @@ void bind_steps(nb::class_<Rank>& rank) {
           "skip", [](const Rank& self, Address stream) { self->skip(at(stream)); }, "stream"_a,
           WithoutGil())
       .def(
+          "all_gather",
+          [](const Rank& self, const std::string& text) { return self->all_gather(text); },
+          "text"_a, WithoutGil())
+      .def(
           "recover", [](const Rank& self) { self->recover(); }, WithoutGil())
       .def(
           "set_frozen",

@@ -1,7 +1,9 @@
 """What test_ranks.py runs under torchrun. Each rank also follows all ranks' batches in PyTorch."""
 
 import contextlib
+import itertools
 import math
+import os
 import sys
 from pathlib import Path
 
@@ -9,11 +11,20 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from twins import DEVICE, TABLES, Plain, assert_same, batch_of, loss_of, spec_of, tables_of
 
 import rowstow
+
+STATES = "model_state_dict", "optim_state_dict"
 
 
 def split_spec(optimizer, user, item, **item_settings):
@@ -93,6 +104,83 @@ def refuse_together(prefetch):
     assert scaler.get_scale() == 2**15
 
 
+def differ_between_ranks():
+    """The ranks make the same calls, but only one's are for its prefetched batch, or have a loss."""
+    tables = tables_of(split_spec("adagrad", "table_wise", "row_wise"))
+    plain = Plain(tables)
+
+    def loss(model, step, rank, batch):
+        other = model({"target": batch["target"][: 3 * rank]})["target"]
+        if (step, rank) == (1, 1):
+            batch = {**batch, "user": batch["user"][:-1]}
+        return loss_of(model(batch)) + (other.sin().sum() if len(other) else 0)
+
+    def batch_at(step, rank):
+        return batch_of(10 * step + rank, 0 if rank == 0 and step >= 4 else 16)
+
+    loader = tables.prefetch([batch_at(step, RANK) for step in range(4 if RANK == 0 else 7)])
+    for step, batch in zip(
+        range(7), itertools.chain(loader, itertools.repeat(batch_at(4, 0))), strict=False
+    ):
+        loss(tables, step, RANK, batch).backward()
+        for rank in range(RANKS):
+            (loss(plain, step, rank, batch_at(step, rank)) / RANKS).backward()
+        plain.step()
+    assert_same(tables, plain)
+    with pytest.raises(rowstow.InputError, match="rank 0 has come to reading or writing weights"):
+        tables.state_dict() if RANK == 0 else tables(batch_of(0))
+
+    evaluate = torch.compile(lambda ids: tables({"user": ids})["user"].sum(0), fullgraph=True)
+    with torch.no_grad():
+        ids = batch_of(0, 16 * RANK)["user"]
+        torch.testing.assert_close(
+            evaluate(ids), plain({"user": ids})["user"].sum(0), rtol=0, atol=1e-2
+        )
+
+
+def inside_wrappers(folder):
+    on_gloo_gpu = DEVICE.type == "cuda" and dist.get_backend() == "gloo"  # FSDP cannot run there
+    for wrap in [DistributedDataParallel, fully_shard][: 1 if on_gloo_gpu else 2]:
+        model = Model(tables_of(split_spec("sgd", "table_wise", "row_wise")))
+        wrapped, scaler = wrap(model), torch.amp.GradScaler(DEVICE.type)
+        optimizer = torch.optim.Adam(wrapped.parameters(), lr=0.01)
+        for step in range(3):
+            before = whole(model)
+            spoil = step == 1 and RANK == 1
+            handle = model.tables.register_forward_hook(spoil_gradient) if spoil else None
+            scaler.scale(wrapped(batch_of(step + RANK), twice=False)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            after = whole(model)
+            for key in ("tables.item/weight", "dense.weight"):
+                assert torch.equal(after[key], before[key]) == (step == 1), (wrap, step, key)
+            if handle:
+                handle.remove()
+
+        optimizers = [optimizer, model.tables.optimizer][: 1 if wrap is fully_shard else 2]
+        states = dict(zip(STATES, get_state_dict(wrapped, optimizers), strict=True))
+        dcp.save(states, checkpoint_id=folder / wrap.__name__)
+        for each in optimizers:
+            each.param_groups[0]["lr"] = 5.0
+        states = dict(zip(STATES, get_state_dict(wrapped, optimizers), strict=True))
+        dcp.load(states, checkpoint_id=folder / wrap.__name__)
+        set_state_dict(wrapped, optimizers, **states)
+        assert [each.param_groups[0]["lr"] for each in optimizers] == [0.01, 0.1][: len(optimizers)]
+        full = get_model_state_dict(wrapped, options=StateDictOptions(True, cpu_offload=True))
+        model.tables.set_weights("item", torch.zeros(300, 12))
+        set_model_state_dict(
+            wrapped, full, options=StateDictOptions(True, broadcast_from_rank0=True)
+        )
+        torch.testing.assert_close(whole(model), after, rtol=0, atol=0)
+        wrapped(batch_of(RANK), twice=False).backward()
+        optimizer.step()
+
+
+def spoil_gradient(_module, _inputs, outputs):
+    outputs["target"].register_hook(lambda gradient: gradient * math.inf)
+
+
 def keep_replicas_equal():
     tables = tables_of(split_spec("sgd", "data_parallel", "row_wise"))
     tables.set_weights("user", torch.full((60, 8), RANK + 1.0))
@@ -107,7 +195,8 @@ def saved_spec():
 def whole(model):
     state = model.state_dict()
     return {
-        k: (v.full_tensor() if hasattr(v, "full_tensor") else v).cpu() for k, v in state.items()
+        k: (v.full_tensor() if hasattr(v, "full_tensor") else v).to("cpu", copy=True)
+        for k, v in state.items()
     }
 
 
@@ -137,7 +226,10 @@ def load(folder):
 
 if __name__ == "__main__":
     # NCCL needs a GPU for each rank, and gloo lets them share one.
-    dist.init_process_group("gloo")
+    apart = DEVICE.type == "cuda" and torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"])
+    if apart:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if apart else "gloo")
     RANK, RANKS = dist.get_rank(), dist.get_world_size()
     if sys.argv[1] == "load":
         load(Path(sys.argv[2]))
@@ -147,6 +239,8 @@ if __name__ == "__main__":
         follow_pytorch("sgd", "table_wise", "row_wise", prefetch=False)
         refuse_together(prefetch=True)
         refuse_together(prefetch=False)
+        differ_between_ranks()
+        inside_wrappers(Path(sys.argv[2]))
         keep_replicas_equal()
         save(Path(sys.argv[2]))
     dist.destroy_process_group()

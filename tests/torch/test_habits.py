@@ -136,6 +136,34 @@ def test_accumulation_keeps_its_own_copy_of_reused_tensors():
     assert_same(ours, plain)
 
 
+@pytest.mark.parametrize("to_none", [True, False])
+@pytest.mark.parametrize("owner", ["model", "optimizer", "fused"])
+def test_any_zero_grad_drops_an_abandoned_sum_but_clipping_does_not(owner, to_none):
+    ours, plain = twins()
+    owners = {
+        "model": torch.nn.Sequential(ours),
+        "optimizer": torch.optim.SGD(ours.parameters()),
+        "fused": ours.optimizer,
+    }
+    with ours.accumulate():
+        loss_of(ours(batch_of(0))).backward()
+        owners[owner].zero_grad(to_none)
+        for tables in (ours, plain):
+            loss_of(tables(batch_of(1))).backward()
+        torch.nn.utils.clip_grad_norm_(ours.parameters(), 1)
+    train(ours, plain, [batch_of(2)])
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, contextlib.nullcontext])
+def test_a_prefetched_batch_that_is_changed_behind_its_version_is_looked_up_again(mode):
+    ours, plain = twins()
+    with mode():
+        for batch in ours.prefetch(batch_of(seed) for seed in range(3)):
+            ids = batch["target"]
+            (ids.data if ids.is_cpu else ids).clamp_(max=9)
+            torch.testing.assert_close(ours(batch), plain(batch))
+
+
 def test_ids_that_are_overwritten_before_backward_are_refused():
     ours = tables_of()
     ids = batch_of(0)["user"]
@@ -299,6 +327,23 @@ def test_a_grad_scaler_is_followed_and_told(optimizer, feed):
     assert ours.counters().skipped_steps == 1
 
 
+@pytest.mark.parametrize("spoiled_pass", [0, 1])
+def test_an_overflow_in_the_dense_model_alone_skips_the_tables_step_and_no_later_one(spoiled_pass):
+    ours, plain = twins("sgd")
+    scaler = torch.amp.GradScaler(DEVICE.type)
+    never_cleared = torch.nn.Parameter(torch.ones((), device=DEVICE))
+    for step in range(2):
+        for index, batch in enumerate(batches(2)):
+            factor = 1e38 if (step, index) == (0, spoiled_pass) else 1
+            with ours.accumulate() if index == 0 else contextlib.nullcontext():
+                scaler.scale(loss_of(ours(batch)) + never_cleared * factor).backward()
+        scaler.update()
+        assert bool(ours.found_overflow) == (step == 0)
+    sum(loss_of(plain(batch)) for batch in batches(2)).backward()
+    plain.step()
+    assert_same(ours, plain)
+
+
 def test_a_loss_scale_and_clipping_by_hand():
     ours, plain = twins("sgd")
     ours.optimizer.param_groups[0].update(loss_scale=512, max_gradient=0.5)
@@ -329,6 +374,21 @@ def test_compile_takes_the_whole_graph(loss, feed):
     items = [*batches(3), batch_of(3, 5)]
     train(ours, plain, feed(ours, items), lambda t, b: (compiled if t is ours else loss)(t, b))
     assert ours.counters().prepended_batches == 0 or loss is negatives
+
+
+def test_compile_around_a_whole_step():
+    torch.compiler.reset()
+    ours, plain = twins()
+
+    def step(tables, batch):
+        loss_of(tables(batch)).backward()
+
+    compiled = torch.compile(step, backend="aot_eager")
+    for batch in batches(2):
+        compiled(ours, batch)
+        step(plain, batch)
+        plain.step()
+    assert_same(ours, plain)
 
 
 def test_compile_with_inductor_and_learned_weights():

@@ -42,7 +42,7 @@ def in_place(tables, _):
     """As torch.distributed.checkpoint.load does, with no load_state_dict after it."""
     fresh, saved = tables_of(tables.spec), tables.state_dict()
     for key, tensor in fresh.state_dict().items():
-        tensor.copy_(saved[key])
+        tensor.data.copy_(saved[key])
     return fresh
 
 

@@ -55,6 +55,7 @@ class Lookup(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @torch.compiler.disable
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors
@@ -72,6 +73,8 @@ def learned_weights(request: Request) -> dict[int, Tensor]:
     }
 
 
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
 # The operators take all the tensors of a batch in one list, and how many of them each name has.
 
 
@@ -82,7 +85,7 @@ def _read(engine: Engine, names: str, counts: Sequence[int], tensors: Sequence[T
     return engine.reader.read({name: part if len(part) > 1 else part[0] for name, part in parts})
 
 
-@torch.library.custom_op("rowstow::look_up", mutates_args=())
+@torch.library.custom_op("rowstow::look_up", mutates_args=(), tags=_TAGS)
 def _look_up(
     engine: int,
     names: str,
@@ -118,7 +121,7 @@ def _outputs_like(
     return [*outputs, torch.empty((), dtype=torch.int64, device="cpu")]
 
 
-@torch.library.custom_op("rowstow::add_gradients", mutates_args=())
+@torch.library.custom_op("rowstow::add_gradients", mutates_args=(), tags=_TAGS)
 def _add_gradients(
     engine: int,
     names: str,
@@ -184,6 +187,8 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
 
 
 _look_up.register_autograd(_differentiate, setup_context=_keep)
+# The other ranks wait for a lookup, so it must not be dropped or moved even if it is empty here.
+_look_up.register_effect(torch.library.EffectType.ORDERED)
 
 
 def traceable(batch: Any, features: dict[str, list[Feature]]) -> bool:

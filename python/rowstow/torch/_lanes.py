@@ -1,7 +1,7 @@
 """Takes each call through the runtime: as a prefetched batch, as the next one, or prepended.
 
-Every choice here follows from the order of calls, or from a refusal that all ranks hear of. So
-the ranks choose alike, and make the same exchanges.
+A batch may be the prefetched one on some ranks and not on others. So the ranks meet before they
+choose, take a lane only if it is open to all, and always have queues of one length.
 """
 
 from __future__ import annotations
@@ -16,36 +16,15 @@ from torch import Tensor
 
 from rowstow import _core
 from rowstow._errors import BatchError, BatchTooLarge
+from rowstow.torch._expected import Expected
 from rowstow.torch._inputs import Feature, Ids, Request
+from rowstow.torch._meeting import Errand, meet
 
 #: After this many calls for other ids, the loop that prefetched is taken to have stopped.
 _PATIENCE = 8
 _NO_IDS = (0, 0, 8, 0, 0, 8, 0, 0)
 
 ByFeature = dict[int, Tensor]
-
-
-def _versions(source: Sequence[Tensor | None]) -> list[int]:
-    return [t._version for t in source if isinstance(t, Tensor) and not t.is_inference()]
-
-
-class Expected:
-    """A batch that a loader has made, and that the module is likely to be called with."""
-
-    def __init__(self, request: Request, training: bool) -> None:
-        self.request = request
-        self.training = training
-        self._versions = {index: _versions(source) for index, source in request.sources.items()}
-
-    def holds(self, call: Request) -> bool:
-        """Whether the call gives some of the very same tensors, unchanged."""
-        for index, source in call.sources.items():
-            own = self.request.sources.get(index, ())
-            if list(map(id, own)) != list(map(id, source)):
-                return False
-            if _versions(own) != self._versions[index]:
-                return False
-        return bool(call.sources) or self.request.error is not None
 
 
 @dataclass
@@ -58,11 +37,14 @@ class _Rest:
 
 
 class Lanes:
-    def __init__(self, rank: _core.Rank, features: Sequence[Feature], device: torch.device) -> None:
+    def __init__(
+        self, rank: _core.Rank, ranks: int, features: Sequence[Feature], device: torch.device
+    ) -> None:
         self.rank = rank
+        self._ranks = ranks
         self.oversize_batches = 0
         self._features = features
-        self._device = device
+        self.device = device
         self._queue: deque[Expected] = deque()
         self._strays = 0
         self._rest: _Rest | None = None
@@ -71,14 +53,17 @@ class Lanes:
         self._held: tuple[int, Mapping[int, Ids]] | None = None
 
     def stream(self) -> int:
-        if self._device.type == "cpu":
+        if self.device.type == "cpu":
             return 0
-        return int(torch.cuda.current_stream(self._device).cuda_stream)
+        return int(torch.cuda.current_stream(self.device).cuda_stream)
 
-    @property
-    def busy(self) -> bool:
-        """Whether a lookup waits for its gradient."""
-        return self._held is not None
+    def meet(self, errand: Errand, *open_here: bool) -> list[bool]:
+        """Whether each choice is open on all ranks."""
+        while (facts := meet(self.rank, self._ranks, errand, *map(int, open_here))) is None:
+            # Other ranks came to prefetch. All give their queues up, and with them every choice.
+            self._drop_queue()
+            open_here = (False,) * len(open_here)
+        return [all(ranks) for ranks in facts]
 
     def holds(self, serial: int) -> bool:
         return self._held is not None and self._held[0] == serial
@@ -95,41 +80,53 @@ class Lanes:
 
     def clear(self) -> None:
         """Leaves nothing in flight. A loader hands its batches over again."""
+        self.meet(Errand.STATE)
         self.release()
         self._rest = None
-        if self._queue:
-            self._restart()
+        self._drop_queue()
 
     def expect(self, batches: Sequence[Expected]) -> None:
-        """Makes these the batches in flight."""
+        """Makes these the batches in flight, as far as all ranks have some."""
+        queue = list(self._queue)
+        unused = int(bool(queue) and queue[0] is not batches[0])
+        follows = queue[unused:] == batches[: len(queue) - unused]
+        facts = meet(self.rank, self._ranks, Errand.PREFETCH, unused, int(follows), len(batches))
+        if facts is None:
+            self._drop_queue()
+            return
         self.release()
         self._rest, self._strays = None, 0
-        if self._queue and self._queue[0] is not batches[0]:
+        if len(set(facts[0])) > 1 or not all(facts[1]):
+            self._restart()
+        elif unused:
             self._queue.popleft()
             try:
                 self.rank.skip(self.stream())
             except BatchError:
                 self._restart()  # no call asked for that batch
-        if list(self._queue) != batches[: len(self._queue)]:
-            self._restart()
-        for batch in batches[len(self._queue) :]:
+        for batch in batches[len(self._queue) : min(facts[2])]:
             self._enqueue(batch)
 
     def look_up(self, call: Request, training: bool) -> tuple[ByFeature, int]:
         """The call's outputs, and the number of the lookup that made them."""
         rest = self._rest
-        if rest is None or not (
-            call.sources.keys() <= rest.outputs.keys() and rest.batch.holds(call)
-        ):
+        in_rest, in_queue = self.meet(
+            Errand.LOOKUP,
+            rest is not None and call.ids.keys() <= rest.outputs.keys() and rest.batch.holds(call),
+            bool(self._queue) and self._queue[0].holds(call),
+        )
+        if rest is None or not in_rest:
             self.release()
             self._serial += 1
-            if not self._queue or not self._queue[0].holds(call):
+            if not in_queue:
                 return self._look_up_alone(call, training), self._serial
             batch = self._queue.popleft()
-            outputs = self._look_up_next(batch.request, batch.training, call)
+            try:
+                outputs = self._look_up_next(batch.request, batch.training)
+            except BatchError:
+                # The fault may lie in a feature that this call does not ask for.
+                return self._look_up_alone(call, training), self._serial
             rest = self._rest = _Rest(batch, outputs, self._serial)
-        if call.error is not None:
-            raise call.error
         return {index: rest.outputs.pop(index) for index in call.ids}, rest.serial
 
     def repeat(self, ids: Mapping[int, Ids]) -> None:
@@ -146,13 +143,20 @@ class Lanes:
         ids = self._held[1]
         order = sorted(ids)
         starts = [0, *accumulate(len(ids[index].values) for index in order)]
-        result = torch.empty(starts[-1] + 1, dtype=torch.float32, device=self._device)
+        result = torch.empty(starts[-1] + 1, dtype=torch.float32, device=self.device)
         self.rank.weight_gradients(self.rows(gradients), result.data_ptr(), self.stream())
         return {index: result[starts[i] : starts[i + 1]] for i, index in enumerate(order)}
 
     def finished(self) -> None:
         """The runtime has updated the rows of the held lookup."""
         self._held = self._rest = None
+
+    def keep_for_stream(self, *tensors: Tensor | None) -> None:
+        """They may come from another stream, whose next tensors must not take their memory yet."""
+        if self.device.type != "cpu":
+            for tensor in tensors:
+                if tensor is not None:
+                    tensor.record_stream(torch.cuda.current_stream(self.device))
 
     def rows(self, tensors: ByFeature) -> list[tuple[int, int]]:
         rows = [(0, 0)] * len(self._features)
@@ -166,6 +170,7 @@ class Lanes:
             features = [_NO_IDS] * len(self._features)
             for index, ids in request.ids.items():
                 features[index] = ids.addresses()
+                self.keep_for_stream(*ids[:3])
         self.rank.hand_over(features, training, prepend, self.stream())
 
     def _enqueue(self, batch: Expected) -> None:
@@ -175,17 +180,26 @@ class Lanes:
     def _restart(self) -> None:
         self.rank.recover()
         self._queue.clear()
+        self._held = None
+
+    def _drop_queue(self) -> None:
+        if self._queue:
+            self.release()
+            self._restart()
 
     def _look_up_alone(self, call: Request, training: bool) -> ByFeature:
         self._strays += 1
-        if self._queue and self._strays > _PATIENCE:
-            self._restart()
-        if self._queue:
-            return self._look_up_prepended(call, training, call)
-        self._hand_over(call, training, prepend=False)
-        return self._look_up_next(call, training, call)
+        if self._strays > _PATIENCE:
+            self._drop_queue()
+        try:
+            if self._queue:
+                return self._look_up_prepended(call, training)
+            self._hand_over(call, training, prepend=False)
+            return self._look_up_next(call, training)
+        except BatchError as refusal:
+            raise call.error or refusal from None
 
-    def _look_up_next(self, request: Request, training: bool, call: Request) -> ByFeature:
+    def _look_up_next(self, request: Request, training: bool) -> ByFeature:
         try:
             return self._forward(request, training)
         except BatchError as refusal:
@@ -193,19 +207,16 @@ class Lanes:
             self._restart()
             try:
                 if not isinstance(refusal, BatchTooLarge):
-                    raise call.error or request.error or refusal from None
+                    raise
                 self.oversize_batches += 1
-                return self._look_up_prepended(request, training, call)
+                return self._look_up_prepended(request, training)
             finally:
                 # Only now, since a prepended batch fills the caches only if it is alone.
                 for batch in later:
                     self._enqueue(batch)
 
-    def _look_up_prepended(self, request: Request, training: bool, call: Request) -> ByFeature:
-        try:
-            self._hand_over(request, training, prepend=True)
-        except BatchError as refusal:
-            raise call.error or request.error or refusal from None
+    def _look_up_prepended(self, request: Request, training: bool) -> ByFeature:
+        self._hand_over(request, training, prepend=True)
         return self._forward(request, training)
 
     def _forward(self, request: Request, training: bool) -> ByFeature:
@@ -214,7 +225,7 @@ class Lanes:
             feature = self._features[index]
             rows = ids.values.numel() if feature.sequence else ids.samples()
             outputs[index] = torch.empty(
-                rows, feature.columns, dtype=feature.dtype, device=self._device
+                rows, feature.columns, dtype=feature.dtype, device=self.device
             )
         self.rank.forward(self.rows(outputs), self.stream())
         if training:

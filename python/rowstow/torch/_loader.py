@@ -11,8 +11,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from rowstow._errors import InputError
+from rowstow.torch._expected import Expected
 from rowstow.torch._inputs import Reader, is_jagged
-from rowstow.torch._lanes import Expected, Lanes
+from rowstow.torch._lanes import Lanes
 
 Item = TypeVar("Item")
 
@@ -83,13 +84,13 @@ class Prefetching(Generic[Item]):
                 break
             self._lanes.expect([expected for _, expected in ahead])
             yield ahead.popleft()[0]
-        self._lanes.clear()
         if end is not None and not isinstance(end, StopIteration):
             raise end
 
     def _prepared(self, item: Item) -> tuple[Item, Expected]:
         if self._reader.device.type != "cpu":
-            item = _moved(item, self._reader.device)
+            with torch.inference_mode(False):  # so that a change to the copies shows
+                item = _moved(item, self._reader.device)
         ids = self._select(item) if self._select else _ids_in(item, self._reader.by_name)
         if ids is None:
             raise InputError(

@@ -17,14 +17,17 @@ from rowstow._errors import InputError
 from rowstow._plan import Plan, PlanLike, as_plan
 from rowstow._spec import Spec, SpecLike, as_spec
 from rowstow.torch import _autograd
+from rowstow.torch._anchor import Anchor
 from rowstow.torch._counters import Counters, TableCounters
+from rowstow.torch._expected import Expected
 from rowstow.torch._group import Group, default_group
 from rowstow.torch._inputs import Reader, is_jagged
-from rowstow.torch._lanes import Expected, Lanes
+from rowstow.torch._lanes import Lanes
 from rowstow.torch._loader import Item, Prefetching
-from rowstow.torch._scaling import watch_scalers
+from rowstow.torch._meeting import Errand
+from rowstow.torch._optimizer import FusedOptimizer
 from rowstow.torch._state import PROGRESS, State
-from rowstow.torch._updates import FusedOptimizer, Updates
+from rowstow.torch._updates import Updates
 
 
 def _device_for(spec: Spec, device: torch.device | str | int | None) -> torch.device:
@@ -105,14 +108,14 @@ class Embeddings(torch.nn.Module):
     def _attach(self, rank: _core.Rank, group: Group) -> None:
         reader = Reader(rank.features(), self.device)
         self._ranks = group.size
-        self._lanes = Lanes(rank, reader.features, self.device)
+        self._lanes = Lanes(rank, group.size, reader.features, self.device)
         replicated = {
             ".".join(filter(None, (table.module, table.name)))
             for table in self.plan.tables
             if table.sharding_type == "data_parallel"
         }
         self._state = State(rank, self._lanes, group, replicated)
-        updates = Updates(self._lanes, self._state, self.anchor, self.optimizer)
+        updates = Updates(self._lanes, self._state, Anchor(self), self.optimizer)
         self._engine = _autograd.Engine(reader, updates)
         # Plain values, which torch.compile can trace.
         self._number = self._engine.number
@@ -120,9 +123,9 @@ class Embeddings(torch.nn.Module):
             name: [reader.features[index] for index in indices]
             for name, indices in reader.by_name.items()
         }
-        # torch.distributed.checkpoint expects an attribute for each key of the state dict.
-        vars(self).update(dict.fromkeys([PROGRESS, *self._state.parts]))
-        watch_scalers()
+        # torch.distributed.checkpoint knows a state dict's keys by the parameters and buffers.
+        for key in (PROGRESS, *self._state.parts):
+            self.register_buffer(key, torch.empty(0, device=self.device))
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         if torch.compiler.is_compiling() and _autograd.traceable(batch, self._features):
@@ -175,11 +178,6 @@ class Embeddings(torch.nn.Module):
         finally:
             self._engine.updates.accumulating -= 1
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Also drops what has been added up under `accumulate`."""
-        super().zero_grad(set_to_none)
-        self._engine.updates.discard_kept()
-
     @property
     def step(self) -> int:
         """The updates so far, including any that loss scaling skipped."""
@@ -201,6 +199,7 @@ class Embeddings(torch.nn.Module):
 
     def observed_spec(self) -> Spec:
         """The spec with the number and skew of the ids since the last call, to plan again."""
+        self._lanes.meet(Errand.STATE)
         return Spec.from_json(self._lanes.rank.observed_spec())
 
     def set_frozen(self, name: str, frozen: bool = True) -> None:
@@ -219,6 +218,7 @@ class Embeddings(torch.nn.Module):
 
     def check_save(self, folder: FilePath, *, overwrite: bool = False) -> None:
         """Raises what `save` would be refused for, so that a trainer can ask before it trains."""
+        self._lanes.meet(Errand.STATE)
         self._lanes.rank.check_save(folder, overwrite)
 
     def save(
@@ -231,6 +231,7 @@ class Embeddings(torch.nn.Module):
         """Each rank writes its own shards. Without `overwrite`, it replaces only a checkpoint that
         this module wrote or loaded whole."""
         self._state.take_back()
+        self._lanes.meet(Errand.STATE)
         self._lanes.rank.save(folder, dict(metadata or {}), overwrite)
 
     def load(

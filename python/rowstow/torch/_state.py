@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,17 +15,23 @@ from rowstow._errors import InputError
 from rowstow.torch._group import Group
 from rowstow.torch._inputs import DTYPES, unknown
 from rowstow.torch._lanes import Lanes
+from rowstow.torch._meeting import Errand
 from rowstow.torch._parts import Mover, Part
 
 PROGRESS = "progress"
 
 
 class _Loan(NamedTuple):
-    """A tensor of a state dict, this rank's own memory of it, and that one's version then."""
+    """A tensor of a state dict, this rank's own memory of it, and that one's checksum then."""
 
     tensor: Any
     own: Tensor
-    version: int
+    checksum: int
+
+
+def _checksum(own: Tensor) -> int:
+    """Not its version, which a write through `data` or NumPy leaves as it is."""
+    return zlib.crc32(own.view(-1).view(torch.uint8).numpy())
 
 
 class State:
@@ -61,6 +68,7 @@ class State:
     def weights(self, table: str) -> Tensor:
         parts = self.parts_of(table)
         self.take_back()
+        self._lanes.meet(Errand.STATE)
         weight = parts["weight"]._replace(dtype=torch.float32)
         if "ledger" in parts:
             return self.mover.read_by_id(weight, parts["ledger"].rows)
@@ -78,11 +86,12 @@ class State:
     def lend(self, part: Part, split: Callable[[Tensor, Part], Any] | None) -> Any:
         """The part. `split` makes it from this rank's share, and without it each rank has it all."""
         if part not in self._loans:
+            self._lanes.meet(Errand.STATE)
             split = split if self.group.size > 1 else None
             rows = self.share(part, self.group.rank) if split else (0, part.rows)
-            with torch.inference_mode(False):  # where tensors have no version
+            with torch.inference_mode(False):  # whose tensors cannot be written later
                 own = self.mover.read(part, *rows)
-                self._loans[part] = _Loan(split(own, part) if split else own, own, own._version)
+                self._loans[part] = _Loan(split(own, part) if split else own, own, _checksum(own))
         return self._loans[part].tensor
 
     def share(self, part: Part, rank: int) -> tuple[int, int]:
@@ -96,8 +105,9 @@ class State:
 
     def write(self, given: Mapping[Part | None, Any]) -> None:
         """Also takes back the loans. No weight changes unless all tensors are sound."""
+        self._lanes.meet(Errand.STATE)
         loans, self._loans = self._loans, {}
-        changed = [loan.own._version != loan.version for loan in loans.values()]
+        changed = [_checksum(loan.own) != loan.checksum for loan in loans.values()]
         changed = self.group.largest(torch.tensor([*changed, 0], dtype=torch.int32, device="cpu"))
         taken = zip(loans.items(), changed.tolist(), strict=False)
         given = {**{part: loan.tensor for (part, loan), has in taken if has}, **given}
@@ -114,11 +124,11 @@ class State:
 
     def save(self) -> dict[str, Tensor]:
         """On several ranks each tensor is split by rows, for `torch.distributed.checkpoint`."""
+        tensors = {key: self.lend(part, self.distributed) for key, part in self.parts.items()}
         if None not in self._loans:
             with torch.inference_mode(False):
                 progress = torch.tensor(self._rank.progress(), device="cpu")
-            self._loans[None] = _Loan(progress, progress, progress._version)
-        tensors = {key: self.lend(part, self.distributed) for key, part in self.parts.items()}
+            self._loans[None] = _Loan(progress, progress, _checksum(progress))
         return {PROGRESS: self._loans[None].tensor, **tensors}
 
     def load(self, saved: Mapping[str, Tensor]) -> None:

@@ -5,39 +5,20 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rowstow._errors import InputError
+from rowstow.torch._anchor import Anchor
 from rowstow.torch._inputs import Ids, joined
 from rowstow.torch._lanes import ByFeature, Lanes
-from rowstow.torch._scaling import current_pass, report, scaler_of
+from rowstow.torch._meeting import Errand
+from rowstow.torch._optimizer import FusedOptimizer
+from rowstow.torch._scaling import ScaledPass, current_pass, report, scaled_pass, watch_scalers
 from rowstow.torch._state import State
-
-
-class FusedOptimizer(torch.optim.Optimizer):
-    """The settings of the update that `backward` runs. Its own `step` has nothing left to do."""
-
-    def __init__(self, anchor: Tensor, learning_rate: float, tables: int) -> None:
-        super().__init__([anchor], {"lr": learning_rate, "max_gradient": None, "loss_scale": None})
-        self.defaults["tables"] = tables
-
-    def rates(self) -> tuple[list[float], float]:
-        """Each table's rate, or none for the spec's; and a factor for all."""
-        rate, first_rate = float(self.param_groups[0]["lr"]), self.defaults["lr"]
-        if first_rate > 0:
-            return [], rate / first_rate
-        return [rate] * self.defaults["tables"], 1.0
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if closure is None:
-            return None
-        with torch.enable_grad():
-            return closure()
 
 
 class _Gradient(NamedTuple):
@@ -58,35 +39,31 @@ def _in_rows(gradient: Tensor) -> Tensor:
 
 class Updates:
     def __init__(
-        self, lanes: Lanes, state: State, anchor: Tensor, optimizer: FusedOptimizer
+        self, lanes: Lanes, state: State, anchor: Anchor, optimizer: FusedOptimizer
     ) -> None:
         self.lanes = lanes
         self.rates = optimizer.rates
         self.accumulating = 0
-        self.found_overflow = torch.zeros((), dtype=torch.float32, device=anchor.device)
+        self.found_overflow = torch.zeros((), dtype=torch.float32, device=lanes.device)
         self._state = state
         self._anchor = anchor
         self._optimizer = optimizer
-        self._hooked = False
         self._warned = False
         #: Of the running pass, and of earlier ones under `accumulate`.
         self._fresh: list[_Gradient] = []
         self._kept: list[_Gradient] = []
+        #: Whether those earlier ones overflowed in the dense model, if their loss was scaled.
+        self._kept_overflow: Tensor | float = 0
         self._pass = -1
-        #: Whether the pass asked for the tables' gradient, as `autograd.grad` need not.
-        self._reached = False
-        #: Whether any of its lookups was made for training.
+        #: Whether any lookup of the pass was made for training.
         self._trains = False
         #: Whether the pass looks ids up again, as a checkpoint does, and so may nest others.
         self._nests = False
+        watch_scalers(self)
 
     def before_lookup(self) -> None:
         self._state.take_back()
-        if not self._hooked and self._anchor.requires_grad:
-            # Weak, so that dropping the module frees its tables at once.
-            hook = functools.partial(Updates._reach, weakref.ref(self))
-            self._anchor.register_post_accumulate_grad_hook(hook)
-            self._hooked = True
+        self._anchor.watch()
         if current_pass() < 0:
             self._close()  # a pass that failed left its gradients
         else:
@@ -104,52 +81,76 @@ class Updates:
             self._fresh += [_Gradient(serial, i, ids[i], g) for i, g in gradients.items()]
         if not weighs:
             return {}
-        if not self.lanes.holds(serial):
+        (held,) = self.lanes.meet(Errand.WEIGHTS_GRADIENT, self.lanes.holds(serial))
+        if not held:
             self.lanes.repeat(ids)
         return self.lanes.weight_gradients(gradients)
 
-    def discard_kept(self) -> None:
-        self._kept = []
-
-    @staticmethod
-    def _reach(owner: weakref.ref[Updates], _: Tensor) -> None:
-        if (updates := owner()) is not None:
-            updates._reached = True
-
     def _open(self) -> None:
         number = current_pass()
-        if number != self._pass and not self._nests:
-            self._close()
-            self._pass = number
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
+        if number == self._pass or self._nests:
+            return
+        self._close()
+        self._pass = number
+        if self._anchor.sum_was_dropped():
+            self._kept, self._kept_overflow = [], 0
+        # Twice, so that it follows the callbacks of DDP and FSDP, which write the gradients.
+        later = torch.autograd.Variable._execution_engine.queue_callback
+        later(functools.partial(later, self._end_pass))
 
     def _close(self) -> None:
         self._fresh, self._pass = [], -1
-        self._reached = self._trains = self._nests = False
+        self._anchor.reached = self._trains = self._nests = False
 
+    @torch.compiler.disable
+    @torch.no_grad()
     def _end_pass(self) -> None:
-        fresh, number, due = self._fresh, self._pass, self._reached and self._trains
+        fresh, scaled = self._fresh, scaled_pass(self._pass)
+        due = self._anchor.reached and self._trains
         self._close()
-        if not due:
-            return
-        # In the order of the calls, whatever order autograd took.
-        fresh.sort(key=lambda gradient: gradient.serial)
-        self._state.take_back()
-        with torch.no_grad():
-            if self.accumulating:
-                # Copies, since the caller may fill the same tensors with the next batch.
-                self._kept += [g._replace(ids=joined([g.ids]), rows=g.rows.clone()) for g in fresh]
-                self.lanes.release()
-            else:
-                self._apply(self._hold(fresh), scaler_of(number))
+        if due:
+            # In the order of the calls, whatever order autograd took.
+            self._take(sorted(fresh, key=lambda gradient: gradient.serial), scaled)
+        if self._kept:
+            self._anchor.mark_sum()
 
-    def _hold(self, fresh: list[_Gradient]) -> ByFeature:
+    def _take(self, fresh: list[_Gradient], scaled: ScaledPass | None) -> None:
+        for gradient in fresh:
+            self.lanes.keep_for_stream(gradient.rows, *gradient.ids[:3])
+        if scaled is not None:
+            self._kept_overflow = scaled.overflowed(self.lanes.device) + self._kept_overflow
+        self._state.take_back()
+        if self.accumulating:
+            # Copies, since the caller may fill the same tensors with the next batch.
+            self._kept += [g._replace(ids=joined([g.ids]), rows=g.rows.clone()) for g in fresh]
+            self.lanes.release()
+            return
+        scale = self._scale(scaled)
+        self._apply(
+            self._hold(fresh, Errand.UPDATE if scale is None else Errand.SCALED_UPDATE), scale
+        )
+        if scale is not None:
+            self._anchor.signal_overflow(self.found_overflow)
+        if scaled is not None:
+            report(scaled.scaler, torch.where(self.found_overflow > 0, math.inf, 0.0))
+
+    def _scale(self, scaled: ScaledPass | None) -> Tensor | None:
+        scale = self._optimizer.param_groups[0]["loss_scale"]
+        one = {"dtype": torch.float32, "device": self.lanes.device}
+        if scale is None:
+            return None if scaled is None else scaled.scaler.scale(torch.ones((), **one))
+        if not isinstance(scale, Tensor) and not 0 < scale < math.inf:
+            raise InputError(f"loss_scale is {scale}, and must be finite and above 0")
+        return torch.as_tensor(scale, **one)
+
+    def _hold(self, fresh: list[_Gradient], errand: Errand) -> ByFeature:
         """Makes the runtime hold the ids of all gradients, and returns their rows."""
         kept, self._kept = self._kept, []
-        if not kept and fresh and fresh[0].serial == fresh[-1].serial:
-            rows = {gradient.index: gradient.rows for gradient in fresh}
-            if len(rows) == len(fresh) and self.lanes.holds(fresh[0].serial):
-                return rows
+        rows = {gradient.index: gradient.rows for gradient in fresh}
+        of_held = bool(fresh) and all(self.lanes.holds(gradient.serial) for gradient in fresh)
+        (held,) = self.lanes.meet(errand, of_held and not kept and len(rows) == len(fresh))
+        if held:
+            return rows
         by_feature: dict[int, list[_Gradient]] = {}
         for gradient in kept + fresh:
             by_feature.setdefault(gradient.index, []).append(gradient)
@@ -161,35 +162,20 @@ class Updates:
         self.lanes.repeat(ids)
         return rows
 
-    def _apply(self, rows: ByFeature, scaler: Any) -> None:
-        optimizer, device = self._optimizer, self._anchor.device
-        settings = optimizer.param_groups[0]
-        scale = settings["loss_scale"]
+    def _apply(self, rows: ByFeature, scale: Tensor | None) -> None:
         if scale is not None:
-            if not isinstance(scale, Tensor) and not 0 < scale < math.inf:
-                raise InputError(f"loss_scale is {scale}, and must be finite and above 0")
-            scale = torch.as_tensor(scale, dtype=torch.float32, device=device)
-        elif scaler is not None:
-            scale = scaler.scale(torch.ones((), dtype=torch.float32, device=device))
-        if scale is not None:
-            self.found_overflow = torch.zeros_like(self.found_overflow)
-
+            self.found_overflow = torch.zeros_like(self.found_overflow) + self._kept_overflow
+        self._kept_overflow = 0
         rejected = self.lanes.rank.backward(
             self.lanes.rows(rows),
             *self.rates(),
-            settings["max_gradient"],
+            self._optimizer.param_groups[0]["max_gradient"],
             0 if scale is None else scale.data_ptr(),
             0 if scale is None else self.found_overflow.data_ptr(),
             self.lanes.stream(),
         )
         self.lanes.finished()
-        optimizer._opt_called = True  # or a scheduler warns that it runs before the optimizer
-
-        if scale is not None and self._anchor.grad is not None:
-            # As a plain table's gradient would, this makes its optimizer skip the dense model too.
-            self._anchor.grad.copy_(torch.where(self.found_overflow > 0, math.inf, 0.0))
-            if scaler is not None:
-                report(scaler, self._anchor.grad.clone())
+        self._optimizer._opt_called = True  # or a scheduler warns that it runs before the optimizer
         if rejected and not self._warned:
             self._warned = True
             warnings.warn(

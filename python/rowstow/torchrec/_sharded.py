@@ -29,7 +29,7 @@ from torchrec.streamable import Multistreamable
 
 from rowstow import InputError, Plan
 from rowstow.torch import Embeddings
-from rowstow.torch._lanes import Expected
+from rowstow.torch._expected import Expected
 from rowstow.torchrec import _first_weights
 from rowstow.torchrec._fused import gradient_limit
 from rowstow.torchrec._model import ModelTable
@@ -150,8 +150,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         lanes = self.tables._lanes
         # A pipeline that was dropped leaves its batches, and the newest are the likeliest to come.
         self._ahead = [*self._ahead, ctx.expected][-lanes.rank.window - 1 :]
-        if not lanes.busy:
-            lanes.expect(self._ahead[: lanes.rank.window])
+        lanes.expect(self._ahead[: lanes.rank.window])
         return KJTListSplitsAwaitable([], ctx)
 
     def compute(self, ctx: Context, dist_input: Any) -> Any:

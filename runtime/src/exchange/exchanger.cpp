@@ -90,16 +90,27 @@ void Exchanger::gather_chunk(const void* data, Bytes bytes) {
 
 std::vector<std::string> Exchanger::all_gather(const std::string& bytes) {
   if (world_size_ == 1) return {bytes};
+  // The size brings the first bytes along, so that a short message takes one round.
+  struct Head {
+    Bytes size;
+    char first[56];
+  } own{std::ssize(bytes), {}};
+  constexpr Bytes kFirst = sizeof own.first;
+  bytes.copy(own.first, kFirst);
+  gather_chunk(&own, sizeof own);
   std::vector<Bytes> sizes(world_size_);
-  const Bytes size = std::ssize(bytes);
-  gather_chunk(&size, sizeof size);
-  std::memcpy(sizes.data(), host_chunks_, sizes.size() * sizeof size);
+  std::vector<std::string> all(world_size_);
+  for (int rank = 0; rank < world_size_; ++rank) {
+    Head head{};
+    std::memcpy(&head, host_chunks_ + rank * sizeof head, sizeof head);
+    sizes[rank] = head.size;
+    all[rank].assign(head.first, std::min(head.size, kFirst));
+  }
 
   const Bytes longest = std::ranges::max(sizes);
   std::string padded = bytes;
   padded.resize(longest);
-  std::vector<std::string> all(world_size_);
-  for (Bytes done = 0; done < longest; done += kGatherChunkBytes) {
+  for (Bytes done = kFirst; done < longest; done += kGatherChunkBytes) {
     const Bytes chunk = std::min(kGatherChunkBytes, longest - done);
     gather_chunk(padded.data() + done, chunk);
     for (int rank = 0; rank < world_size_; ++rank) {
