@@ -9,7 +9,7 @@ runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning)
 
 .PHONY: demo command test test-pages test-torch test-torchrec gpu-kit lint format clean \
   $(planner_benchmarks) $(runtime_benchmarks) \
-  $(addprefix benchmark-,cpu guards planner profile profile-accuracy sharders torch whatif)
+  $(addprefix benchmark-,cpu guards planner profile profile-accuracy random-models sharders torch whatif)
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -58,6 +58,12 @@ python_with = $(or $(PYTHON),$$(scripts/venv $(1))/bin/python)
 
 benchmark-planner: command
 	$(call python_with,$(torchrec_requirements)) benchmarks/planner/compare.py $(ARGS)
+
+benchmark-random-models:
+	@scripts/install-packages build test
+	scripts/build dev rowstow_python $(with_package) $(CMAKE_FLAGS)
+	PYTHONPATH=$(CURDIR)/build/dev/python \
+	  $(call python_with,$(torchrec_requirements)) benchmarks/planner/random_models.py $(ARGS)
 
 $(planner_benchmarks): benchmark-%: command
 	@scripts/install-packages benchmarks

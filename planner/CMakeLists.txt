@@ -9,10 +9,13 @@ rowstow_library(planner
     src/explain.cpp
     src/find.cpp
     src/fixes.cpp
+    src/group_search.cpp
     src/planner.cpp
     src/problem.cpp
     src/replan.cpp
     src/scenario.cpp
+    src/tightening.cpp
+    src/torchrec_groups.cpp
     src/variants.cpp
     src/whatif.cpp
   PUBLIC rowstow::proposers

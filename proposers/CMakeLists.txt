@@ -24,5 +24,6 @@ rowstow_library(proposers
     src/side_bound.cpp
     src/smooth_cost.cpp
     src/tidy.cpp
+    src/uniform.cpp
   PUBLIC rowstow::cost_model
   PRIVATE ${ROWSTOW_EIGEN} Threads::Threads)

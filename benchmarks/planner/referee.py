@@ -1,4 +1,4 @@
-"""Judges a plan by TorchRec's own rules and estimators. Exits 1 if the plan is invalid."""
+"""Judges a plan by TorchRec's own rules and estimators, and FBGEMM's. Exits 1 if it is invalid."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
+from torchrec.distributed.planner.planners import to_sharding_plan
 from torchrec.distributed.planner.types import Shard, ShardingOption
 from torchrec.distributed.sharding_plan import calculate_shard_sizes_and_offsets
 
+from fbgemm_referee import usage_of
 from specs import Json
 from torchrec_problem import Problem, load_factor_floor
 
@@ -112,8 +114,15 @@ def score(spec: Json, plan: Json) -> Verdict:
     return Verdict(faults) if faults else rate(problem, chosen)
 
 
+def fbgemm_faults(problem: Problem, chosen: list[ShardingOption]) -> list[str]:
+    topology = problem.topology
+    plan = to_sharding_plan(chosen, topology)
+    world, batch = topology.world_size, problem.batch_size
+    return usage_of(plan, problem.model, world, batch, problem.constraints).overflows(topology)
+
+
 def rate(problem: Problem, chosen: list[ShardingOption]) -> Verdict:
-    faults = []
+    faults = fbgemm_faults(problem, chosen)
     problem.enumerator.populate_estimates(chosen)
     load = np.zeros((problem.topology.world_size, 3))
     for shard in (shard for option in chosen for shard in option.shards):

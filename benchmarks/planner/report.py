@@ -24,6 +24,7 @@ COLUMNS = (
     "vs TorchRec's best",
     "Time, s",
     "TorchRec's default, ms",
+    "It fits",
     "Its time, s",
     "Speed-up",
 )
@@ -36,6 +37,8 @@ class PeerRun:
     cost_ms: float | None
     seconds: float
     finished: bool
+    #: By what FBGEMM allocates.
+    fits: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -84,10 +87,11 @@ def header(columns: Sequence[str]) -> str:
 def peer_cells(result: Result) -> list[str]:
     peer = result.peer
     if peer is None:
-        return ["not run", "", ""]
+        return ["not run", "", "", ""]
     cut = "" if peer.finished else " (cut off)"
     return [
         ("no plan" if peer.cost_ms is None else f"{peer.cost_ms:.4f}") + cut,
+        {True: "yes", False: "no", None: ""}[peer.fits],
         f"{peer.seconds:.1f}{cut}",
         f"{'' if peer.finished else 'at least '}{peer.seconds / result.seconds:,.0f}x",
     ]
@@ -132,7 +136,8 @@ def targets(results: Sequence[Result]) -> list[Target]:
         return Target(f"{wording}: at most {limit:.1%}", f"{share:.2%}", share <= limit)
 
     over_best = [r.ratio_to("best_known_ms") - 1 for r in results]
-    over_peer = [r.ratio_to("torchrec_best_ms") - 1 for r in results]
+    fitting = [r for r in results if KNOWN[r.name].get("torchrec_best_fits", True)]
+    over_peer = [r.ratio_to("torchrec_best_ms") - 1 for r in fitting]
     best = [min(r.cost_ms, KNOWN[r.name]["best_known_ms"]) for r in results]
     sound = [r.stated_bound_ms <= b * (1 + 1e-6) for r, b in zip(results, best, strict=True)]
     slowest = max(r.seconds for r in results)
@@ -142,7 +147,9 @@ def targets(results: Sequence[Result]) -> list[Target]:
         every("Stated bound is above no known plan", sound),
         at_most("Mean cost over the best known", fmean(over_best), 0.005),
         at_most("Worst cost over the best known", max(over_best), 0.02),
-        at_most("Worst cost over TorchRec's best", max(over_peer), 0.001),
+        at_most(
+            "Worst cost over TorchRec's best, if that may fit", max(over_peer, default=0), 0.001
+        ),
         at_most("Mean stated gap", fmean(r.stated_gap for r in results), 0.025),
         Target("Slowest workload: at most 2 s", f"{slowest:.2f} s", slowest <= 2),
         speed_target(results),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import signal
 import time
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
 
+from referee import fbgemm_faults
 from report import PeerRun
 from specs import Json
 from torchrec_problem import Problem
@@ -26,10 +28,12 @@ class BestRating(NoopPerfModel):
     """TorchRec's default rating. Keeps the lowest, so a run that is cut off still has a cost."""
 
     best_ms: float | None = None
+    best: list[Any] | None = None
 
     def rate(self, plan: list[Any]) -> float:
         cost = float(super().rate(plan))
-        self.best_ms = cost if self.best_ms is None else min(cost, self.best_ms)
+        if self.best_ms is None or cost < self.best_ms:
+            self.best_ms, self.best = cost, copy.deepcopy(plan)
         return cost
 
 
@@ -60,4 +64,6 @@ def run(spec: Json, limit_s: float) -> PeerRun:
             planner.plan(problem.model, problem.sharders)
         signal.setitimer(signal.ITIMER_REAL, 0)
         finished = True
-    return PeerRun(rating.best_ms, time.perf_counter() - start, finished)
+    seconds = time.perf_counter() - start
+    fits = None if rating.best is None else not fbgemm_faults(problem, rating.best)
+    return PeerRun(rating.best_ms, seconds, finished, fits)

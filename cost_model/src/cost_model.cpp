@@ -48,6 +48,8 @@ double Cost::total_ms() const { return std::accumulate(ms.begin(), ms.end(), 0.0
 Cost& Cost::operator+=(const Cost& other) {
   for (std::size_t term = 0; term < kTimeTerms; ++term) ms[term] += other.ms[term];
   memory += other.memory;
+  hbm_margin += other.hbm_margin;
+  host_margin += other.host_margin;
   return *this;
 }
 
@@ -58,11 +60,14 @@ Cost Cost::operator*(std::int64_t copies) const {
     product.memory.hbm.*item *= copies;
     product.memory.host.*item *= copies;
   }
+  product.hbm_margin *= copies;
+  product.host_margin *= copies;
   return product;
 }
 
 Load CostModel::load_of(const Cost& cost) const {
-  Load load{.hbm = cost.memory.hbm.total(), .ddr = cost.memory.host.total()};
+  Load load{.hbm = cost.memory.hbm.total() + cost.hbm_margin,
+            .ddr = cost.memory.host.total() + cost.host_margin};
   const auto phase_of = phases();
   for (std::size_t term = 0; term < kTimeTerms; ++term) load.ms[phase_of[term]] += cost.ms[term];
   return load;

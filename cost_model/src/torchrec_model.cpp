@@ -1,8 +1,10 @@
-// The figures of TorchRec 1.9's planner, quirks included. docs/cost-models.md has the formulas.
+// The times of TorchRec 1.9's planner, quirks included, and the memory that FBGEMM 1.9 allocates.
+// docs/cost-models.md has the formulas.
 
 #include <cmath>
 
 #include "models.hpp"
+#include "rowstow/cost_model/internal/fbgemm_cache.hpp"
 #include "rowstow/spec/internal/sharding_rules.hpp"
 
 namespace rowstow::internal {
@@ -18,6 +20,20 @@ constexpr double kWeightedBackwardFactor = 3.1;
 constexpr double kGradientCopyFactor = 2.455;
 constexpr double kDenseUpdateFactor = 9.22;
 
+/// Scratch memory in multiples of a shard's ids: to sort them in the backward pass, and, by
+/// TorchRec's figure, to fill a cache.
+constexpr Bytes kSortScratch = 5;
+constexpr Bytes kCacheFillScratch = 7;
+
+/// Bytes of an element, forward and backward.
+using WireBytes = std::array<double, 2>;
+
+/// In one rank's batch.
+struct Inputs {
+  double ids = 0;
+  double outputs = 0;
+};
+
 Bytes ceil_bytes(double bytes) { return static_cast<Bytes>(std::ceil(bytes)); }
 
 struct TorchRecTable {
@@ -25,11 +41,17 @@ struct TorchRecTable {
   double width;
   double element_bytes;
   double output_bytes;
-  /// In one rank's batch.
-  double ids;
-  double outputs;
-  /// Optimizer state per byte of weights.
+  double cache_element_bytes;
+  WireBytes all_to_all;
+  WireBytes reduce_scatter;
+  Inputs timed;
+  Inputs all;
+  /// The optimizer's fp32 state: floats for each weight, and bytes for each row of a shard.
+  double state_floats;
+  double row_state_bytes;
+  /// Optimizer state per byte of weights, in TorchRec's estimate.
   double state_factor;
+  bool lfu;
   bool sequence;
   bool weighted;
   bool trained;
@@ -56,7 +78,6 @@ class TorchRecModel final : public CostModel {
         hosts_(spec.topology.host_count()),
         on_cpu_(spec.topology.compute_device == ComputeDevice::kCpu),
         pipeline_(pipeline_of(spec)),
-        comms_(spec.training.comms),
         rates_(rates_per_ms(spec.topology)) {
     // One device has no link, but TorchRec charges its outputs all the same.
     for (Bandwidths& rate : rates_) {
@@ -110,24 +131,43 @@ class TorchRecModel final : public CostModel {
   static TorchRecTable facts_of(const Spec& spec, const Table& table,
                                 const std::vector<double>& extra) {
     const bool sequence = is_sequence_table(table);
-    double outputs = 0;
+    const TorchRecSettings& settings = table.torchrec;
+    Inputs all;
+    Inputs timed;
+    std::int64_t seen = 0;
     for (const Feature& feature : features_of(table)) {
-      outputs += (sequence ? feature.pooling_factor : std::min(1.0, feature.pooling_factor)) *
-                 static_cast<double>(feature.batch_size.value_or(batch_per_rank(spec)));
+      const auto batch = static_cast<double>(feature.batch_size.value_or(batch_per_rank(spec)));
+      all.ids += feature.pooling_factor * batch;
+      all.outputs +=
+          (sequence ? feature.pooling_factor : std::min(1.0, feature.pooling_factor)) * batch;
+      ++seen;
+      if (seen <= settings.timed_features.value_or(seen)) timed = all;
     }
+    const auto wire = [&](const std::vector<double>& given) -> WireBytes {
+      if (!given.empty()) return {given[0], given[1]};
+      const Comms types = spec.training.comms.value_or(Comms{table.data_type, table.data_type});
+      return {1.0 * size_of(types.forward), 1.0 * size_of(types.backward)};
+    };
     const auto rows = static_cast<double>(table.num_embeddings);
     const auto width = static_cast<double>(table.embedding_dim);
     const OptimizerType optimizer = optimizer_of(spec, table).type;
+    const bool rowwise = optimizer == OptimizerType::kRowwiseAdagrad;
     MissCurve curve = miss_curve(spec, table);
     const int in_flight = 1 + pipeline_shape(spec).depth;
     auto factors = cache_load_factors(table, curve, curve.distinct_rows(in_flight) / rows, extra);
     return {.rows = rows,
             .width = width,
             .element_bytes = static_cast<double>(size_of(table.data_type)),
-            .output_bytes = static_cast<double>(size_of(output_type_of(spec, table))),
-            .ids = ids_per_rank(spec, table),
-            .outputs = outputs,
-            .state_factor = state_factor(optimizer, width),
+            .output_bytes = 1.0 * size_of(table.output_data_type.value_or(DataType::kFp32)),
+            .cache_element_bytes = 1.0 * cache_element_bytes(table),
+            .all_to_all = wire(settings.all_to_all_bytes),
+            .reduce_scatter = wire(settings.reduce_scatter_bytes),
+            .timed = timed,
+            .all = all,
+            .state_floats = rowwise ? 0 : state_factor(optimizer, width),
+            .row_state_bytes = static_cast<double>(settings.extra_row_bytes + (rowwise ? 4 : 0)),
+            .state_factor = state_factor(settings.estimated_optimizer.value_or(optimizer), width),
+            .lfu = settings.cache_algorithm == CacheAlgorithm::kLfu,
             .sequence = sequence,
             .weighted = table.weighted,
             .trained = optimizer != OptimizerType::kNone,
@@ -141,11 +181,11 @@ class TorchRecModel final : public CostModel {
     double output_elements;
   };
 
-  Traffic traffic_of(const ShardQuery& shard) const {
+  Traffic traffic_of(const ShardQuery& shard, const Inputs& inputs) const {
     const TorchRecTable& table = tables_[shard.table];
     const double served = shard.split.sharding_type == kDataParallel ? 1 : world_;
-    const double ids = table.ids / shard.split.row_parts * served;
-    const double outputs = table.sequence ? ids : table.outputs * served;
+    const double ids = inputs.ids / shard.split.row_parts * served;
+    const double outputs = table.sequence ? ids : inputs.outputs * served;
     return {ids, outputs * static_cast<double>(shard.size.columns)};
   }
 
@@ -168,13 +208,13 @@ class TorchRecModel final : public CostModel {
     const Bandwidths& rate = rates_[shard.rank];
     const ShardingType type = shard.split.sharding_type;
     const auto width = static_cast<double>(shard.size.columns);
-    const Traffic traffic = traffic_of(shard);
+    const Traffic traffic = traffic_of(shard, table.timed);
     const double kernel = kernel_rate(shard);
-    const bool quantised = comms_ && type != kDataParallel;
-    const double forward_bytes = quantised ? size_of(comms_->forward) : table.element_bytes;
-    const double backward_bytes = quantised ? size_of(comms_->backward) : table.element_bytes;
-
     const bool whole_rows = type == kTableWise || type == kColumnWise || type == kTableColumnWise;
+    WireBytes wire = whole_rows || table.sequence ? table.all_to_all : table.reduce_scatter;
+    if (type == kDataParallel) wire.fill(table.element_bytes);
+    const auto [forward_bytes, backward_bytes] = wire;
+
     const double penalty = !whole_rows ? 1 : width < 64 ? 1.75 : width < 128 ? 1.15 : 1;
     const double id_bytes = std::ceil(kIdBytes * traffic.ids) * (table.weighted ? 2 : 1);
     const double row_bytes =
@@ -182,14 +222,16 @@ class TorchRecModel final : public CostModel {
     const double output_bytes = traffic.output_elements * forward_bytes;
     cost[kLookup] = (id_bytes + row_bytes + output_bytes) * penalty / kernel;
 
-    double ms_per_wire_byte =
-        traffic.output_elements / (hosts_ > 1 ? rate.inter_host : rate.intra_host);
-    if (type == kDataParallel) ms_per_wire_byte = 0;
-    if (type == kTableRowWise || type == kGridShard) {
-      ms_per_wire_byte = traffic.output_elements / rate.intra_host;
-      if (hosts_ > 1) ms_per_wire_byte += table.outputs * hosts_ * width / rate.inter_host;
-    }
-    cost[kForwardComms] = ms_per_wire_byte * forward_bytes;
+    const auto comms_ms = [&](std::size_t way) {
+      if (type == kDataParallel) return 0.0;
+      const double bytes = traffic.output_elements * wire[way];
+      if (type != kTableRowWise && type != kGridShard) {
+        return bytes / (hosts_ > 1 ? rate.inter_host : rate.intra_host);
+      }
+      const double across = table.timed.outputs * hosts_ * width * table.all_to_all[way];
+      return bytes / rate.intra_host + (hosts_ > 1 ? across / rate.inter_host : 0);
+    };
+    cost[kForwardComms] = comms_ms(0);
     if (shard.split.compute_kernel == kFusedUvmCaching) {
       cost[kPrefetch] = table.curve.misses(shard.cache_load_factor) * width * table.element_bytes /
                         (shard.split.row_parts * rate.host_link);
@@ -197,7 +239,7 @@ class TorchRecModel final : public CostModel {
     if (!table.trained) return;
 
     cost[kUpdate] = cost[kLookup] * (table.weighted ? kWeightedBackwardFactor : kBackwardFactor);
-    cost[kBackwardComms] = ms_per_wire_byte * backward_bytes;
+    cost[kBackwardComms] = comms_ms(1);
     if (type == kDataParallel) {
       const double nodes = std::min(hosts_, 2.0);
       const double all_reduce =
@@ -210,45 +252,63 @@ class TorchRecModel final : public CostModel {
     }
   }
 
-  /// The shard's share of `table_bytes`, and its optimizer state.
-  TierBytes stored(const ShardQuery& shard, double table_bytes) const {
-    const TorchRecTable& table = tables_[shard.table];
-    // The wider type keeps a whole quotient whole, as Python's integer arithmetic does.
-    using Wide = long double;
-    const Wide share = Wide{table_bytes} *
-                       (static_cast<Wide>(shard.size.rows) * shard.size.columns) /
-                       (Wide{table.rows} * table.width);
-    const Bytes weights = ceil_bytes(static_cast<double>(share));
-    return {.weights = weights,
-            .optimizer_state = ceil_bytes(static_cast<double>(weights) * table.state_factor)};
-  }
-
   void add_memory(const ShardQuery& shard, Cost& cost) const {
     const TorchRecTable& table = tables_[shard.table];
     const ComputeKernel kernel = shard.split.compute_kernel;
-    TierBytes& device = on_cpu_ ? cost.memory.host : cost.memory.hbm;
     const bool offloaded = kernel == kFusedUvm || kernel == kFusedUvmCaching;
-    (offloaded ? cost.memory.host : device) = stored(shard, table.bytes());
-    if (kernel == kFusedUvmCaching) {
-      const double cached = shard.cache_load_factor;
-      device.cache_lines = stored(shard, std::nearbyint(table.bytes() * cached)).total();
-      if (table.trained) {
-        device.cache_metadata =
-            ceil_bytes(static_cast<double>(shard.size.rows) * (4 + cached * 16));
-      }
-    }
-    if (shard.size.rows == 0 || !table.trained) return;
+    TierBytes& device = on_cpu_ ? cost.memory.host : cost.memory.hbm;
+    TierBytes& home = offloaded ? cost.memory.host : device;
+    const auto rows = static_cast<double>(shard.size.rows);
+    const double elements = rows * static_cast<double>(shard.size.columns);
+    home.weights = ceil_bytes(elements * table.element_bytes);
+    home.optimizer_state = ceil_bytes(elements * table.state_floats * 4);
+    device.optimizer_state += ceil_bytes(rows * table.row_state_bytes);
+    // TorchRec's estimate has an offloaded table's row-wise state in host memory.
+    const Bytes estimated = ceil_bytes(static_cast<double>(home.weights) * table.state_factor);
+    (offloaded || on_cpu_ ? cost.host_margin : cost.hbm_margin) =
+        std::max<Bytes>(estimated - home.optimizer_state, 0);
+    if (kernel == kFusedUvmCaching) add_cache(shard, cost);
+    // A replica's gradient is whole: once as it is computed, and once in the all-reduce's bucket.
+    if (kernel == kDense && table.trained) device.workspace = 2 * home.weights;
+    if (table.trained || !on_cpu_) add_buffers(shard, device);
+  }
 
-    const Traffic traffic = traffic_of(shard);
-    const Bytes ids = ceil_bytes(traffic.ids * kIdBytes);
-    if (on_cpu_ || pipeline_ == Pipeline::kNone) {
-      device.pipeline = ids;
+  /// At the shard's own width. The checker adds what sharing the cache with wider shards takes.
+  void add_cache(const ShardQuery& shard, Cost& cost) const {
+    const TorchRecTable& table = tables_[shard.table];
+    const auto rows = static_cast<double>(shard.size.rows);
+    const auto width = static_cast<double>(shard.size.columns);
+    const double lines = fbgemm_cache_lines(table.rows, shard.split.row_parts, shard.size.rows,
+                                            shard.cache_load_factor);
+    // A line has a tag, under LRU an age, and under prefetch a lock. A row has its table's number,
+    // and under LFU a count.
+    const double line_metadata = (table.lfu ? 8 : 16) + (pipeline_ == Pipeline::kPrefetch ? 4 : 0);
+    const double line_bytes = width * table.cache_element_bytes;
+    cost.memory.hbm.cache_lines = ceil_bytes(lines * line_bytes);
+    cost.memory.hbm.cache_metadata =
+        ceil_bytes(lines * line_metadata + rows * (table.lfu ? 12 : 4));
+    // TorchRec's estimate caches optimizer state too. The margin stays linear in the load factor.
+    const double estimated = width * table.element_bytes * (1 + table.state_factor) + 16;
+    const double counted = line_bytes + line_metadata + table.row_state_bytes + (table.lfu ? 8 : 0);
+    cost.hbm_margin =
+        ceil_bytes(rows * shard.cache_load_factor * std::max(estimated - counted, 0.0));
+  }
+
+  void add_buffers(const ShardQuery& shard, TierBytes& device) const {
+    const TorchRecTable& table = tables_[shard.table];
+    const Traffic traffic = traffic_of(shard, table.all);
+    // A shard without rows gets no ids, but still sends its zeros to be summed.
+    const Bytes ids = shard.size.rows == 0 ? 0 : ceil_bytes(traffic.ids * kIdBytes);
+    if (shard.size.rows > 0 || !table.sequence) {
       device.exchange = ceil_bytes(traffic.output_elements * table.output_bytes);
-    } else if (pipeline_ == Pipeline::kSparseDist) {
-      device.pipeline = 2 * ids;
-    } else {
-      device.pipeline = (kernel == kFusedUvmCaching ? 10 : 3) * ids;
     }
+    const bool prefetched = !on_cpu_ && pipeline_ == Pipeline::kPrefetch;
+    const int batches = prefetched ? 3 : !on_cpu_ && pipeline_ == Pipeline::kSparseDist ? 2 : 1;
+    device.pipeline = batches * (table.weighted ? ids + ids / 2 : ids);
+    if (on_cpu_) return;
+    const Bytes sort = table.trained ? kSortScratch : 0;
+    const Bytes fill = shard.split.compute_kernel == kFusedUvmCaching ? kCacheFillScratch : 0;
+    device.workspace += ids * (prefetched ? sort + fill : std::max(sort, fill));
   }
 
   double world_;
@@ -256,7 +316,6 @@ class TorchRecModel final : public CostModel {
   double hosts_;
   bool on_cpu_;
   Pipeline pipeline_;
-  std::optional<Comms> comms_;
   std::vector<Bandwidths> rates_;
   std::vector<TorchRecTable> tables_;
 };

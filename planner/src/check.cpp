@@ -8,7 +8,9 @@
 #include <map>
 
 #include "rowstow/spec/internal/placement_check.hpp"
+#include "rowstow/spec/internal/sharding_rules.hpp"
 #include "rowstow/spec/internal/text.hpp"
+#include "torchrec_groups.hpp"
 
 namespace rowstow {
 namespace {
@@ -28,7 +30,8 @@ std::string basis_of(const Spec& spec) {
 
 class Rater {
  public:
-  Rater(const Spec& spec, const Plan& plan, const CostModel& model) : spec_(spec), model_(model) {
+  Rater(const Spec& spec, const Plan& plan, const CostModel& model)
+      : spec_(spec), plan_(plan), model_(model) {
     std::map<std::pair<std::string_view, std::string_view>, const TablePlan*> by_name;
     for (const TablePlan& table : plan.tables) by_name[{table.module, table.name}] = &table;
     for (std::size_t index : table_order(spec)) {
@@ -45,7 +48,9 @@ class Rater {
     for (const Planned& table : tables_) add_table(table);
     add_common_costs();
     rate_time();
+    add_shared_caches();
     check_memory();
+    if (spec_.cost_model == CostModelKind::kTorchRec) check_torchrec_builds_it();
     note_assumptions();
     result_.basis = basis_of(spec_);
     return std::move(result_);
@@ -129,31 +134,81 @@ class Rater {
     }
   }
 
+  void add_shared_caches() {
+    std::vector<std::size_t> position(tables_.size());
+    for (std::size_t i = 0; i < tables_.size(); ++i) position[tables_[i].index] = i;
+    for (const internal::SharedCache& cache : internal::shared_caches(spec_, plan_)) {
+      Cost& cost = result_.ranks[cache.rank].cost;
+      for (const auto& member : cache.members) {
+        result_.tables[position[member.table]].cost.memory.hbm.cache_lines += member.padding;
+        cost.memory.hbm.cache_lines += member.padding;
+        cost.hbm_margin -= std::min(cost.hbm_margin, member.padding);
+      }
+      if (cache.lines <= cache.max_lines) continue;
+      result_.faults.push_back(
+          fmt::format("rank {}: the cache of {} has {:.0f} sets, and FBGEMM takes at most {:.0f}",
+                      cache.rank, qualified_name(spec_.tables[cache.members.front().table]),
+                      cache.lines / 32, cache.max_lines / 32));
+    }
+  }
+
+  /// These leave the plan rated, so that one from TorchRec's planner can be compared.
+  void check_torchrec_builds_it() {
+    const bool on_gpu = spec_.topology.compute_device == ComputeDevice::kCuda;
+    for (const Planned& planned : tables_) {
+      const Table& table = spec_.tables[planned.index];
+      const auto require = [&](bool holds, std::string_view fault) {
+        if (!holds) result_.faults.push_back(fmt::format("{}: {}", qualified_name(table), fault));
+      };
+      require(!on_gpu || planned.plan->shards.front().size.columns <= internal::kFbgemmWidestShard,
+              "a shard is wider than the 2048 columns that FBGEMM's CUDA kernels take");
+      if (planned.plan->sharding_type != ShardingType::kDataParallel) continue;
+      require(internal::may_be_replicated(spec_, table),
+              "TorchRec's fused optimizer does not train a data_parallel table, and its "
+              "sharding_types do not ask for one");
+      require(on_gpu || !internal::is_sequence_table(table),
+              "FBGEMM's dense kernel on compute_device cpu would pool this sequence table");
+    }
+    for (const internal::MixedWidths& mixed : internal::mixed_widths(spec_, plan_)) {
+      std::vector<std::string> each;
+      for (std::size_t i = 0; i < mixed.tables.size(); ++i) {
+        each.push_back(fmt::format("{} has {}", qualified_name(spec_.tables[mixed.tables[i]]),
+                                   mixed.widths[i]));
+      }
+      result_.faults.push_back("the column shards of an EmbeddingCollection need one width, but " +
+                               internal::listed(each));
+    }
+  }
+
   void check_memory() {
     const Topology& topology = spec_.topology;
     const auto require_within = [&](const std::string& owner, const char* memory, Bytes used,
-                                    Bytes capacity) {
+                                    Bytes margin, Bytes capacity) {
+      const bool by_estimate = used <= capacity;
+      if (by_estimate) used += margin;
       if (used <= capacity) return;
-      result_.faults.push_back(fmt::format("{}: needs {} of {} and has {}, short by {}", owner,
-                                           format_bytes(used), memory, format_bytes(capacity),
-                                           format_bytes(used - capacity)));
+      result_.faults.push_back(fmt::format("{}: needs {} of {}{} and has {}, short by {}", owner,
+                                           format_bytes(used), memory,
+                                           by_estimate ? " with what TorchRec's estimate adds" : "",
+                                           format_bytes(capacity), format_bytes(used - capacity)));
     };
     const int sharing = topology.ddr_per_host ? topology.local_world_size : 1;
     for (int rank = 0; rank < topology.world_size; ++rank) {
       const RankEstimate& estimate = result_.ranks[rank];
       require_within(fmt::format("rank {}", rank), "HBM", estimate.cost.memory.hbm.total(),
-                     estimate.usable_hbm);
+                     estimate.cost.hbm_margin, estimate.usable_hbm);
       if (rank % sharing == 0) {
         const Bytes capacity =
             device_figures(topology, rank).ddr.value_or(topology.ddr_per_host.value_or(0));
         result_.pools.push_back({.first_rank = rank, .ranks = sharing, .capacity = capacity});
       }
       result_.pools.back().used += estimate.cost.memory.host;
+      result_.pools.back().margin += estimate.cost.host_margin;
     }
     for (const PoolEstimate& pool : result_.pools) {
       require_within(
           fmt::format("{} {}", topology.ddr_per_host ? "host" : "rank", pool.first_rank / sharing),
-          "host memory", pool.used.total(), pool.capacity);
+          "host memory", pool.used.total(), pool.margin, pool.capacity);
     }
   }
 
@@ -171,6 +226,14 @@ class Rater {
           fmt::format("Costed as uniformly accessed, for lack of \"access\": {}.",
                       internal::listed(unprofiled)));
     }
+    const auto kept =
+        std::ranges::max(result_.ranks, {}, [](const auto& rank) { return rank.cost.hbm_margin; });
+    if (kept.cost.hbm_margin > kept.usable_hbm / 100) {
+      result_.notes.push_back(fmt::format(
+          "Up to {} of a rank's HBM is left free, for optimizer state that TorchRec's estimate "
+          "puts in caches and FBGEMM does not.",
+          format_bytes(kept.cost.hbm_margin)));
+    }
     if (const auto asked = spec_.training.global_batch_size;
         asked && *asked != global_batch(spec_)) {
       result_.notes.push_back(
@@ -180,6 +243,7 @@ class Rater {
   }
 
   const Spec& spec_;
+  const Plan& plan_;
   const CostModel& model_;
   std::vector<Planned> tables_;
   Evaluation result_;

@@ -260,6 +260,7 @@ std::vector<std::string> constraint_keys(const Constraints& constraints) {
   if (constraints.cache_load_factor) keys.emplace_back("cache_load_factor");
   if (constraints.min_cache_load_factor) keys.emplace_back("min_cache_load_factor");
   if (constraints.min_partition) keys.emplace_back("min_partition");
+  if (constraints.max_partition) keys.emplace_back("max_partition");
   return keys;
 }
 
@@ -302,11 +303,11 @@ PlanResult diagnose_packing(const Search& search, const std::string& proposer) {
   std::vector<Place> places;
   for (const RankEstimate& rank : rated.ranks) {
     places.push_back({Resource::kHbm, static_cast<int>(places.size()), 1,
-                      rank.cost.memory.hbm.total(), rank.usable_hbm});
+                      rank.cost.memory.hbm.total() + rank.cost.hbm_margin, rank.usable_hbm});
   }
   for (const PoolEstimate& pool : rated.pools) {
-    places.push_back(
-        {Resource::kHostMemory, pool.first_rank, pool.ranks, pool.used.total(), pool.capacity});
+    places.push_back({Resource::kHostMemory, pool.first_rank, pool.ranks,
+                      pool.used.total() + pool.margin, pool.capacity});
   }
   const Place worst =
       std::ranges::max(places, {}, [](const Place& p) { return p.used - p.capacity; });

@@ -130,8 +130,12 @@ class Enumerator {
     const int places = type == kGridShard ? topology_.host_count() : topology_.world_size;
     const std::int64_t most = native_ ? std::max(2 * places - 1, 1) : whole;
     const std::int64_t narrowest = internal::narrowest_width(spec_, table_);
-    for (std::int64_t parts = 2; parts <= most && whole / parts >= narrowest; ++parts) {
-      if (whole % parts == 0 && whole / parts % step == 0) found.push_back(whole / parts);
+    const std::int64_t widest = internal::widest_width(spec_, table_);
+    if (whole > widest) found.clear();
+    for (std::int64_t parts = 2; (parts <= most || found.empty()) && whole / parts >= narrowest;
+         ++parts) {
+      const std::int64_t width = whole / parts;
+      if (whole % parts == 0 && width % step == 0 && width <= widest) found.push_back(width);
     }
     return found;
   }

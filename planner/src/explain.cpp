@@ -127,8 +127,10 @@ CacheTradeoff tradeoff_of(const Spec& spec, const Plan& plan, const Evaluation& 
       problem.search, kCurveSteps, [&](Bytes budget, const Assignment* assignment) {
         CachePoint& point = tradeoff.curve.emplace_back(CachePoint{budget});
         if (assignment == nullptr) return;
-        point.parts = parts_of(problem.result_of({.assignment = *assignment}, "scaleup").evaluation,
-                               *problem.model);
+        // Shards that pack may still overflow, once TorchRec has merged their caches.
+        const Evaluation rated = check(
+            problem.spec, problem.plan_of({.assignment = *assignment}, "scaleup"), *problem.model);
+        if (rated.valid()) point.parts = parts_of(rated, *problem.model);
       });
   tradeoff.probes = traced.probes;
   Bytes hbm = 0;

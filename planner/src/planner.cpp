@@ -1,6 +1,7 @@
 #include "rowstow/planner/planner.hpp"
 
 #include "diagnosis.hpp"
+#include "group_search.hpp"
 #include "problem.hpp"
 
 namespace rowstow {
@@ -14,8 +15,9 @@ PlanResult search_for_plan(const Spec& spec, const PlanOptions& options) {
   const auto proposer = options.proposer ? options.proposer : make_proposer("auto");
   const Proposal proposal = proposer->propose(problem.search);
   if (!proposal.assignment) return internal::diagnose_packing(problem.search, proposer->name());
+  PlanResult result = internal::settle_groups(problem, proposal, *proposer, options);
   problem.search.report("checking", 1);
-  return problem.result_of(proposal, proposer->name());
+  return result;
 }
 
 }  // namespace

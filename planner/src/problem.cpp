@@ -72,11 +72,13 @@ void add_old_split(const Spec& spec, const Table& table, const TablePlan& old,
 
 std::vector<std::vector<ShardingOption>> all_options(const Spec& spec, const CostModel& model,
                                                      const SearchOptions& search,
-                                                     const Plan& old_plan) {
+                                                     const Plan& old_plan,
+                                                     const Tightening& limits) {
   const std::vector<const TablePlan*> old = plans_by_table(spec, old_plan);
   std::vector<std::vector<ShardingOption>> options(spec.tables.size());
   parallel_for(static_cast<int>(options.size()), search.threads, [&](int table) {
     options[table] = enumerate_options(spec, model, table);
+    limits.filter(table, options[table]);
     if (!search.uses(Technique::kAllWidths)) keep_narrowest(options[table]);
     if (old[table] != nullptr) add_old_split(spec, spec.tables[table], *old[table], options[table]);
   });
@@ -95,33 +97,22 @@ bool is_well_formed(const SearchSpace& space, const Assignment& assignment) {
 
 }  // namespace
 
-Problem::Problem(const Spec& unordered, const PlanOptions& options, const Plan& old_plan)
+Problem::Problem(const Spec& unordered, const PlanOptions& options, const Plan& old_plan,
+                 const Tightening& limits)
     : spec(in_plan_order(unordered, options.search)),
-      model(options.cost_model ? options.cost_model(spec) : make_cost_model(spec)),
-      space(spec, *model, all_options(spec, *model, options.search, old_plan),
+      model(limits.applied_to(options.cost_model ? options.cost_model(spec) : make_cost_model(spec),
+                              spec)),
+      space(spec, *model, all_options(spec, *model, options.search, old_plan, limits),
             options.search.threads),
       search(space, options.search) {}
 
-PlanResult Problem::result_of(const Proposal& proposal, const std::string& proposer) const {
+Plan Problem::plan_of(const Proposal& proposal, const std::string& proposer) const {
   if (!proposal.assignment || !is_well_formed(space, *proposal.assignment)) {
     throw Error(fmt::format("proposer {} did not choose one candidate for each table", proposer));
   }
-  PlanResult result;
-  result.plan = {.cost_model = spec.cost_model,
-                 .search = SearchRecord{proposer, proposal.probes},
-                 .tables = space.table_plans(*proposal.assignment)};
-  result.evaluation = check(spec, result.plan, *model);
-  if (!result.evaluation.valid()) {
-    throw Error(fmt::format("proposer {} made a plan that the checker refuses: {}", proposer,
-                            result.evaluation.faults.front()));
-  }
-  const double cost = result.evaluation.cost_ms;
-  double bound = std::max(search.relaxation.lower_bound_ms, proposal.lower_bound_ms);
-  // Sums in another order may differ in their last digits; more than that must stay visible.
-  if (bound > cost && bound <= cost * (1 + 1e-9)) bound = cost;
-  const Estimate& estimate = result.plan.estimate.emplace(Estimate{cost, bound});
-  result.status = estimate.optimal() ? Status::kOptimal : Status::kFeasible;
-  return result;
+  return {.cost_model = spec.cost_model,
+          .search = SearchRecord{proposer, proposal.probes},
+          .tables = space.table_plans(*proposal.assignment)};
 }
 
 }  // namespace rowstow::internal

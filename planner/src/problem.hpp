@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "rowstow/planner/planner.hpp"
+#include "tightening.hpp"
 
 namespace rowstow::internal {
 
@@ -10,7 +11,8 @@ namespace rowstow::internal {
 class Problem {
  public:
   /// The row splits of `old_plan` join the options.
-  Problem(const Spec& unordered, const PlanOptions& options, const Plan& old_plan = {});
+  Problem(const Spec& unordered, const PlanOptions& options, const Plan& old_plan = {},
+          const Tightening& limits = {});
   Problem(const Problem&) = delete;
   Problem& operator=(const Problem&) = delete;
 
@@ -19,8 +21,8 @@ class Problem {
   const SearchSpace space;
   const Search search;
 
-  /// The checked plan of a proposal that has an assignment. Throws Error if the checker refuses it.
-  PlanResult result_of(const Proposal& proposal, const std::string& proposer) const;
+  /// Not yet checked. Throws Error unless the proposal has a candidate for each table.
+  Plan plan_of(const Proposal& proposal, const std::string& proposer) const;
 };
 
 }  // namespace rowstow::internal

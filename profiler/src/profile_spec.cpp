@@ -107,6 +107,7 @@ void fill_in(Table& table, std::span<const Tally> tallies, std::int64_t samples,
         std::max(mean > 0 ? 1.0 : 0.0, std::round(mean * 1e6)) / 1e6;
     longest = std::max(longest, tallies[f].longest_sample);
   }
+  table.torchrec.timed_features.reset();
   if (table.max_pooling_factor && *table.max_pooling_factor < longest) {
     warnings.push_back(
         fmt::format("max_pooling_factor of \"{}\" is raised from {} to {}, its longest sample",

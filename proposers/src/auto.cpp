@@ -146,6 +146,12 @@ Proposal propose_auto(const Search& search) {
     best.offer(found ? *found : nearest_fit(search));
     if (best.get() && options.uses(Technique::kAnnealing)) improve(search, std::nullopt, best);
   }
+  // Even splits of everything are a narrow valley, and a poor start for annealing.
+  if (search.space.spec().cost_model == CostModelKind::kTorchRec) {
+    if (const auto uniform = propose_uniform(search).assignment) {
+      others_ms = std::min(others_ms, best.offer(*uniform));
+    }
+  }
   proposal.assignment = best.get();
   if (proposal.assignment && options.uses(Technique::kTidying)) {
     const double limit = std::min(best.cost() * (1 + kTieTolerance), others_ms * (1 + 1e-12));

@@ -115,8 +115,13 @@ class TableChecker {
       require(false, fmt::format("rank {} is not among its ranks", stray->rank));
     }
     const bool torchrec = spec_.cost_model == CostModelKind::kTorchRec;
+    const std::int64_t widest = constraints.max_partition.value_or(table_.embedding_dim);
+    require(std::ranges::all_of(plan_.shards,
+                                [&](const Shard& shard) { return shard.size.columns <= widest; }),
+            fmt::format("a shard is wider than max_partition ({})", widest));
+    const std::int64_t usual = std::min<std::int64_t>(torchrec ? 128 : 1, widest);
     const std::int64_t narrowest =
-        std::min(constraints.min_partition.value_or(torchrec ? 128 : 1), table_.embedding_dim);
+        std::min(constraints.min_partition.value_or(usual), table_.embedding_dim);
     require(std::ranges::all_of(
                 plan_.shards, [&](const Shard& shard) { return shard.size.columns >= narrowest; }),
             fmt::format("a column shard is narrower than min_partition ({})", narrowest));

@@ -19,11 +19,12 @@ void read_set(const Node& node, std::string_view key, std::vector<Value>& values
 
 void read_constraints(const Node& node, Constraints& constraints) {
   node.allow_only({"sharding_types", "compute_kernels", "min_partition", "min_cache_load_factor",
-                   "cache_load_factor", "ranks", "colocate"});
+                   "cache_load_factor", "ranks", "colocate", "max_partition"});
   read_set(node, "sharding_types", constraints.sharding_types);
   read_set(node, "compute_kernels", constraints.compute_kernels);
   read_set(node, "ranks", constraints.ranks);
   node.read("min_partition", constraints.min_partition);
+  node.read("max_partition", constraints.max_partition);
   node.read("min_cache_load_factor", constraints.min_cache_load_factor);
   node.read("cache_load_factor", constraints.cache_load_factor);
   node.read("colocate", constraints.colocate);
@@ -65,6 +66,18 @@ Pruning read_pruning(const Node& node, Pruning pruning) {
   return pruning;
 }
 
+void read_torchrec(const Node& node, TorchRecSettings& settings) {
+  node.allow_only({"cache_algorithm", "cache_data_type", "extra_row_bytes", "estimated_optimizer",
+                   "timed_features", "all_to_all_bytes", "reduce_scatter_bytes"});
+  node.read("cache_algorithm", settings.cache_algorithm);
+  node.read("cache_data_type", settings.cache_data_type);
+  node.read("extra_row_bytes", settings.extra_row_bytes);
+  node.read("estimated_optimizer", settings.estimated_optimizer);
+  node.read("timed_features", settings.timed_features);
+  node.read("all_to_all_bytes", settings.all_to_all_bytes);
+  node.read("reduce_scatter_bytes", settings.reduce_scatter_bytes);
+}
+
 std::vector<Feature> read_features(const Node& node) {
   std::vector<Feature> features;
   for (const Node& element : node.elements()) {
@@ -83,7 +96,7 @@ void read_fields(const Node& node, const Optimizer& training_optimizer, Table& t
   node.allow_only({"name", "module", "num_embeddings", "embedding_dim", "data_type",
                    "output_data_type", "pooling", "weighted", "pooling_factor", "features",
                    "max_pooling_factor", "access", "optimizer", "constraints", "pruning",
-                   "padding_idx"});
+                   "padding_idx", "torchrec"});
   node.read("name", table.name);
   node.read("module", table.module);
   node.read("num_embeddings", table.num_embeddings);
@@ -113,6 +126,8 @@ void read_fields(const Node& node, const Optimizer& training_optimizer, Table& t
   if (const auto constraints = node.find("constraints")) {
     read_constraints(*constraints, table.constraints);
   }
+  if (node.is_null("torchrec")) table.torchrec = {};
+  if (const auto settings = node.find("torchrec")) read_torchrec(*settings, table.torchrec);
   if (node.is_null("pruning")) table.pruning.reset();
   if (const auto pruning = node.find("pruning")) {
     table.pruning = read_pruning(*pruning, table.pruning.value_or(Pruning{}));

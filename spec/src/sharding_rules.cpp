@@ -7,6 +7,28 @@ namespace rowstow::internal {
 
 using enum ShardingType;
 
+namespace {
+
+/// Why no shard of this type can be narrow enough.
+std::optional<std::string_view> rule_against_width(const Spec& spec, const Table& table,
+                                                   ShardingType type) {
+  const std::int64_t widest = widest_width(spec, table);
+  if (widest == table.embedding_dim) return std::nullopt;
+  const bool asked = widest == table.constraints.max_partition;
+  if (type != kColumnWise && type != kTableColumnWise && type != kGridShard) {
+    return asked ? "keeps rows whole, but they are wider than max_partition"
+                 : "keeps rows whole, but FBGEMM's CUDA kernels take at most 2048 columns";
+  }
+  const std::int64_t step = spec.cost_model == CostModelKind::kTorchRec ? kTorchRecWidthStep : 1;
+  for (std::int64_t width = narrowest_width(spec, table); width <= widest; ++width) {
+    if (table.embedding_dim % width == 0 && width % step == 0) return std::nullopt;
+  }
+  return asked ? "has no width that divides the table's, from min_partition to max_partition"
+               : "has no width that divides the table's, from min_partition to FBGEMM's 2048";
+}
+
+}  // namespace
+
 bool is_sequence_table(const Table& table) {
   if (table.features.empty()) return table.pooling == Pooling::kNone;
   return std::ranges::all_of(table.features, [&](const Feature& feature) {
@@ -27,6 +49,14 @@ std::optional<std::string_view> rule_against(const Spec& spec, const Table& tabl
       topology.compute_device == ComputeDevice::kCpu) {
     return "is not one that TorchRec has for pooled tables on compute_device cpu";
   }
+  if (torchrec && type == kDataParallel && is_sequence_table(table) &&
+      topology.compute_device == ComputeDevice::kCpu) {
+    return "would pool a sequence table, in FBGEMM's dense kernel on compute_device cpu";
+  }
+  if (type == kDataParallel && !may_be_replicated(spec, table)) {
+    return "is not trained by TorchRec's fused optimizer, so sharding_types must ask for it";
+  }
+  if (const auto rule = rule_against_width(spec, table, type)) return rule;
   if (table.pruning && type == kDataParallel) {
     return "gives no rank all of a row's ids, which pruning must count";
   }
@@ -74,7 +104,25 @@ std::vector<ComputeKernel> allowed_kernels(const Spec& spec, const Table& table,
 
 std::int64_t narrowest_width(const Spec& spec, const Table& table) {
   const std::int64_t fallback = spec.cost_model == CostModelKind::kTorchRec ? 128 : 1;
-  return std::min(table.constraints.min_partition.value_or(fallback), table.embedding_dim);
+  const Constraints& limits = table.constraints;
+  return std::min(limits.min_partition.value_or(std::min(fallback, widest_width(spec, table))),
+                  table.embedding_dim);
+}
+
+std::int64_t widest_width(const Spec& spec, const Table& table) {
+  const bool fbgemm_cuda = spec.cost_model == CostModelKind::kTorchRec &&
+                           spec.topology.compute_device == ComputeDevice::kCuda;
+  const std::int64_t whole = table.embedding_dim;
+  return std::min({whole, table.constraints.max_partition.value_or(whole),
+                   fbgemm_cuda ? kFbgemmWidestShard : whole});
+}
+
+bool may_be_replicated(const Spec& spec, const Table& table) {
+  const Optimizer& optimizer = optimizer_of(spec, table);
+  return spec.cost_model != CostModelKind::kTorchRec || optimizer == Optimizer{} ||
+         optimizer.type == OptimizerType::kNone ||
+         std::ranges::count(table.constraints.sharding_types, kDataParallel) > 0 ||
+         std::ranges::count(table.constraints.compute_kernels, ComputeKernel::kDense) > 0;
 }
 
 }  // namespace rowstow::internal

@@ -34,7 +34,7 @@ struct Column {
   std::string_view aliases;
 };
 
-constexpr std::array<Column, 24> kColumns{{
+constexpr std::array<Column, 25> kColumns{{
     {"name", Kind::kText, "", " table table_name "},
     {"module", Kind::kText},
     {"num_embeddings", Kind::kCount, "", " rows num_rows hash_size "},
@@ -52,6 +52,7 @@ constexpr std::array<Column, 24> kColumns{{
     {"sharding_types", Kind::kList, "constraints", " sharding_type "},
     {"compute_kernels", Kind::kList, "constraints", " compute_kernel "},
     {"min_partition", Kind::kCount, "constraints"},
+    {"max_partition", Kind::kCount, "constraints"},
     {"min_cache_load_factor", Kind::kNumber, "constraints"},
     {"cache_load_factor", Kind::kNumber, "constraints"},
     {"ranks", Kind::kList, "constraints"},

@@ -111,6 +111,22 @@ void validate_pruning(const Spec& spec, const Table& table, const Pruning& pruni
   fields.within("bucket_rows", pruning.bucket_rows, 2, 256);
 }
 
+void validate_torchrec(const Spec& spec, const TorchRecSettings& settings, const Fields& fields) {
+  fields.within("extra_row_bytes", settings.extra_row_bytes, 0, 1 << 16);
+  fields.within("timed_features", settings.timed_features, 1, 1 << 20);
+  const auto validate_wire = [&](const char* key, const std::vector<double>& bytes) {
+    if (!bytes.empty() && bytes.size() != 2) fields.fail(key, "", "must be [forward, backward]");
+    for (double each : bytes) fields.within(key, each, 0.125, 8);
+  };
+  validate_wire("all_to_all_bytes", settings.all_to_all_bytes);
+  validate_wire("reduce_scatter_bytes", settings.reduce_scatter_bytes);
+  if (spec.cost_model == CostModelKind::kTorchRec && pipeline_of(spec) == Pipeline::kPrefetch &&
+      settings.cache_algorithm == CacheAlgorithm::kLfu) {
+    fields.fail("cache_algorithm", "\"lfu\"", "FBGEMM prefetches only into an LRU cache",
+                "use lru, or another training.pipeline");
+  }
+}
+
 void validate_load_factors(const Constraints& constraints, const Fields& fields) {
   const auto floor = constraints.min_cache_load_factor;
   const auto exact = constraints.cache_load_factor;
@@ -170,9 +186,11 @@ void validate_table(const Spec& spec, const Table& table, const Fields& fields) 
   if (table.optimizer) validate_optimizer(*table.optimizer, fields.inside("optimizer"));
   if (table.access) validate_access(*table.access, table, fields.inside("access"));
   if (table.pruning) validate_pruning(spec, table, *table.pruning, fields.inside("pruning"));
+  validate_torchrec(spec, table.torchrec, fields.inside("torchrec"));
 
   const Fields constraints = fields.inside("constraints");
   constraints.within("min_partition", table.constraints.min_partition, 1, kMaxWidth);
+  constraints.within("max_partition", table.constraints.max_partition, 1, kMaxWidth);
   validate_load_factors(table.constraints, constraints);
   for (int rank : table.constraints.ranks) {
     constraints.within("ranks", rank, 0, spec.topology.world_size - 1);

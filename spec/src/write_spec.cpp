@@ -141,6 +141,7 @@ Json constraints_value(const Constraints& constraints) {
   put(value, "sharding_types", constraints.sharding_types);
   put(value, "compute_kernels", constraints.compute_kernels);
   put(value, "min_partition", constraints.min_partition);
+  put(value, "max_partition", constraints.max_partition);
   put(value, "min_cache_load_factor", constraints.min_cache_load_factor);
   put(value, "cache_load_factor", constraints.cache_load_factor);
   if (!constraints.ranks.empty()) value["ranks"] = constraints.ranks;
@@ -153,6 +154,20 @@ Json pruning_value(const Pruning& pruning) {
           {"sample_interval", pruning.sample_interval}, {"decay", pruning.decay},
           {"evict_by", name_of(pruning.evict_by)},      {"keep_scores", pruning.keep_scores},
           {"bucket_rows", pruning.bucket_rows}};
+}
+
+Json torchrec_value(const TorchRecSettings& settings) {
+  Json value{{"cache_algorithm", name_of(settings.cache_algorithm)}};
+  if (settings.cache_data_type) value["cache_data_type"] = name_of(*settings.cache_data_type);
+  if (settings.extra_row_bytes != 0) value["extra_row_bytes"] = settings.extra_row_bytes;
+  if (settings.estimated_optimizer)
+    value["estimated_optimizer"] = name_of(*settings.estimated_optimizer);
+  put(value, "timed_features", settings.timed_features);
+  if (!settings.all_to_all_bytes.empty()) value["all_to_all_bytes"] = settings.all_to_all_bytes;
+  if (!settings.reduce_scatter_bytes.empty()) {
+    value["reduce_scatter_bytes"] = settings.reduce_scatter_bytes;
+  }
+  return value;
 }
 
 Json table_value(const Table& table, const Optimizer& training_optimizer) {
@@ -176,6 +191,7 @@ Json table_value(const Table& table, const Optimizer& training_optimizer) {
   if (table.optimizer) value["optimizer"] = optimizer_value(*table.optimizer, training_optimizer);
   if (table.access) value["access"] = access_value(*table.access);
   if (table.pruning) value["pruning"] = pruning_value(*table.pruning);
+  if (table.torchrec != TorchRecSettings{}) value["torchrec"] = torchrec_value(table.torchrec);
   if (table.constraints != Constraints{}) {
     value["constraints"] = constraints_value(table.constraints);
   }

@@ -165,6 +165,11 @@ COLUMNS = "tables[shared].constraints.sharding_types=column_wise"
 LARGE = ["tables.num_embeddings=1e7", "tables.embedding_dim=256", "training.batch_size=4096"]
 BY_SCORES = "tables[pruned].pruning.evict_by=scores"
 CALIBRATED = "topology.timing.calibrated_on=abacus"
+TORCHREC = ["cost_model=torchrec", "tables.pruning=null", "training.pipeline=none"]
+ONE_CACHE = [*TORCHREC, "tables[cached].constraints.compute_kernels=fused_uvm_caching"]
+BY_ROW = [*TORCHREC, "tables.constraints.sharding_types=row_wise"]
+WHOLE = [*TORCHREC, "tables.constraints.sharding_types=table_wise"]
+FIXED_CACHE = [*ONE_CACHE, "tables[cached].constraints.cache_load_factor=0.1", *WHOLE[-1:], *LARGE]
 LINKS = ["hbm", "host_link", "intra_host", "inter_host"]
 
 SPEC_KEYS = {
@@ -285,6 +290,32 @@ SPEC_KEYS = {
         "tables[shared].pooling_factor=99",
         *LARGE,
     ),
+    "constraints.max_partition": constrains(
+        "max_partition=4", lambda t: t["shards"][0]["size"][1] <= 4
+    ),
+    "torchrec.cache_algorithm": rises(
+        Lab.planned_memory, "tables.torchrec.cache_algorithm=lfu", *FIXED_CACHE
+    ),
+    "torchrec.cache_data_type": rises(
+        Lab.planned_memory, "tables.torchrec.cache_data_type=fp32", *FIXED_CACHE
+    ),
+    "torchrec.extra_row_bytes": rises(
+        Lab.planned_memory, "tables.torchrec.extra_row_bytes=64", *BY_ROW
+    ),
+    "torchrec.estimated_optimizer": rises(
+        Lab.planned_time,
+        "tables.torchrec.estimated_optimizer=adam",
+        *ONE_CACHE,
+        *LARGE,
+        "topology.hbm=5GiB",
+    ),
+    "torchrec.timed_features": falls(Lab.planned_time, "tables.torchrec.timed_features=1", *BY_ROW),
+    "torchrec.all_to_all_bytes": falls(
+        Lab.planned_time, "tables.torchrec.all_to_all_bytes=[1,1]", *WHOLE
+    ),
+    "torchrec.reduce_scatter_bytes": falls(
+        Lab.planned_time, "tables.torchrec.reduce_scatter_bytes=[1,1]", *BY_ROW
+    ),
     "constraints.cache_load_factor": constrains(
         "cache_load_factor=0.25", lambda t: t["cache_load_factor"] == 0.25, CACHED
     ),
@@ -314,7 +345,7 @@ SPEC_KEYS = {
 }
 BLOCKS = {"topology", "training", "tables", "topology.devices", "topology.timing"}
 BLOCKS |= {"training.optimizer", "training.comms", "table.features", "table.access"}
-BLOCKS |= {"table.constraints", "table.pruning"}
+BLOCKS |= {"table.constraints", "table.pruning", "table.torchrec"}
 NOTES = {"$schema", "description"}
 SHEET_KEYS = {"tables.file", "tables.decimal_mark"}
 

@@ -44,15 +44,22 @@ void check_figures(const Spec& spec, const CostModel& model, const std::string& 
   Bytes hbm = -1;
   Bytes ddr = -1;
   fields >> hbm >> ddr;
-  CHECK(cost.memory.hbm.total() == hbm);
-  CHECK(cost.memory.host.total() == ddr);
+  // What fits by FBGEMM's memory must also fit by TorchRec's estimate.
+  const Load load = model.load_of(cost);
+  CHECK(load.hbm >= hbm);
+  CHECK(load.ddr >= ddr);
+  if (spec.tables[query.table].data_type == DataType::kFp32) CHECK(load.ddr == ddr);
 }
 
 }  // namespace
 
-TEST_CASE("the torchrec model gives TorchRec's figures") {
+TEST_CASE("the torchrec model gives TorchRec's times, and at least its memory") {
   const std::string name = GENERATE("one_host", "two_hosts", "three_hosts", "precisions");
-  const Spec spec = load_spec(source_path("tests/data/torchrec_estimates/" + name + ".json"));
+  Spec spec = load_spec(source_path("tests/data/torchrec_estimates/" + name + ".json"));
+  for (Table& table : spec.tables) {  // asks for replicas too
+    const auto kernels = all_values<ComputeKernel>();
+    table.constraints.compute_kernels.assign(kernels.begin(), kernels.end());
+  }
   const auto model = make_cost_model(spec);
   std::istringstream lines(
       read_text(source_path("tests/data/torchrec_estimates/" + name + ".txt")));

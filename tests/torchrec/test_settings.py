@@ -8,15 +8,8 @@ import pytest
 import torch
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.fbgemm_qcomm_codec import (
-    CommType,
-    QCommsConfig,
-    get_qcomm_codecs_registry,
-)
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
@@ -28,13 +21,10 @@ from torchrec.distributed.types import (
     CacheParams,
     CommOp,
     DataType,
-    KeyValueParams,
     MultiPassPrefetchConfig,
     PipelineType,
     QuantizedCommCodecs,
 )
-from torchrec.modules.feature_processor_ import PositionWeightedModule
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 import rowstow
 from models import GIB, META, bag, bags, gpus, model_of, planner
@@ -201,11 +191,6 @@ def test_debug_logs_each_table(caplog, debug):
     assert "Fits" in caplog.text and ("TablePlan(name='t'" in caplog.text) == debug
 
 
-def quantised(sharder, precision, *exchanges):
-    registry = get_qcomm_codecs_registry(QCommsConfig(precision, precision), exchanges or None)
-    return sharder(qcomm_codecs_registry=registry)
-
-
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_codec_that_does_nothing_is_costed_as_fp32():
     registry = {exchange.name: QuantizedCommCodecs() for exchange in CommOp}
@@ -249,13 +234,12 @@ def test_a_reservation_that_leaves_nothing_is_no_plan(topology, reservation, rea
 
 def test_the_default_topology_does_not_ignore_the_jobs_pods(monkeypatch):
     for name, value in {
-        "WORLD_SIZE": 4,
+        "WORLD_SIZE": 8,
         "LOCAL_WORLD_SIZE": 2,
         "TOPOLOGY_DOMAIN_MULTIPLE": 2,
     }.items():
         monkeypatch.setenv(name, str(value))
-    with pytest.raises(rowstow.InputError, match="pod_size = 2"):
-        Planner().plan(model_of(bag()))
+    assert Planner().spec(model_of(bag())).to_dict()["topology"]["local_world_size"] == 4
 
 
 def bags_and_sequences():
@@ -277,43 +261,8 @@ WARNINGS = {
     'constraints\\["tt"\\] is unused.*did you mean "t"': {
         "constraints": {"tt": ParameterConstraints()}
     },
-    "costed as fp16": {"sharders": [quantised(EmbeddingBagCollectionSharder, CommType.FP8)]},
-    "costed as the widest": {
-        "model": bags_and_sequences(),
-        "sharders": [
-            quantised(EmbeddingBagCollectionSharder, CommType.FP16),
-            EmbeddingCollectionSharder(),
-        ],
-    },
     'module "1" .* has no sharder': {"model": bags_and_sequences(), "sharders": sharders()},
-    "tables communicate in different types": {
-        "sharders": [
-            quantised(
-                EmbeddingBagCollectionSharder,
-                CommType.FP16,
-                CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER,
-            )
-        ]
-    },
     "cache_load_factor = 1.0 .* no cache": {"sharders": sharders(cache_load_factor=1.0)},
-    "state of fp16 tables in fp32": {
-        "model": model_of(bag(data_type=DataType.FP16)),
-        "sharders": sharders(optimizer=EmbOptimType.ADAM),
-    },
-    "COUNTER keeps 8 bytes": {
-        "sharders": sharders(
-            optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD, weight_decay_mode=WeightDecayMode.COUNTER
-        )
-    },
-    "bias_correction keeps 4 bytes": {
-        "sharders": sharders(optimizer=EmbOptimType.ADAM, use_rowwise_bias_correction=True)
-    },
-    "fused optimizer to data_parallel tables: sparse.t;": {
-        "model": model_of(bag(gib=2**-20)),
-        "topology": gpus(8, intra_host_bw=1e6),
-        "sharders": sharders(optimizer=EmbOptimType.ADAM),
-    },
-    "room of Adam": {"sharders": sharders(optimizer=EmbOptimType.PARTIAL_ROWWISE_ADAM)},
     "cut to the table's 2048": {
         "model": model_of(bag(gib=1 / 1024)),
         "constraints": only(cache_params=CacheParams(stats=STATS)),
@@ -338,12 +287,6 @@ def test_the_fastest_real_links_do_not_warn():
     assert plan_with(topology=gpus(inter_host_bw=2e8, ddr_mem_bw=1e9, **rates)).plan
 
 
-def feature_processed():
-    inner = bags(bag(feature_names=["f"]), is_weighted=True)
-    weights = {"f": PositionWeightedModule(10)}
-    return torch.nn.ModuleDict({"fp": FeatureProcessedEmbeddingBagCollection(inner, weights)})
-
-
 def trained_by(optimizer):
     model = model_of(bag())
     _apply_optimizer_in_backward(optimizer, model.parameters(), {})
@@ -351,16 +294,10 @@ def trained_by(optimizer):
 
 
 REFUSALS = {
-    'module "fp" \\(FeatureProcessedEmbeddingBagCollection': {"model": feature_processed()},
-    '"sparse.t": use_virtual_table': {"model": model_of(bag(use_virtual_table=True))},
-    "num_embeddings_post_pruning": {"model": model_of(bag(num_embeddings_post_pruning=5))},
     "data_type = 'int8'": {"model": model_of(bag(data_type=DataType.INT8))},
     "optimizer = 'RMSprop'": {"model": trained_by(torch.optim.RMSprop)},
     "optimizer = 'shampoo'": {"sharders": sharders(optimizer=EmbOptimType.SHAMPOO)},
-    "cache_sets": {"sharders": sharders(cache_sets=64)},
     "weights_precision": {"sharders": sharders(weights_precision=DataType.FP16)},
-    "key_value_params": {"constraints": only(key_value_params=KeyValueParams())},
-    "compute_kernels = \\['key_value'\\]": {"constraints": only(compute_kernels=["key_value"])},
     "enforce_hbm = True": {"constraints": only(compute_kernels=[CACHED], enforce_hbm=True)},
     'sharding_types has "rowwise"': {"constraints": only(sharding_types=["rowwise", "table_wise"])},
     "data_parallel.* under EmbeddingCollectionSharder on cpu": {
@@ -369,12 +306,7 @@ REFUSALS = {
         "constraints": {"s": ParameterConstraints(["data_parallel"])},
     },
     "device_group = 'cpu'": {"constraints": only(device_group="cpu")},
-    "output_dtype = 'int8'": {"constraints": only(output_dtype=DataType.INT8)},
     "have 1, 2 and 1 entries": {"constraints": only(batch_sizes=[1, 2])},
-    "cache precision = 'fp32'": {
-        "model": model_of(bag(data_type=DataType.FP16)),
-        "constraints": only(cache_params=CacheParams(precision=DataType.FP32)),
-    },
     "algorithm is LFU": {
         "constraints": only(cache_params=CacheParams(CacheAlgorithm.LFU)),
         "pipeline": "prefetch",
@@ -384,10 +316,7 @@ REFUSALS = {
         "sharders": sharders(multipass_prefetch_config=MultiPassPrefetchConfig(2))
     },
     "pipeline = 'fast'": {"pipeline": "fast"},
-    "compute_device = 'mtia'": {"topology": Topology(2, "mtia")},
-    "pod_size = 2": {"topology": gpus(4, local_world_size=2, pod_size=2)},
-    "bwd_compute_multiplier = 3": {"topology": gpus(bwd_compute_multiplier=3)},
-    "timeout_seconds": {"timeout_seconds": 5},
+    "timeout_seconds": {"timeout_seconds": 0},
 }
 
 

@@ -21,26 +21,27 @@ def by_column(**narrowest):
     return planner(Topology(2, "cpu", ddr_cap=3 * 10**6), batch_size=8, constraints=limits)
 
 
-def test_wider_shards_are_cut_and_the_estimate_follows():
+def test_the_command_and_the_planner_keep_the_rule():
     ours = by_column()
-    assert widths(rowstow.plan(ours.spec(MODEL))) == {128, 256}
     ours.plan(MODEL)
     plan = ours.last_plan
-    assert widths(plan) == {128} and plan.evaluation.valid and plan.spec == ours.spec(MODEL)
+    assert widths(plan) == {128} and plan == rowstow.plan(ours.spec(MODEL), effort=0.1)
     assert plan.lower_bound_ms <= plan.to_dict()["estimate"]["cost_ms"]
     assert plan.to_dict()["estimate"]["cost_ms"] == pytest.approx(plan.cost_ms)
 
 
 def test_widths_that_cannot_agree_are_no_plan():
-    with pytest.raises(rowstow.NoPlanError, match='"sparse" have one width') as raised:
+    with pytest.raises(rowstow.NoPlanError, match="need one width") as raised:
         by_column(b=256).plan(MODEL)
     assert raised.value.status == "not_found"
 
 
 def test_a_saved_plan_with_two_widths_is_refused():
     ours = by_column()
-    with pytest.raises(rowstow.InputError, match="need one width, but a has 128, b has 256"):
-        ours.to_sharding_plan(rowstow.plan(ours.spec(MODEL)), MODEL)
+    plan = rowstow.plan(ours.spec(MODEL)).to_dict()
+    plan["tables"][1]["shards"] = [{"rank": 0, "offset": [0, 0], "size": [50, 256]}]
+    with pytest.raises(rowstow.InputError, match=r"one width, but .*a has 128, .*b has 256"):
+        ours.to_sharding_plan(plan, MODEL)
 
 
 def test_random_collections_get_one_width():
@@ -57,7 +58,10 @@ def test_random_collections_get_one_width():
             for name in rows
         }
         model, ours = sequences(384, **rows), planner(gpus(4), constraints=limits)
-        mixed += len(widths(rowstow.plan(ours.spec(model), effort=0.1))) > 1
+        apart = ours.spec(model).to_dict()
+        for table in apart["tables"]:
+            table["module"] = table["name"]
+        mixed += len(widths(rowstow.plan(apart, effort=0.1))) > 1
         ours.plan(model)
         assert len(widths(ours.last_plan)) <= 1 and ours.last_plan.evaluation.valid, seed
     assert mixed >= 6

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import distributed
@@ -10,8 +12,10 @@ from torchrec.distributed.comm import get_local_size, get_topology_domain_multip
 from torchrec.distributed.planner import Topology, constants
 from torchrec.distributed.planner.types import BasicCommsBandwidths
 
+from rowstow import NoPlanError
 from rowstow._documents import Json
-from rowstow.torchrec._settings import unsupported, warn
+from rowstow.torchrec._model import ModelTable
+from rowstow.torchrec._settings import warn
 
 # A spec's key, and a rate in bytes per ms that no such link reaches, but any does per second.
 _RATES = {
@@ -43,19 +47,27 @@ def default_topology() -> Topology:
     return topology
 
 
+def has_own_times(topology: Topology) -> bool:
+    """Whether TorchRec's estimators would give other times for it than a spec can."""
+    return type(topology.comms_bandwidths) is not BasicCommsBandwidths or any(
+        getattr(topology, name) != default for name, default in _FIXED.items()
+    )
+
+
+def has_whole_hosts(topology: Topology) -> bool:
+    world, group = topology.world_size, topology.intra_group_size
+    return bool(world <= group or world % group == 0)
+
+
+def require_room(room: Topology, taker: str) -> None:
+    for device in room.devices:
+        no_hbm = room.compute_device == "cuda" and device.storage.hbm < 1
+        if no_hbm or device.storage.ddr < 0:
+            memory = "HBM" if no_hbm else "host memory"
+            raise NoPlanError(f"{taker} leaves rank {device.rank} no {memory} for the tables")
+
+
 def check_topology(topology: Topology) -> None:
-    if topology.compute_device not in ("cuda", "cpu"):
-        raise unsupported("topology", "compute_device", topology.compute_device, "use cuda or cpu")
-    if topology.intra_group_size != topology.local_world_size:
-        pod_size = topology.intra_group_size // topology.local_world_size
-        raise unsupported("topology", "pod_size", pod_size)
-    if type(topology.comms_bandwidths) is not BasicCommsBandwidths:
-        kind = type(topology.comms_bandwidths).__name__
-        hint = "give intra_host_bw and inter_host_bw"
-        raise unsupported("topology", "generalized_comms_bandwidths", kind, hint)
-    for name, default in _FIXED.items():
-        if getattr(topology, name) != default:
-            raise unsupported("topology", name, getattr(topology, name))
     for name, (_, limit) in _RATES.items():
         if (rate := getattr(topology, name)) > limit:
             warn(
@@ -64,8 +76,12 @@ def check_topology(topology: Topology) -> None:
             )
 
 
-def topology_block(topology: Topology, reserved: Topology) -> Json:
-    """`reserved` is what the storage reservation leaves of `topology`."""
+def topology_block(topology: Topology, reserved: Topology, by_pod: bool) -> Json:
+    """`reserved` is what is left of `topology`. `by_pod` takes a pod as a host, as TorchRec does.
+
+    A spec's hosts are equal, so 12 ranks on hosts of 8 become three hosts of 4.
+    """
+    group = topology.intra_group_size if by_pod else topology.local_world_size
     ranks_with: dict[tuple[int, int, int], list[int]] = {}
     for whole, left in zip(topology.devices, reserved.devices, strict=True):
         hbm = int(max(whole.storage.hbm, left.storage.hbm))
@@ -75,14 +91,34 @@ def topology_block(topology: Topology, reserved: Topology) -> Json:
     common, *others = sorted(ranks_with, key=lambda figures: -len(ranks_with[figures]))
     block = {
         "world_size": topology.world_size,
-        "local_world_size": topology.local_world_size,
+        "local_world_size": math.gcd(topology.world_size, group),
         "compute_device": topology.compute_device,
         **dict(zip(keys, common, strict=True)),
         **{key: f"{getattr(topology, name) * 1000} B/s" for name, (key, _) in _RATES.items()},
     }
+    if min(group, topology.world_size) > topology.local_world_size:
+        # Even inside a pod, TorchRec's estimators take the rate across hosts.
+        block["intra_host_bandwidth"] = block["inter_host_bandwidth"]
     if others:
         block["devices"] = [
             {"ranks": ranks_with[figures], **dict(zip(keys, figures, strict=True))}
             for figures in others
         ]
     return block
+
+
+def give_towers_hosts(tables: Sequence[ModelTable], blocks: Sequence[Json], cluster: Json) -> None:
+    """A tower's tables share a host. The largest tower goes first, each to the emptiest host."""
+    towers: dict[object, list[Json]] = {}
+    sizes: dict[object, int] = {}
+    for table, block in zip(tables, blocks, strict=True):
+        if table.part and (tower := table.part.tower) is not None:
+            towers.setdefault(tower, []).append(block)
+            sizes[tower] = sizes.get(tower, 0) + table.parameter.nbytes
+    local = cluster["local_world_size"]
+    loads = dict.fromkeys(range(0, cluster["world_size"], local), 0)
+    for key in sorted(towers, key=lambda each: -sizes[each]):
+        first = min(loads, key=loads.__getitem__)
+        loads[first] += sizes[key]
+        for block in towers[key]:
+            block["constraints"]["ranks"] = list(range(first, first + local))

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
-from torchrec.distributed.embedding import EmbeddingCollectionSharder
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec import EmbeddingBagConfig
+from torchrec.distributed.embedding_types import BaseQuantEmbeddingSharder
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.types import CacheParams, ModuleSharder, ShardedModule
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 from torchrec.modules.embedding_modules import (
-    EmbeddingBagCollection,
     EmbeddingBagCollectionInterface,
-    EmbeddingCollection,
     EmbeddingCollectionInterface,
 )
 
 from rowstow import InputError
+from rowstow._documents import Json
+from rowstow.torchrec._modules import Part, parts_of
 from rowstow.torchrec._settings import unsupported, warn
 
 # The names in `fused_params` of the fields of CacheParams.
@@ -38,16 +38,25 @@ class ModelTable:
     """One table of a model. A module that is reachable in several ways has several paths."""
 
     paths: list[str]
-    collection: nn.Module
+    #: The one that the sharder takes.
+    module: nn.Module
+    #: None if rowstow has no model of that module.
+    part: Part | None
     config: Any
     parameter: nn.Parameter
     sharder: ModuleSharder
     constraints: ParameterConstraints
     fused_params: dict[str, Any] = field(init=False)
+    #: From a profiled spec.
+    access: Json | None = None
+    #: From an earlier plan.
+    kept_width: int | None = None
+    was_replicated: bool | None = None
 
     def __post_init__(self) -> None:
         """Later sources win, as they do when TorchRec builds its kernels."""
-        self.fused_params = dict(self.sharder.fused_params or {})
+        own = self.part and self.part.fused_params
+        self.fused_params = dict(own or getattr(self.sharder, "fused_params", None) or {})
         classes = getattr(self.parameter, "_optimizer_classes", [])
         if len(classes) > 1:
             raise InputError(f"{self}: has {len(classes)} optimizers", "TorchRec applies only one")
@@ -70,8 +79,16 @@ class ModelTable:
         return self.paths[0], self.config.name
 
     @property
+    def collection(self) -> nn.Module:
+        return self.part.collection if self.part else self.module
+
+    @property
     def pooled(self) -> bool:
-        return isinstance(self.collection, EmbeddingBagCollection)
+        return self.part is not None and self.part.pooled
+
+    @property
+    def weighted(self) -> bool:
+        return self.part is not None and self.part.weighted
 
     @property
     def cache_params(self) -> CacheParams:
@@ -93,15 +110,26 @@ def _collections(
             warn(f"{what} has no sharder, so every rank keeps a whole copy of it")
         for name, child in module.named_children():
             yield from _collections(f"{path}.{name}" if path else name, child, sharders)
-    elif isinstance(module, EmbeddingBagCollection | EmbeddingCollection) and isinstance(
-        sharder, EmbeddingBagCollectionSharder | EmbeddingCollectionSharder
-    ):
-        yield path, module, sharder
     else:
-        raise InputError(
-            f"{what} with {type(sharder).__name__} is not supported",
-            "rowstow plans EmbeddingBagCollection and EmbeddingCollection under their own sharders",
-        )
+        yield path, module, sharder
+
+
+def _tables_of(
+    path: str, module: nn.Module, sharder: ModuleSharder
+) -> Iterator[tuple[Part | None, Any, nn.Parameter]]:
+    parameters = dict(sharder.shardable_parameters(module))
+    # A quantised module may be a subclass of a plain one, but runs on other kernels.
+    parts = [] if isinstance(sharder, BaseQuantEmbeddingSharder) else parts_of(module)
+    for part in parts:
+        for config in part.configs:
+            if config.name not in parameters:
+                raise InputError(
+                    f'module "{path}": {type(sharder).__name__} leaves out table "{config.name}"',
+                    "TorchRec shards all of a collection's tables or none",
+                )
+            yield part, config, parameters.pop(config.name)
+    for name, parameter in parameters.items():
+        yield None, EmbeddingBagConfig(parameter.shape[0], parameter.shape[-1], name), parameter
 
 
 def model_tables(
@@ -117,16 +145,9 @@ def model_tables(
         paths.append(path)
         if len(paths) > 1:
             continue
-        pooled = isinstance(module, EmbeddingBagCollection)
-        parameters = sharder.shardable_parameters(module)
-        for config in module.embedding_bag_configs() if pooled else module.embedding_configs():
-            if config.name not in parameters:
-                raise InputError(
-                    f'module "{path}": {type(sharder).__name__} leaves out table "{config.name}"',
-                    "TorchRec shards all of a collection's tables or none",
-                )
+        for part, config, parameter in _tables_of(path, module, sharder):
             own = constraints.get(config.name) or ParameterConstraints()
-            tables.append(ModelTable(paths, module, config, parameters[config.name], sharder, own))
+            tables.append(ModelTable(paths, module, part, config, parameter, sharder, own))
 
     names = {table.config.name for table in tables}
     for name in sorted(constraints.keys() - names):

@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 
+from torchrec.distributed.planner import constants
 from torchrec.distributed.types import (
     CacheParams,
     EmbeddingModuleShardingPlan,
@@ -86,11 +87,10 @@ def _constraints(table: ModelTable) -> Json:
         raise unsupported(str(table), "compute_kernels", asked, f"use any of {', '.join(_KERNELS)}")
     if len(kernels) < len(_KERNELS):
         block["compute_kernels"] = kernels
-    if given.min_partition:
-        block["min_partition"] = given.min_partition
+    block |= _tables.partition_limits(table)
     if _tables.CACHED in kernels and (factor := fused.get("cache_load_factor")):
         # As in TorchRec's scale-up, only a cache with statistics grows.
-        grows = table.cache_params.stats is not None
+        grows = table.access or table.cache_params.stats is not None
         block["min_cache_load_factor" if grows else "cache_load_factor"] = factor
     return block
 
@@ -118,13 +118,13 @@ def table_block(table: ModelTable, batch_size: int) -> Json:
         "data_type": stored,
         "output_data_type": name_of(fused.get("output_dtype") or "fp32"),
         "pooling": name_of(config.pooling) if table.pooled else "none",
-        "weighted": table.pooled and table.collection.is_weighted(),
+        "weighted": table.weighted,
         "features": _features(table, batch_size),
         "optimizer": optimizer_block(str(table), fused),
         "constraints": _constraints(table),
     }
-    if table.cache_params.stats is not None:
-        block["access"] = _tables._access(table)
+    if access := _tables.access_of(table):
+        block["access"] = access
     return block
 
 
@@ -157,7 +157,7 @@ def spec_of(
 def sharding_plan(plan: Plan, tables: Sequence[ModelTable]) -> ShardingPlan:
     spec, document = plan.spec.to_dict(), plan.to_dict()
     document.pop("estimate", None)
-    modules = {}
+    modules: dict[str, ModulePlan] = {}
     for paths in {table.key[0]: table.paths for table in tables}.values():
         own_spec, own_plan = (
             {**whole, "tables": [t for t in whole["tables"] if t.get("module", "") == paths[0]]}
@@ -168,22 +168,46 @@ def sharding_plan(plan: Plan, tables: Sequence[ModelTable]) -> ShardingPlan:
     return ShardingPlan(modules)
 
 
+def plan_of(given: ShardingPlan, tables: Sequence[ModelTable], spec: Spec, world_size: int) -> Plan:
+    """The plan of all these tables under their spec, from this planner or from TorchRec's."""
+    entries, others = [], []
+    planned: dict[str, dict[str, Json]] = {}
+    for table in tables:
+        path, name = table.key
+        if not isinstance(module := given.plan.get(path), ModulePlan):
+            others.append(table)
+            continue
+        if path not in planned:
+            _refuse_changes(path, module)
+            planned[path] = {entry["name"]: entry for entry in module.plan.to_dict()["tables"]}
+        if name not in planned[path]:
+            raise InputError(f"{table}: is missing from the ShardingPlan")
+        entries.append(planned[path][name] | {"module": path})
+    if others:
+        entries += _plans.from_torchrec(given, others, spec, world_size).to_dict()["tables"]
+    return Plan.from_dict({"version": 1, "cost_model": "native", "tables": entries}, spec)
+
+
+def _refuse_changes(module: str, params: ModulePlan) -> None:
+    if dict(params) != params.as_planned:
+        raise InputError(
+            f'the plan of module "{module}" was changed after it was made',
+            "give Planner constraints instead",
+        )
+
+
 def plan_for(
     tables: Sequence[ModelTable], params: Mapping[str, ParameterSharding], topology: Json
 ) -> Plan:
     """One collection's plan, with its spec. `params` may also come from TorchRec's planner."""
     module = tables[0].key[0]
     if not isinstance(params, ModulePlan):
-        spec = spec_of(tables, topology, _plans.constants.BATCH_SIZE, None)
+        assumed = spec_of(tables, topology, constants.BATCH_SIZE, None)
         given = ShardingPlan({module: params})
-        plan = _plans.from_torchrec(given, tables, spec, topology["world_size"])
-        return Plan.from_dict(plan.to_dict() | {"cost_model": "native"}, spec)
+        _plans.refuse_strays(given, tables)
+        return plan_of(given, tables, assumed, topology["world_size"])
 
-    if dict(params) != params.as_planned:
-        raise InputError(
-            f'the plan of module "{module}" was changed after it was made',
-            "give Planner constraints instead",
-        )
+    _refuse_changes(module, params)
     # The optimizers are the sharder's and the model's, whatever they were when the plan was made.
     spec = params.plan.spec.to_dict()
     planned = {block["name"]: block for block in spec["tables"]}

@@ -22,9 +22,8 @@ from torchrec.distributed.types import (
 from rowstow import InputError, Plan, Spec, TablePlan
 from rowstow._documents import Json
 from rowstow.torchrec._model import ModelTable
-from rowstow.torchrec._settings import name_of, warn
+from rowstow.torchrec._optimizers import may_be_replicated
 from rowstow.torchrec._tables import CACHED
-from rowstow.torchrec._widths import refuse_mixed_widths
 
 
 def _parameter_sharding(
@@ -72,29 +71,37 @@ def to_torchrec(
         sharding = _parameter_sharding(table, entries[table.key], topology, pipeline)
         for path in table.paths:
             modules.setdefault(path, EmbeddingModuleShardingPlan())[table.config.name] = sharding
-    _warn_of_replicas([table for table in tables if entries[table.key].compute_kernel == "dense"])
     return ShardingPlan(modules)
 
 
-def _warn_of_replicas(replicated: Sequence[ModelTable]) -> None:
-    """Which tables are replicated differs between planners, and changes how they are trained."""
-    names = [
-        ".".join(filter(None, table.key))
-        for table in replicated
-        if "optimizer" in table.fused_params
-        and [name_of(kind) for kind in table.constraints.sharding_types or ()] != ["data_parallel"]
-    ]
-    if names:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        warn(
-            "TorchRec does not apply the fused optimizer to data_parallel tables:"
-            f" {', '.join(names[:3])}{more}; step them with the dense optimizer, or leave"
-            " data_parallel out of their sharding_types"
-        )
+def broken_rules(plan: Plan, tables: Sequence[ModelTable], topology: Topology) -> list[str]:
+    """What the checker cannot see, under a spec that allows whatever runs."""
+    entries = {(entry.module, entry.name): entry for entry in plan.tables}
+    faults = []
+    hosts: dict[object, set[int]] = {}
+    for table in tables:
+        entry = entries[table.key]
+        if entry.compute_kernel == "dense" and not (
+            may_be_replicated(table) or table.was_replicated
+        ):
+            faults.append(
+                f"{table} is data_parallel, which its fused optimizer would not train, and its"
+                " sharding_types do not ask for that"
+            )
+        if table.part and table.part.tower is not None:
+            own = hosts.setdefault(table.part.tower, set())
+            own |= {shard.rank // topology.intra_group_size for shard in entry.shards}
+            if len(own) > 1:
+                faults.append(f"{table} is not on its tower's host")
+    return faults
 
 
-def runnable(plan: Plan, tables: Sequence[ModelTable], spec: Spec) -> Plan:
-    """The plan under `spec`, or why TorchRec cannot run it. A unique name needs no module."""
+def listed(faults: Sequence[str]) -> str:
+    return "; ".join(faults[:3]) + (f" (and {len(faults) - 3} more)" if len(faults) > 3 else "")
+
+
+def under(plan: Plan, tables: Sequence[ModelTable], spec: Spec) -> Plan:
+    """The plan under these tables' spec. A unique name needs no module."""
     modules_of: dict[str, list[str]] = {}
     for module, name in (table.key for table in tables):
         modules_of.setdefault(name, []).append(module)
@@ -102,15 +109,7 @@ def runnable(plan: Plan, tables: Sequence[ModelTable], spec: Spec) -> Plan:
     for entry in document["tables"]:
         if len(modules := modules_of.get(entry["name"], [])) == 1:
             entry.setdefault("module", modules[0])
-    plan = Plan.from_dict(document, spec)
-    if faults := plan.evaluation.faults:
-        more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
-        raise InputError(
-            f"TorchRec cannot run this plan on this model: {'; '.join(faults[:3])}{more}",
-            'plan the spec that Planner.spec gives, whose cost_model is "torchrec"',
-        )
-    refuse_mixed_widths(plan, tables)
-    return plan
+    return Plan.from_dict(document, spec)
 
 
 def _entry(table: ModelTable, sharding: ParameterSharding, world_size: int) -> Json:
@@ -146,17 +145,25 @@ def _entry(table: ModelTable, sharding: ParameterSharding, world_size: int) -> J
 def from_torchrec(
     sharding_plan: ShardingPlan, tables: Sequence[ModelTable], spec: Spec, world_size: int
 ) -> Plan:
-    unread = {
-        (path, name): sharding
-        for path, module in sharding_plan.plan.items()
-        for name, sharding in module.items()
-    }
     entries = []
     for table in tables:
-        found = [unread.pop((path, table.config.name), None) for path in table.paths]
+        found = [sharding_plan.plan.get(path, {}).get(table.config.name) for path in table.paths]
         if not any(found):
             raise InputError(f"{table}: is missing from the ShardingPlan")
         entries.append(_entry(table, next(filter(None, found)), world_size))
-    for path, name in unread:
-        raise InputError(f'the ShardingPlan has table "{name}" of "{path}", which the model lacks')
     return Plan.from_dict({"version": 1, "cost_model": "torchrec", "tables": entries}, spec)
+
+
+def refuse_strays(sharding_plan: ShardingPlan, tables: Sequence[ModelTable]) -> None:
+    known = {(path, table.config.name) for table in tables for path in table.paths}
+    for path, module in sharding_plan.plan.items():
+        for name in module:
+            if (path, name) not in known:
+                raise InputError(
+                    f'the ShardingPlan has table "{name}" of "{path}", which the model lacks'
+                )
+
+
+def settings_of(sharding_plan: ShardingPlan, path: str, name: str) -> str:
+    """A form that compares by value."""
+    return repr(sharding_plan.plan.get(path, {}).get(name))

@@ -18,13 +18,20 @@ def unsupported(owner: str, name: str, value: object, hint: str = "") -> InputEr
     )
 
 
-def refuse_others(owner: str, settings: Any, handled: Collection[str]) -> None:
-    """Refuses a dataclass's other fields unless they have their defaults, later TorchRec's too."""
+def changed_fields(settings: Any, handled: Collection[str]) -> list[str]:
+    """A dataclass's other fields that do not have their defaults, later TorchRec's too."""
+    changed = []
     for field in dataclasses.fields(settings):
-        value, factory = getattr(settings, field.name), field.default_factory
+        factory = field.default_factory
         default = field.default if factory is dataclasses.MISSING else factory()
-        if field.name not in handled and value != default:
-            raise unsupported(owner, field.name, value)
+        if field.name not in handled and getattr(settings, field.name) != default:
+            changed.append(field.name)
+    return changed
+
+
+def refuse_others(owner: str, settings: Any, handled: Collection[str]) -> None:
+    for name in changed_fields(settings, handled):
+        raise unsupported(owner, name, getattr(settings, name))
 
 
 def warn(message: str) -> None:

@@ -6,105 +6,74 @@ import itertools
 import math
 
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel
+from torchrec.distributed.planner import Topology
 from torchrec.distributed.types import ShardingType
+from torchrec.modules.embedding_modules import EmbeddingBagCollectionInterface
 
 from rowstow import InputError
 from rowstow._documents import Json
+from rowstow.torchrec import _cluster, _optimizers
 from rowstow.torchrec._model import ModelTable
-from rowstow.torchrec._settings import name_of, refuse_others, unsupported, warn
+from rowstow.torchrec._settings import name_of, unsupported, warn
 
 CACHED = "fused_uvm_caching"
-_ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-# FBGEMM's optimizers, and the one of a spec that has as much state.
-_OPTIMIZERS = {
-    "sgd": "sgd",
-    "exact_sgd": "sgd",
-    "exact_adagrad": "adagrad",
-    "lars_sgd": "adagrad",
-    "row_wise_adagrad": "rowwise_adagrad",
-    "exact_row_wise_adagrad": "rowwise_adagrad",
-    "adam": "adam",
-    "lamb": "adam",
-}
-_LESS_STATE_THAN_ADAM = ("partial_row_wise_adam", "partial_row_wise_lamb")
-_DECAY_BYTES_PER_ROW = {"COUNTER": 8, "COWCLIP": 8, "DECOUPLE_GLOBAL": 4}
+FLOAT_TYPES = ("fp32", "fp16", "bf16")
+COLUMN_TYPES = ("column_wise", "table_column_wise", "grid_shard")
+HOST_TYPES = ("table_row_wise", "table_column_wise", "grid_shard")
 # Where cache statistics are sampled: finely among small caches, where curves are steep.
 _LOAD_FACTORS = sorted({*(1.3**-step for step in range(53)), *(step / 20 for step in range(21))})
 
-# The fields that are planned for or passed on. Any other must have its default.
-_CONFIG_FIELDS = (
+# The fields that are planned for or passed on. A table with any other is handed over.
+CONFIG_FIELDS = (
     *("name", "num_embeddings", "embedding_dim", "data_type", "feature_names", "pooling"),
-    *("weight_init_min", "weight_init_max", "init_fn", "need_pos"),
+    *("weight_init_min", "weight_init_max", "init_fn", "need_pos", "stash_weights"),
+    *("num_embeddings_post_pruning", "input_dim", "enable_embedding_update"),
 )
-_CONSTRAINT_FIELDS = (
+CONSTRAINT_FIELDS = (
     *("sharding_types", "compute_kernels", "min_partition", "pooling_factors", "num_poolings"),
     *("batch_sizes", "is_weighted", "cache_params", "enforce_hbm", "output_dtype"),
     *("stochastic_rounding", "bounds_check_mode", "feature_names", "device_group"),
+    "key_value_params",
 )
-_CACHE_FIELDS = (
+CACHE_FIELDS = (
     *("algorithm", "load_factor", "reserved_memory", "precision", "prefetch_pipeline", "stats"),
     "multipass_prefetch_config",
 )
 
 
-def _refuse_what_cannot_be_planned(table: ModelTable, device: str) -> None:
-    refuse_others(str(table), table.config, _CONFIG_FIELDS)
-    refuse_others(str(table), table.constraints, _CONSTRAINT_FIELDS)
-    refuse_others(str(table), table.cache_params, _CACHE_FIELDS)
+def _refuse_what_cannot_run(table: ModelTable, device: str) -> None:
     group = table.constraints.device_group
     if group in ("cuda", "cpu", "mtia", "tpu") and group != device:
         raise unsupported(str(table), "device_group", group, f"the topology is all {device}")
-    stored = _data_type(table, "data_type", table.config.data_type)
+    stored = name_of(table.config.data_type)
     weights = name_of(table.fused_params.get("weights_precision") or stored)
     if weights != stored:
         raise unsupported(str(table), "weights_precision", weights, "set the table's data_type")
+    configs = table.part.configs if table.part and _optimizers.fbgemm_name(table) == "none" else ()
+    if len({config.embedding_dim for config in configs}) > 1:
+        raise InputError(
+            f"{table}: FBGEMM's optimizer NONE takes tables of only one width",
+            "give each width a collection of its own",
+        )
 
 
-def _refuse_unplannable_cache(table: ModelTable) -> None:
-    if sets := table.fused_params.get("cache_sets"):
-        raise unsupported(str(table), "cache_sets", sets, "size the cache by its load factor")
-    stored = name_of(table.config.data_type)
-    cached = _data_type(
-        table, "cache precision", table.fused_params.get("cache_precision") or stored
-    )
-    if _ELEMENT_BYTES[cached] > _ELEMENT_BYTES[stored]:
-        raise unsupported(str(table), "cache precision", cached, "use the table's data_type")
-
-
-def _data_type(table: ModelTable, setting: str, value: object) -> str:
-    if name_of(value) not in _ELEMENT_BYTES:
-        raise unsupported(str(table), setting, name_of(value), "use fp32, fp16 or bf16")
-    return name_of(value)
-
-
-def optimizer_of(table: ModelTable) -> str:
-    name = name_of(table.fused_params.get("optimizer", "exact_sgd"))
-    if name in _LESS_STATE_THAN_ADAM:
-        warn(f"optimizer {name} is given the room of Adam, which has more state")
-        return "adam"
-    if name not in _OPTIMIZERS:
-        raise unsupported(str(table), "optimizer", name, "the size of its state is not known")
-    _warn_of_uncounted_state(table, _OPTIMIZERS[name])
-    return _OPTIMIZERS[name]
-
-
-def _warn_of_uncounted_state(table: ModelTable, optimizer: str) -> None:
-    """State that FBGEMM allocates, and TorchRec's estimates leave out."""
-    remedy = "leave room for it with storage_reservation"
-    stored = name_of(table.config.data_type)
-    if optimizer in ("adagrad", "adam") and _ELEMENT_BYTES.get(stored) == 2:
-        warn(f"FBGEMM keeps the state of {stored} tables in fp32, twice what is counted; {remedy}")
-    decay = getattr(table.fused_params.get("weight_decay_mode"), "name", None)
-    if optimizer == "rowwise_adagrad" and decay in _DECAY_BYTES_PER_ROW:
-        extra = _DECAY_BYTES_PER_ROW[decay]
-        warn(f"weight_decay_mode {decay} keeps {extra} bytes a row that are not counted; {remedy}")
-    if optimizer == "adam" and table.fused_params.get("use_rowwise_bias_correction"):
-        warn(f"use_rowwise_bias_correction keeps 4 bytes a row that are not counted; {remedy}")
+def _settings(table: ModelTable, row_bytes: int) -> Json:
+    """The table's `torchrec` block."""
+    fused = table.fused_params
+    block: Json = {
+        "extra_row_bytes": row_bytes
+        + (table.part.row_bytes.get(table.config.name, 0) if table.part else 0)
+    }
+    if getattr(fused.get("cache_algorithm"), "name", None) == "LFU":
+        block["cache_algorithm"] = "lfu"
+    if (precision := name_of(fused.get("cache_precision"))) in FLOAT_TYPES:
+        block["cache_data_type"] = precision
+    return block
 
 
 def _features(table: ModelTable, batch_size: int) -> list[Json]:
-    """One for each pooling factor, which is how TorchRec counts a table's inputs."""
-    factors = table.constraints.pooling_factors
+    """One for each pooling factor, and for each further feature one like the last of those."""
+    factors = table.constraints.pooling_factors or [0]
     batches = table.constraints.batch_sizes or [batch_size] * len(factors)
     poolings = table.constraints.num_poolings or [1] * len(factors)
     if not len(factors) == len(batches) == len(poolings):
@@ -113,11 +82,13 @@ def _features(table: ModelTable, batch_size: int) -> list[Json]:
             f" {len(batches)} and {len(poolings)} entries",
             "give each one entry for each feature",
         )
-    names = table.config.feature_names
-    if not len(factors) == len(names) == len(set(names)):
-        names = [f"{table.config.name}_{index}" for index in range(len(factors))]
+    names = list(dict.fromkeys(table.config.feature_names))
+    names += [f"{table.config.name}_{index}" for index in range(len(names), len(factors))]
     features = []
-    for name, factor, batch, pooling in zip(names, factors, batches, poolings, strict=True):
+    for index, name in enumerate(names):
+        factor, batch, pooling = (
+            each[min(index, len(each) - 1)] for each in (factors, batches, poolings)
+        )
         bags = math.ceil(batch * pooling)
         if not factor or not bags:  # an unused input, which a spec says by its least figures
             factor, bags = 1e-9, bags or 1
@@ -127,7 +98,10 @@ def _features(table: ModelTable, batch_size: int) -> list[Json]:
     return features
 
 
-def _access(table: ModelTable) -> Json:
+def access_of(table: ModelTable) -> Json | None:
+    """A profile's, or else the table's cache statistics."""
+    if table.access or table.cache_params.stats is None:
+        return table.access
     stats, rows = table.cache_params.stats, table.config.num_embeddings
     if stats.expected_lookups > rows:
         warn(
@@ -154,15 +128,37 @@ def _listed(table: ModelTable, setting: str, known: list[str]) -> set[str]:
     return set(names)
 
 
-def _choices(table: ModelTable, device: str, unasked_grid: bool) -> tuple[list[str], list[str]]:
-    """The sharding types and kernels that both the sharder and the constraints allow."""
+def _types(table: ModelTable, topology: Topology, any_runnable: bool) -> set[str]:
+    assert table.part is not None
     types = _listed(table, "sharding_types", [kind.value for kind in ShardingType])
-    kernels = _listed(table, "compute_kernels", [kind.value for kind in EmbeddingComputeKernel])
-    if not table.constraints.sharding_types and not unasked_grid:
-        types.remove("grid_shard")
-    if device == "cpu" and not table.pooled:
+    types -= set(table.part.broken_types)
+    if topology.compute_device == "cpu" and not table.pooled:
         types.discard("data_parallel")  # FBGEMM's dense CPU kernel pools whatever it is told
+    if any_runnable:
+        return types
+    if not table.constraints.sharding_types:
+        types -= set(table.part.guarded_types)
+    if not _cluster.has_whole_hosts(topology):
+        types -= set(HOST_TYPES)
+    if _optimizers.fbgemm_name(table) == "none":  # its kernel takes one width
+        types -= set(COLUMN_TYPES)
+    # A replica's state is the dense optimizer's, so a checkpoint ties a table to being one or not.
+    if table.was_replicated and "data_parallel" in types:
+        return {"data_parallel"}
+    if not _optimizers.may_be_replicated(table) or (
+        table.was_replicated is not None and len(types) > 1
+    ):
+        types.discard("data_parallel")
+    return types
+
+
+def _choices(table: ModelTable, device: str, types: set[str]) -> tuple[list[str], list[str]]:
+    """The sharding types and kernels that both the sharder and the constraints allow."""
+    kernels = _listed(table, "compute_kernels", [kind.value for kind in EmbeddingComputeKernel])
+    if table.fused_params.get("cache_sets"):  # each kernel would get a cache of that size
+        kernels.discard(CACHED)
     in_hbm = bool(table.fused_params.get("enforce_hbm"))  # FBGEMM then puts even UVM rows in HBM
+    in_hbm |= _optimizers.fbgemm_name(table) == "none"
     sharded = {"fused"} if in_hbm else {"fused", "fused_uvm", CACHED}
     usable = {}
     for kind in types & set(table.sharder.sharding_types(device)):
@@ -172,55 +168,77 @@ def _choices(table: ModelTable, device: str, unasked_grid: bool) -> tuple[list[s
     # A spec allows every listed kernel with every listed type.
     split = [each for kind, each in usable.items() if kind != "data_parallel"]
     allowed = usable.get("data_parallel", set()) | (set.intersection(*split) if split else set())
+    if not types & set(table.sharder.sharding_types(device)):
+        offered = ", ".join(sorted(table.sharder.sharding_types(device)))
+        asked = ", ".join(map(name_of, table.constraints.sharding_types or ())) or "sharding type"
+        raise InputError(
+            f"{table}: TorchRec has no {asked} for it under {type(table.sharder).__name__} on"
+            f" {device}",
+            f"the sharder has {offered} there. A sequence table on cpu cannot be data_parallel,"
+            " and the types that split within a host need whole hosts",
+        )
     if not allowed:
         raise InputError(
             f"{table}: nothing is left of sharding_types = {table.constraints.sharding_types},"
             f" compute_kernels = {table.constraints.compute_kernels} and enforce_hbm = {in_hbm}"
             f" under {type(table.sharder).__name__} on {device}",
             "rowstow plans the kernels dense (for data_parallel), fused and, on cuda without"
-            f" enforce_hbm, fused_uvm and {CACHED}. On cpu a sequence table cannot be dense",
+            f" enforce_hbm, fused_uvm and {CACHED}",
         )
     return sorted(usable), sorted(allowed)
 
 
-def _constraints(table: ModelTable, device: str, any_runnable: bool) -> Json:
-    types, kernels = _choices(table, device, unasked_grid=any_runnable)
-    block: Json = {"sharding_types": types, "compute_kernels": kernels}
-    if table.constraints.min_partition or any_runnable:
-        block["min_partition"] = table.constraints.min_partition or 1
+def partition_limits(table: ModelTable) -> Json:
+    if table.kept_width is not None:
+        return {"min_partition": table.kept_width, "max_partition": table.kept_width}
+    narrowest = table.constraints.min_partition
+    return {"min_partition": narrowest} if narrowest else {}
+
+
+def _constraints(table: ModelTable, topology: Topology, any_runnable: bool) -> Json:
+    types, kernels = _choices(table, topology.compute_device, _types(table, topology, any_runnable))
+    block: Json = {"sharding_types": types, "compute_kernels": kernels, **partition_limits(table)}
+    if any_runnable:
+        block.setdefault("min_partition", 1)
     load_factor = table.fused_params.get("cache_load_factor")
     if load_factor is not None and not 0 < load_factor < 1 and {CACHED} < set(kernels) - {"dense"}:
         warn(f"cache_load_factor = {load_factor} is not between 0 and 1, so no cache is planned")
         kernels.remove(CACHED)
     if CACHED not in kernels:
         return block
-    _refuse_unplannable_cache(table)
     if load_factor is not None:
         # As in TorchRec's scale-up, only a cache with statistics grows.
-        grows = table.cache_params.stats is not None
+        grows = table.access or table.cache_params.stats is not None
         block["min_cache_load_factor" if grows else "cache_load_factor"] = load_factor
     return block
 
 
-def table_block(table: ModelTable, device: str, batch_size: int, any_runnable: bool) -> Json:
+def table_block(table: ModelTable, topology: Topology, batch_size: int, any_runnable: bool) -> Json:
     """`any_runnable` also allows what TorchRec runs, but plans only if asked to."""
-    _refuse_what_cannot_be_planned(table, device)
+    _refuse_what_cannot_run(table, topology.compute_device)
+    optimizer, row_bytes = _optimizers.state_of(table)
+    # TorchRec's estimators do not look for weights inside a module that wraps a collection.
+    plain = isinstance(table.module, EmbeddingBagCollectionInterface)
     module, name = table.key
-    block = {
+    block: Json = {
         "name": name,
         "module": module,
         "num_embeddings": table.config.num_embeddings,
         "embedding_dim": table.config.embedding_dim,
         "data_type": name_of(table.config.data_type),
         "pooling": name_of(table.config.pooling) if table.pooled else "none",
-        "weighted": table.collection.is_weighted()
-        if table.pooled
-        else table.constraints.is_weighted,
+        "weighted": table.weighted if plain else table.constraints.is_weighted,
         "features": _features(table, batch_size),
-        "constraints": _constraints(table, device, any_runnable),
+        "optimizer": optimizer,
+        "access": access_of(table),
+        "torchrec": _settings(table, row_bytes),
+        "constraints": _constraints(table, topology, any_runnable),
     }
+    if (estimated := _optimizers.estimated_optimizer(table)) != optimizer:
+        block["torchrec"]["estimated_optimizer"] = estimated
+    if (timed := len(table.constraints.pooling_factors) or 1) < len(block["features"]):
+        block["torchrec"]["timed_features"] = timed
     if (output := table.fused_params.get("output_dtype")) is not None:
-        block["output_data_type"] = _data_type(table, "output_dtype", output)
-    if table.cache_params.stats is not None:
-        block["access"] = _access(table)
+        # An 8-bit output, with its scale and bias, is given the room of a 16-bit one.
+        block["output_data_type"] = name_of(output) if name_of(output) in FLOAT_TYPES else "fp16"
     return block

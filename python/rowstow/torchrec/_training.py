@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
-from torchrec.distributed.types import CommOp, PipelineType, QuantizedCommCodec
+from torchrec.distributed.types import CommOp, PipelineType
 
 from rowstow import InputError
 from rowstow._documents import Json
 from rowstow.torchrec._model import ModelTable
-from rowstow.torchrec._settings import name_of, warn
+from rowstow.torchrec._settings import name_of
 
 _PIPELINES = {
     "none": "none",
@@ -21,11 +21,17 @@ _PIPELINES = {
     PipelineType.TRAIN_PREFETCH_SPARSE_DIST.value: "prefetch",
 }
 _WIRE_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_POOLED_EXCHANGES = (CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER)
-_SEQUENCE_EXCHANGES = (CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL,)
 
 
-def pipeline_name(pipeline: PipelineType | str) -> str:
+def stated_pipeline(
+    pipeline: PipelineType | str | None, estimators: Iterable[object]
+) -> str | None:
+    """The one that is given, or else that of an enumerator's storage estimator."""
+    if pipeline is None:
+        theirs = (getattr(each, "_pipeline_type", PipelineType.NONE) for each in estimators)
+        pipeline = next((each for each in theirs if each != PipelineType.NONE), None)
+    if pipeline is None:
+        return None
     if name_of(pipeline) not in _PIPELINES:
         raise InputError(
             f"pipeline = {pipeline!r}: unknown name",
@@ -63,29 +69,31 @@ def check_cache(table: ModelTable, pipeline: str) -> None:
         )
 
 
-def _wire_type(codec: QuantizedCommCodec) -> str:
-    dtype = codec.quantized_dtype
-    dtype = dtype() if callable(dtype) else dtype  # a method in TorchRec's no-op codec
-    if dtype not in _WIRE_TYPES:
-        warn("communication in fewer than 16 bits is costed as fp16, which overstates its time")
-    return _WIRE_TYPES.get(dtype, "fp16")
-
-
-def comms_of(tables: Sequence[ModelTable]) -> Json | None:
-    """They change a plan's time but not its memory, so a near match is only warned of."""
-    pairs, quantised = set(), False
-    for table in tables:
-        registry = table.sharder.qcomm_codecs_registry or {}
-        for exchange in _POOLED_EXCHANGES if table.pooled else _SEQUENCE_EXCHANGES:
-            if codecs := registry.get(exchange.name):
-                quantised = True
-                pairs.add((_wire_type(codecs.forward), _wire_type(codecs.backward)))
-            else:
-                pairs.add((name_of(table.config.data_type),) * 2)
-    if not quantised:
+def _wire_types(table: ModelTable, exchange: CommOp) -> tuple[torch.dtype, ...] | None:
+    """Forward and backward, if the exchange has codecs."""
+    codecs = (table.sharder.qcomm_codecs_registry or {}).get(exchange.name)
+    if codecs is None:
         return None
-    ways = [set(way) for way in zip(*pairs, strict=True)]
-    if any("fp32" in way and len(way) > 1 for way in ways):
-        warn("the tables communicate in different types, and all are costed as the widest")
-    forward, backward = (max(way, key=("bf16", "fp16", "fp32").index) for way in ways)
-    return {"forward": forward, "backward": backward}
+    types = (codec.quantized_dtype for codec in (codecs.forward, codecs.backward))
+    return tuple(each() if callable(each) else each for each in types)  # a method, if a no-op
+
+
+def state_comms(tables: Sequence[ModelTable], blocks: Sequence[Json]) -> Json | None:
+    """`training.comms` if that can say it for all tables; else each block gets its own figures."""
+    exchanges = [
+        {
+            "all_to_all_bytes": _wire_types(table, CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL),
+            "reduce_scatter_bytes": _wire_types(table, CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER),
+        }
+        if table.pooled
+        else {"all_to_all_bytes": _wire_types(table, CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL)}
+        for table in tables
+    ]
+    first, *others = {types for each in exchanges for types in each.values()}
+    if first and not others and all(each in _WIRE_TYPES for each in first):
+        return {"forward": _WIRE_TYPES[first[0]], "backward": _WIRE_TYPES[first[1]]}
+    for block, each in zip(blocks, exchanges, strict=True):
+        for key, types in each.items():
+            if types:
+                block["torchrec"][key] = [dtype.itemsize for dtype in types]
+    return None

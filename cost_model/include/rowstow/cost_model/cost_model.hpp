@@ -39,6 +39,9 @@ inline constexpr std::array<MemoryItem, 8> kMemoryItems{
 struct Cost {
   std::array<double, kTimeTerms> ms{};
   MemoryBytes memory;
+  /// Never allocated, but kept free: what TorchRec's own estimate counts beyond `memory`.
+  Bytes hbm_margin = 0;
+  Bytes host_margin = 0;
 
   double& operator[](TimeTerm term) { return ms[static_cast<std::size_t>(term)]; }
   double operator[](TimeTerm term) const { return ms[static_cast<std::size_t>(term)]; }

@@ -24,6 +24,8 @@ struct PoolEstimate {
   int ranks = 1;
   TierBytes used;
   Bytes capacity = 0;
+  /// The sum of its ranks' `Cost::host_margin`.
+  Bytes margin = 0;
 };
 
 struct TableEstimate {

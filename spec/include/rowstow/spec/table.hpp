@@ -74,6 +74,8 @@ struct Constraints {
   std::vector<int> ranks;
   /// Tables with the same non-empty label share one rank.
   std::string colocate;
+  /// Widest shard. Below the table's width, its columns must be split.
+  std::optional<std::int64_t> max_partition;
 
   bool operator==(const Constraints&) const = default;
 };
@@ -101,6 +103,29 @@ struct Pruning {
   bool operator==(const Pruning&) const = default;
 };
 
+enum class CacheAlgorithm { kLru, kLfu };
+constexpr auto names_of(CacheAlgorithm) { return name_list("lru", "lfu"); }
+
+/// How TorchRec and FBGEMM are set up for a table. Only the `torchrec` cost model reads it.
+struct TorchRecSettings {
+  CacheAlgorithm cache_algorithm = CacheAlgorithm::kLru;
+  /// The table's own type if absent.
+  std::optional<DataType> cache_data_type;
+  /// Kept on the device for each row of a shard, beside the optimizer's usual state.
+  std::int64_t extra_row_bytes = 0;
+  /// The one whose state TorchRec's estimate counts, if not the table's own: it misses an optimizer
+  /// in `fused_params`.
+  std::optional<OptimizerType> estimated_optimizer;
+  /// TorchRec's planner times one input for each pooling factor that it is given, so only the
+  /// first of the features. All of them if absent. Memory always counts all.
+  std::optional<std::int64_t> timed_features;
+  /// Bytes of an element on the wire, forward and backward. If empty, `training.comms` says.
+  std::vector<double> all_to_all_bytes;
+  std::vector<double> reduce_scatter_bytes;
+
+  bool operator==(const TorchRecSettings&) const = default;
+};
+
 struct Table {
   std::string name;
   std::int64_t num_embeddings = 0;
@@ -124,6 +149,7 @@ struct Table {
   std::optional<Pruning> pruning;
   /// An id that is not trained, and is left out of its bag. A negative one counts from the end.
   std::optional<std::int64_t> padding_idx;
+  TorchRecSettings torchrec;
 
   bool operator==(const Table&) const = default;
 };

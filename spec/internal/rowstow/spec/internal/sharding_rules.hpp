@@ -12,6 +12,9 @@ namespace rowstow::internal {
 /// TorchRec's kernels load four elements at a time.
 inline constexpr std::int64_t kTorchRecWidthStep = 4;
 
+/// FBGEMM's CUDA kernels check that no row is wider.
+inline constexpr std::int64_t kFbgemmWidestShard = 2048;
+
 /// Whether no feature of the table is pooled. Under `torchrec`, either all are or none is.
 bool is_sequence_table(const Table& table);
 
@@ -27,5 +30,12 @@ std::vector<ComputeKernel> allowed_kernels(const Spec& spec, const Table& table,
 
 /// The narrowest column shard, at most the table's width.
 std::int64_t narrowest_width(const Spec& spec, const Table& table);
+
+/// The widest shard, at most the table's width.
+std::int64_t widest_width(const Spec& spec, const Table& table);
+
+/// TorchRec's fused optimizer skips replicas. So a table whose optimizer is not FBGEMM's default
+/// is replicated only if its constraints name `data_parallel` or `dense`.
+bool may_be_replicated(const Spec& spec, const Table& table);
 
 }  // namespace rowstow::internal
