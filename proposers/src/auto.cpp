@@ -148,7 +148,8 @@ Proposal propose_auto(const Search& search) {
   }
   // Even splits of everything are a narrow valley, and a poor start for annealing.
   if (search.space.spec().cost_model == CostModelKind::kTorchRec) {
-    if (const auto uniform = propose_uniform(search).assignment) {
+    const double limit_ms = best.cost() * (1 + kTieTolerance);
+    if (const auto uniform = propose_uniform(search, limit_ms).assignment) {
       others_ms = std::min(others_ms, best.offer(*uniform));
     }
   }

@@ -16,7 +16,8 @@ Proposal propose_exhaustive(const Search& search);
 /// One of `auto`'s starts: prices pick the options, and then each rank's caches are filled.
 Proposal propose_by_prices(const Search& search);
 /// Every table has the same sharding type, as in TorchRec's UniformProposer.
-Proposal propose_uniform(const Search& search);
+/// Types whose mean rank is already slower than the limit are not packed.
+Proposal propose_uniform(const Search& search, double limit_ms);
 /// For options that `partition` cannot pack: packings in which the tables that found no room have
 /// other options.
 std::vector<Assignment> repacked(const Search& search, const Assignment& assignment);

@@ -24,7 +24,7 @@ std::optional<Choice> choice_of_type(const Search& search, int table, ShardingTy
 
 }  // namespace
 
-Proposal propose_uniform(const Search& search) {
+Proposal propose_uniform(const Search& search, double limit_ms) {
   using enum ShardingType;
   BestAssignment best(search.space);
   for (ShardingType type : {kTableWise, kColumnWise, kRowWise, kTableRowWise, kTableColumnWise}) {
@@ -36,9 +36,8 @@ Proposal propose_uniform(const Search& search) {
       assignment.push_back(*choice);
     }
     const Footprint total = total_footprint(search.space, assignment);
-    const bool hopeless =
-        total.hbm > search.space.capacity().hbm ||
-        total.exposed_ms > 2 * search.space.rank_count() * search.relaxation.lower_bound_ms;
+    const bool hopeless = total.hbm > search.space.capacity().hbm ||
+                          total.exposed_ms > search.space.rank_count() * limit_ms;
     if (!hopeless && partition(search.space, assignment)) best.offer(assignment);
   }
   return {best.get()};
