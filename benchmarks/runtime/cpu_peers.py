@@ -42,7 +42,7 @@ def fbgemm_step(
 def measure(case: cases.Case, library: Path, turns: int) -> tuple[dict[str, float], bool]:
     torch.set_num_threads(case.threads)
     given = case.batches(), case.gradient()
-    steps = {
+    steps: dict[str, cases.Step] = {
         "rowstow": cases.NativeStep(case, library, *given),
         "FBGEMM": fbgemm_step(case, *given),
     }

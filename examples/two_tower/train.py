@@ -9,9 +9,10 @@ The last tenth of the log is held out. Exits 1 if the two AUCs differ by more th
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,7 @@ def distributed(module: nn.Module) -> nn.Module:
 def auc(scores: Tensor) -> float:
     """The chance that an item that was bought scores higher than one that was not."""
     bought, others = scores[0], scores[1].sort().values
-    below = sum(torch.searchsorted(others, bought, side=side) for side in ("left", "right"))
+    below = torch.searchsorted(others, bought) + torch.searchsorted(others, bought, right=True)
     return float(below.double().mean() / 2 / len(others))
 
 
@@ -109,14 +110,13 @@ def train_and_test(
     torch.manual_seed(1)
     towers = distributed(Towers().to(device))
     optimizers = [torch.optim.Adam(towers.parameters(), lr=0.002)]
+    feed: Callable[[Any], Iterable[Any]]
     if isinstance(tables, rowstow.torch.Embeddings):
         feed = tables.prefetch
     else:
+        feed = functools.partial(on_device, device=device)
         optimizers.append(torch.optim.Adagrad(tables.parameters(), lr=RATE))
         tables = distributed(tables.to(device))
-
-        def feed(loader: Any) -> Any:  # type: ignore[misc]
-            return on_device(loader, device)
 
     for _ in range(epochs):
         for batch in feed(training):

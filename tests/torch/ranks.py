@@ -105,7 +105,7 @@ def refuse_together(prefetch):
 
 
 def differ_between_ranks():
-    """The ranks make the same calls, but only one's are for its prefetched batch, or have a loss."""
+    """The ranks make the same calls, but not all are for a prefetched batch, or have a loss."""
     tables = tables_of(split_spec("adagrad", "table_wise", "row_wise"))
     plain = Plain(tables)
 

@@ -207,7 +207,8 @@ def traceable(batch: Any, features: dict[str, list[Feature]]) -> bool:
 def traced_look_up(
     engine: int, batch: Any, features: dict[str, list[Feature]], anchor: Tensor, trains: bool
 ) -> dict[str, Tensor]:
-    counts, tensors, keys, shapes = [], [], [], []
+    tensors: list[Tensor] = []
+    counts, keys, shapes = [], [], []
     for name, given in batch.items():
         parts = list(given) if isinstance(given, (tuple, list)) else [given]
         for feature in features[name]:

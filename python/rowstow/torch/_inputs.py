@@ -42,7 +42,7 @@ class Ids(NamedTuple):
     first_offset: int = 0
 
     def samples(self) -> int:
-        return self.values.numel() if self.offsets is None else self.offsets.numel() - 1
+        return int(self.values.numel() if self.offsets is None else self.offsets.numel() - 1)
 
     def addresses(self) -> Addresses:
         values, offsets, weights, first = self

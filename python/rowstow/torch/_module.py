@@ -34,12 +34,12 @@ def _device_for(spec: Spec, device: torch.device | str | int | None) -> torch.de
     if device is None:
         on_gpus = spec.to_dict()["topology"]["compute_device"] == "cuda"
         device = "cuda" if on_gpus and torch.cuda.is_available() else "cpu"
-    device = torch.device(device)
-    if device.type == "cpu":
+    asked = torch.device(device)
+    if asked.type == "cpu":
         return torch.device("cpu")
-    if device.type != "cuda" or not torch.cuda.is_available():
-        raise InputError(f"the tables cannot be on {device}", "use cpu, or a GPU that PyTorch sees")
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    if asked.type != "cuda" or not torch.cuda.is_available():
+        raise InputError(f"the tables cannot be on {asked}", "use cpu, or a GPU that PyTorch sees")
+    return asked if asked.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
 def _for_this_job(spec: Spec, ranks: int) -> Spec:

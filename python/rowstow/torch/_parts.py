@@ -56,7 +56,11 @@ def own_rectangles(tensor: Any) -> dict[Rectangle, Tensor]:
     else:
         found = [((0, 0), tensor)]
     matrices = (((*at, 0)[:2], own if own.dim() == 2 else own[:, None]) for at, own in found)
-    return {(*at, *own.shape): own.detach() for at, own in matrices if own.numel() > 0}
+    return {
+        (at[0], at[1], len(own), own.shape[1]): own.detach()
+        for at, own in matrices
+        if own.numel() > 0
+    }
 
 
 class Mover:

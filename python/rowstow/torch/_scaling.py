@@ -115,12 +115,12 @@ def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:
     return scale_and_mark
 
 
-def watch_scalers(watcher: object, kind: type = GradScaler) -> None:
+def watch_scalers(watcher: object, kind: Any = GradScaler) -> None:
     """While the watcher lives. Subclasses may have a `scale` of their own, as FSDP's does."""
     _watchers.add(watcher)
     scale = vars(kind).get("scale")
     if scale is not None and not hasattr(scale, "marks"):
-        kind.scale = _marking(scale)  # type: ignore[attr-defined]
+        kind.scale = _marking(scale)
     for subclass in kind.__subclasses__():
         watch_scalers(watcher, subclass)
 

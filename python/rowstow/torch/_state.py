@@ -38,8 +38,8 @@ class State:
     """All ranks call its methods together.
 
     A state dict's tensors are copies, but PyTorch's users write into them to change the model, as
-    `torch.distributed.checkpoint.load` does. So they are on loan until the tables are next used, and
-    those that have changed by then are taken back.
+    `torch.distributed.checkpoint.load` does. So they are on loan until the tables are next used,
+    and those that have changed by then are taken back.
     """
 
     def __init__(self, rank: _core.Rank, lanes: Lanes, group: Group, replicated: set[str]) -> None:
@@ -84,7 +84,7 @@ class State:
         self.write({parts["weight"]: weights})
 
     def lend(self, part: Part, split: Callable[[Tensor, Part], Any] | None) -> Any:
-        """The part. `split` makes it from this rank's share, and without it each rank has it all."""
+        """`split` makes the tensor from this rank's share; without it each rank has all rows."""
         if part not in self._loans:
             self._lanes.meet(Errand.STATE)
             split = split if self.group.size > 1 else None

@@ -25,7 +25,7 @@ class _Gradient(NamedTuple):
     """Of one feature in one call."""
 
     serial: int
-    index: int
+    feature: int
     ids: Ids
     rows: Tensor
 
@@ -146,14 +146,14 @@ class Updates:
     def _hold(self, fresh: list[_Gradient], errand: Errand) -> ByFeature:
         """Makes the runtime hold the ids of all gradients, and returns their rows."""
         kept, self._kept = self._kept, []
-        rows = {gradient.index: gradient.rows for gradient in fresh}
+        rows = {gradient.feature: gradient.rows for gradient in fresh}
         of_held = bool(fresh) and all(self.lanes.holds(gradient.serial) for gradient in fresh)
         (held,) = self.lanes.meet(errand, of_held and not kept and len(rows) == len(fresh))
         if held:
             return rows
         by_feature: dict[int, list[_Gradient]] = {}
         for gradient in kept + fresh:
-            by_feature.setdefault(gradient.index, []).append(gradient)
+            by_feature.setdefault(gradient.feature, []).append(gradient)
         ids, rows = {}, {}
         for index, parts in by_feature.items():
             alone = len(parts) == 1

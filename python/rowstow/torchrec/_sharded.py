@@ -91,7 +91,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         names = {t.name: ".".join(filter(None, (t.module, t.name))) for t in plan.tables}
         tables = _first_weights.make_tables(described, names, plan, env.process_group, device)
         # Not a submodule, so that parameters and state dicts have TorchRec's names.
-        vars(self)["tables"] = tables
+        object.__setattr__(self, "tables", tables)
         self.tables: Embeddings
 
         self._outputs = []
@@ -209,7 +209,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
 
 
 class _Holder(nn.Module):
-    """Gives a table TorchRec's parameter, which is empty. The collection saves and loads its rows."""
+    """Gives a table TorchRec's parameter, which is empty. The collection saves its rows."""
 
     def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()

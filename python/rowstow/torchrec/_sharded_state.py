@@ -1,4 +1,4 @@
-"""A collection's weights and optimizer under TorchRec's names, so that checkpoints move both ways."""
+"""A collection's weights and optimizer under TorchRec's names, for checkpoints of either."""
 
 from __future__ import annotations
 
@@ -100,7 +100,8 @@ class CollectionOptimizer(FusedOptimizer):
         self._tables = state.tables
         spec = state.tables.spec.to_dict()
         described = state.tables._lanes.rank.tables()
-        params, states, groups = {}, {}, []
+        params, states = {}, {}
+        groups: list[dict[str, Any]] = []
         for block in spec["tables"]:
             optimizer = block.get("optimizer", spec["training"]["optimizer"])
             kind = optimizer if isinstance(optimizer, str) else optimizer["type"]
