@@ -320,6 +320,56 @@ def test_weights_and_ids_reach_the_outputs(alone):
     assert torch.equal(shard(sequences)(ids)["seen"].weights(), ids["seen"].values())
 
 
+def test_an_init_fn_sees_the_whole_table_also_on_a_reset(alone):
+    def count(rows):
+        rows.copy_(torch.arange(len(rows))[:, None])
+
+    config = torchrec.EmbeddingBagConfig(70_000, 64, "t", init_fn=count)
+    model = shard(torchrec.EmbeddingBagCollection([config], device=META)).module
+    assert model.tables.weights("t")[-1, 0] == 69_999
+    model.tables.set_weights("t", torch.zeros(70_000, 64))
+    model.reset_parameters()
+    assert model.tables.weights("t")[-1, 0] == 69_999
+
+
+def test_sequences_of_equal_samples_are_expanded(alone):
+    sequences = torchrec.EmbeddingCollection([torchrec.EmbeddingConfig(9, 4, "t")], CPU, True)
+    rows = sequences.embeddings["t"].weight.detach().clone()
+    ids = torchrec.KeyedJaggedTensor(
+        ["t"],
+        torch.tensor([5, 6, 7]),
+        lengths=torch.tensor([1, 2]),
+        stride_per_key_per_rank=[[2]],
+        inverse_indices=(["t"], torch.tensor([[1, 0, 1]])),
+    )
+    found = shard(sequences)(ids).wait()["t"]
+    assert (found.lengths().tolist(), found.weights().tolist()) == ([2, 1, 2], [6, 7, 5, 6, 7])
+    assert torch.equal(found.values(), rows[[6, 7, 5, 6, 7]])
+
+
+def test_weights_and_writes_that_would_be_lost_are_refused(alone):
+    ids, model = next(batches(1)).sparse_features, shard(bags_of())
+
+    def weighted(weight):
+        weights = torch.full(ids.values().shape, weight)
+        return torchrec.KeyedJaggedTensor(ids.keys(), ids.values(), weights, ids.lengths())
+
+    assert torch.equal(model(weighted(1.0)).values(), model(ids).values())
+    with pytest.raises(rowstow.InputError, match="not weighted"):
+        model(weighted(2.0))
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 7)
+    with pytest.raises(rowstow.InputError, match="holds no rows"):
+        model(ids)
+
+
+def test_more_pooling_factors_than_features_add_up():
+    constraints = {"user": ParameterConstraints(pooling_factors=[1.0, 2.0])}
+    planner = rowstow.torchrec.Planner(Topology(1, "cpu"), constraints=constraints)
+    tables = planner.spec(bags_of(), rowstow.torchrec.sharders()).to_dict()["tables"]
+    assert tables[1]["features"] == [{"name": "user", "pooling_factor": 3}]
+
+
 def test_adams_state_has_torchrecs_names(alone):
     model = shard(bags_of(), {"optimizer": EmbOptimType.ADAM, "beta1": 0.5, "beta2": 0.75})
     ids = torchrec.KeyedJaggedTensor(

@@ -3,10 +3,12 @@
 import random
 
 import pytest
+import torchrec
 from torchrec.distributed.planner import ParameterConstraints, Topology
 
 import rowstow
-from models import gpus, planner, sequences
+from models import META, gpus, planner, sequences
+from rowstow.torchrec import Planner
 
 MODEL = sequences(a=5000, b=50, c=50)
 
@@ -65,3 +67,12 @@ def test_random_collections_get_one_width():
         ours.plan(model)
         assert len(widths(ours.last_plan)) <= 1 and ours.last_plan.evaluation.valid, seed
     assert mixed >= 6
+
+
+def test_a_width_that_is_no_multiple_of_4_is_replicated_on_the_cpu_and_refused_on_a_gpu():
+    tables = [torchrec.EmbeddingBagConfig(100, width, f"t{width}") for width in (1, 10, 16)]
+    model = torchrec.EmbeddingBagCollection(tables, device=META)
+    plan = Planner(Topology(2, "cpu")).plan(model).plan[""]
+    assert plan["t1"].sharding_type == plan["t10"].sharding_type == "data_parallel"
+    with pytest.raises(rowstow.InputError, match="multiple of 4"):
+        Planner(Topology(2, "cuda")).plan(model)

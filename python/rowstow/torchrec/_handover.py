@@ -50,12 +50,21 @@ class HandedOverPlan:
         return cls(tuple(tables), max(ms.values()))
 
 
+def _runs_only_as_replica(table: ModelTable, device: str) -> bool:
+    """FBGEMM's dense CPU kernel is the only one that takes a width that is no multiple of 4."""
+    odd = table.part is not None and device == "cpu" and table.config.embedding_dim % 4 != 0
+    types = map(name_of, table.constraints.sharding_types or ["data_parallel"])
+    return odd and table.pooled and "data_parallel" in types and may_be_replicated(table)
+
+
 def reason_to_hand_over(table: ModelTable, device: str) -> str | None:
     """What rowstow has no model of, if anything."""
     if table.part is None:
         return type(table.module).__name__
     if device not in ("cuda", "cpu"):
         return f"compute_device {device}"
+    if _runs_only_as_replica(table, device):
+        return f"width {table.config.embedding_dim}"
     kernels = [name_of(kernel) for kernel in table.constraints.compute_kernels or ()]
     if device == "cuda" and any(kernel.endswith(_KEY_VALUE_KERNELS) for kernel in kernels):
         return "a key-value kernel"
@@ -98,6 +107,8 @@ def _constraints(table: ModelTable, device: str) -> Any:
     ]
     if not may_be_replicated(table):
         types = [kind for kind in types if kind != "data_parallel"]
+    if _runs_only_as_replica(table, device):
+        return dataclasses.replace(limits, sharding_types=["data_parallel"])
     if table.kept_width is None:
         return dataclasses.replace(limits, sharding_types=types)
     if table.kept_width < table.config.embedding_dim:

@@ -7,7 +7,6 @@ sharders, and last those of ours, each in the memory that is left.
 from __future__ import annotations
 
 import copy
-import statistics
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -242,11 +241,8 @@ class Job:
             _tables.table_block(table, self.topology, self.batch_size, any_runnable)
             for table in tables
         ]
-        # Only the exceptions name their own, so that a what-if can vary the optimizer.
-        optimizer = statistics.mode(block["optimizer"] for block in blocks)
+        optimizer = _tables.take_common_optimizer(blocks)
         for table, block in zip(tables, blocks, strict=True):
-            if block["optimizer"] == optimizer:
-                del block["optimizer"]
             if _tables.CACHED in block["constraints"]["compute_kernels"]:
                 _training.check_cache(table, self.pipeline)
         if not any_runnable:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
 
 from torchrec.distributed.planner import constants
@@ -58,22 +57,11 @@ class ModulePlan(EmbeddingModuleShardingPlan):
 
 
 def _features(table: ModelTable, batch_size: int) -> list[Json]:
-    names = table.config.feature_names or [table.config.name]
-    given = table.constraints
-    lists = given.pooling_factors, given.batch_sizes or [batch_size], given.num_poolings or [1]
-    if any(len(each) not in (1, len(names)) for each in lists):
-        raise InputError(
-            f"{table}: pooling_factors, batch_sizes and num_poolings do not match its"
-            f" {len(names)} features",
-            "give each one entry, or one for each feature",
-        )
-    features = []
-    for index, name in enumerate(names):
-        factor, batch, poolings = (each[index % len(each)] for each in lists)
-        features.append({"name": name, "pooling_factor": factor})
-        if (bags := max(math.ceil(batch * poolings), 1)) != batch_size:
-            features[-1]["batch_size"] = bags
-    return features
+    """The real ones. Inputs that the constraints list beyond them count towards the last."""
+    features = _tables.features_of(table, batch_size)
+    count = max(len(set(table.config.feature_names)), 1)
+    features[count - 1]["pooling_factor"] += sum(f["pooling_factor"] for f in features[count:])
+    return features[:count]
 
 
 def _constraints(table: ModelTable) -> Json:
@@ -88,21 +76,14 @@ def _constraints(table: ModelTable) -> Json:
     if len(kernels) < len(_KERNELS):
         block["compute_kernels"] = kernels
     block |= _tables.partition_limits(table)
-    if _tables.CACHED in kernels and (factor := fused.get("cache_load_factor")):
-        # As in TorchRec's scale-up, only a cache with statistics grows.
-        grows = table.access or table.cache_params.stats is not None
-        block["min_cache_load_factor" if grows else "cache_load_factor"] = factor
-    return block
+    return block | _tables.cache_limits(table) if _tables.CACHED in kernels else block
 
 
 def table_block(table: ModelTable, batch_size: int) -> Json:
     config, fused = table.config, table.fused_params
     refuse_others(str(table), config, _CONFIG_FIELDS)
     stored = name_of(config.data_type)
-    if name_of(fused.get("weights_precision") or stored) != stored:
-        raise unsupported(
-            str(table), "weights_precision", fused["weights_precision"], "set the table's data_type"
-        )
+    _tables.refuse_other_precision(table)
     rounds = (
         fused.get("stochastic_rounding", True)
         and table.constraints.stochastic_rounding is not False
@@ -145,12 +126,7 @@ def spec_of(
         "batch_size": batch_size,
         "pipeline": "none" if pipeline == "none" else "prefetch",
     }
-    # Only the exceptions name their own, so that a what-if can vary the optimizer.
-    optimizers = [block["optimizer"] for block in blocks]
-    training["optimizer"] = max(optimizers[:64], key=optimizers.count)
-    for block in blocks:
-        if block["optimizer"] == training["optimizer"]:
-            del block["optimizer"]
+    training["optimizer"] = _tables.take_common_optimizer(blocks)
     return Spec(cost_model="native", topology=topology, training=training, tables=blocks)
 
 

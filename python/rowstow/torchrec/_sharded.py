@@ -66,6 +66,16 @@ def _adjusted(gradient: Tensor | None, factor: int, limit: float) -> Tensor | No
     return None if gradient is None else (gradient * factor).clamp_(-limit, limit)
 
 
+def _expanded(jagged: JaggedTensor, places: Tensor) -> JaggedTensor:
+    """The samples at these places, of a batch that keeps equal samples once."""
+    lengths = jagged.lengths()[places]
+    shifts = jagged.offsets()[places] - (lengths.cumsum(0) - lengths)
+    rows = shifts.repeat_interleave(lengths)
+    rows = rows + torch.arange(len(rows), device=rows.device)
+    ids = jagged.weights_or_none()
+    return JaggedTensor(jagged.values()[rows], None if ids is None else ids[rows], lengths)
+
+
 class ShardedCollection(ShardedModule, FusedOptimizerModule):
     """An EmbeddingBagCollection or an EmbeddingCollection. `tables` is the module behind it."""
 
@@ -128,6 +138,15 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     def is_weighted(self) -> bool:
         return bool(self._weighted)
 
+    def reset_parameters(self) -> None:
+        state = self.tables._state
+        state.write({})
+        self.tables._lanes.clear()
+        seed = _first_weights.common_seed(state.group)
+        for index, config in enumerate(self._configs):
+            name = self._state.names[config.name]
+            _first_weights.initialise(self.tables, name, config.init_fn, seed + index)
+
     def train(self, mode: bool = True) -> ShardedCollection:
         self.tables.train(mode)
         super().train(mode)
@@ -168,6 +187,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         return _Ready(self._look_up(maybe_td_to_kjt(features, None)))
 
     def _look_up(self, features: KeyedJaggedTensor) -> Any:
+        self._refuse_what_would_be_lost(features)
         found = self.tables(features)
         # The runtime divides by the ranks, as TorchRec does unless it is told not to.
         factor = 1 if get_gradient_division() else self._ranks
@@ -187,7 +207,36 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
             given = features[output.feature]
             ids = given.values() if self._need_indices else None
             jagged[output.name] = JaggedTensor(found[output.key], ids, given.lengths())
-        return jagged
+        if features.inverse_indices_or_none() is None:
+            return jagged
+        places = dict(zip(*features.inverse_indices(), strict=True))
+        return {o.name: _expanded(jagged[o.name], places[o.feature]) for o in self._outputs}
+
+    def _refuse_what_would_be_lost(self, features: KeyedJaggedTensor) -> None:
+        for key, parameter in self._optimizer.params.items():
+            if parameter._version > 0:
+                raise InputError(
+                    f"{key} was written to, but on rowstow's runtime that parameter holds no rows",
+                    "use the config's init_fn, reset_parameters or load_state_dict",
+                )
+        weights, keys = features.weights_or_none(), features.keys()
+        if (
+            self._pooled
+            and not self._weighted
+            and weights is not None
+            and weights.is_floating_point()
+        ):
+            own = (
+                features[output.feature].weights()
+                for output in self._outputs
+                if output.feature in keys
+            )
+            if not all(each.eq(1).all() for each in own):
+                raise InputError(
+                    "the batch has weights, but the collection is not weighted; TorchRec applies"
+                    " them only once it is sharded",
+                    "make the collection with is_weighted=True, or leave the weights out",
+                )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: tensor for key, tensor in self._state.weights().items()})

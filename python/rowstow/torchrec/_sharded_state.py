@@ -106,7 +106,9 @@ class CollectionOptimizer(FusedOptimizer):
             optimizer = block.get("optimizer", spec["training"]["optimizer"])
             kind = optimizer if isinstance(optimizer, str) else optimizer["type"]
             _, rate, _ = described[state.names[block["name"]]]
-            weight = nn.Parameter(torch.empty(0, device=state.tables.device))
+            weight = nn.Parameter(
+                torch.empty(0, block["embedding_dim"], device=state.tables.device)
+            )
             weight._in_backward_optimizers = [self]
             params[state.key_of(block["name"])] = weight
             parts = state.optimizer_parts(block["name"], kind)

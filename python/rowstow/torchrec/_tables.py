@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
+import statistics
+from typing import Any
 
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel
 from torchrec.distributed.planner import Topology
@@ -41,14 +44,18 @@ CACHE_FIELDS = (
 )
 
 
-def _refuse_what_cannot_run(table: ModelTable, device: str) -> None:
-    group = table.constraints.device_group
-    if group in ("cuda", "cpu", "mtia", "tpu") and group != device:
-        raise unsupported(str(table), "device_group", group, f"the topology is all {device}")
+def refuse_other_precision(table: ModelTable) -> None:
     stored = name_of(table.config.data_type)
     weights = name_of(table.fused_params.get("weights_precision") or stored)
     if weights != stored:
         raise unsupported(str(table), "weights_precision", weights, "set the table's data_type")
+
+
+def _refuse_what_cannot_run(table: ModelTable, device: str) -> None:
+    group = table.constraints.device_group
+    if group in ("cuda", "cpu", "mtia", "tpu") and group != device:
+        raise unsupported(str(table), "device_group", group, f"the topology is all {device}")
+    refuse_other_precision(table)
     configs = table.part.configs if table.part and _optimizers.fbgemm_name(table) == "none" else ()
     if len({config.embedding_dim for config in configs}) > 1:
         raise InputError(
@@ -71,7 +78,7 @@ def _settings(table: ModelTable, row_bytes: int) -> Json:
     return block
 
 
-def _features(table: ModelTable, batch_size: int) -> list[Json]:
+def features_of(table: ModelTable, batch_size: int) -> list[Json]:
     """One for each pooling factor, and for each further feature one like the last of those."""
     factors = table.constraints.pooling_factors or [0]
     batches = table.constraints.batch_sizes or [batch_size] * len(factors)
@@ -204,13 +211,25 @@ def _constraints(table: ModelTable, topology: Topology, any_runnable: bool) -> J
     if load_factor is not None and not 0 < load_factor < 1 and {CACHED} < set(kernels) - {"dense"}:
         warn(f"cache_load_factor = {load_factor} is not between 0 and 1, so no cache is planned")
         kernels.remove(CACHED)
-    if CACHED not in kernels:
-        return block
-    if load_factor is not None:
-        # As in TorchRec's scale-up, only a cache with statistics grows.
-        grows = table.access or table.cache_params.stats is not None
-        block["min_cache_load_factor" if grows else "cache_load_factor"] = load_factor
-    return block
+    return block | cache_limits(table) if CACHED in kernels else block
+
+
+def cache_limits(table: ModelTable) -> Json:
+    """As in TorchRec's scale-up, only a cache with statistics grows."""
+    load_factor = table.fused_params.get("cache_load_factor")
+    if load_factor is None:
+        return {}
+    grows = table.access or table.cache_params.stats is not None
+    return {"min_cache_load_factor" if grows else "cache_load_factor": load_factor}
+
+
+def take_common_optimizer(blocks: list[Json]) -> Any:
+    """Only the exceptions keep their own, so that a what-if can vary the optimizer."""
+    common = statistics.mode(json.dumps(block["optimizer"]) for block in blocks)
+    for block in blocks:
+        if json.dumps(block["optimizer"]) == common:
+            del block["optimizer"]
+    return json.loads(common)
 
 
 def table_block(table: ModelTable, topology: Topology, batch_size: int, any_runnable: bool) -> Json:
@@ -228,7 +247,7 @@ def table_block(table: ModelTable, topology: Topology, batch_size: int, any_runn
         "data_type": name_of(table.config.data_type),
         "pooling": name_of(table.config.pooling) if table.pooled else "none",
         "weighted": table.weighted if plain else table.constraints.is_weighted,
-        "features": _features(table, batch_size),
+        "features": features_of(table, batch_size),
         "optimizer": optimizer,
         "access": access_of(table),
         "torchrec": _settings(table, row_bytes),
