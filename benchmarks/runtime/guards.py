@@ -20,7 +20,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", type=Path, required=True, help="libbenchmark_step.so")
     parser.add_argument("--unguarded", type=Path, required=True, help="its build without guards")
-    cases.add_case_options(parser, ["sgd", "adagrad", "rowwise_adagrad", "adam"], turns=30)
+    cases.add_case_options(parser, ["sgd", "adagrad", "rowwise_adagrad", "adam"], turns=12)
     args = parser.parse_args()
 
     print(cases.WORKLOAD)

@@ -26,7 +26,7 @@ import torch
 
 TABLES, ROWS, BATCH, IDS_PER_BAG = 8, 250_000, 2048, 20
 RATE, EPSILON, FIRST_VALUE = 0.01, 1e-8, 0.5
-BATCHES, STEPS_PER_TURN = 12, 2
+BATCHES, STEPS_PER_TURN = 12, 3
 NAMES = [f"t{index}" for index in range(TABLES)]
 OFFSETS = torch.arange(TABLES * BATCH + 1) * IDS_PER_BAG
 WORKLOAD = f"{TABLES} tables of {ROWS:,} fp32 rows, {BATCH:,} bags of {IDS_PER_BAG} ids each."
@@ -137,7 +137,10 @@ def take_turns(
     """Each contender's median milliseconds, and whether their last outputs agree to rounding."""
     outputs = {name: step(BATCHES - 1) for name, step in steps.items()}
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for turn, (name, step) in itertools.product(range(turns), steps.items()):
+    # In changing orders, as one contender leaves the next the ids in the caches, or a trimmed heap.
+    shuffled = [np.random.default_rng(turn).permutation(list(steps)) for turn in range(turns)]
+    for turn, name in ((turn, name) for turn, order in enumerate(shuffled) for name in order):
+        step = steps[name]
         time.sleep(0.05)  # until the last contender's threads have stopped spinning
         for batch in range(turn * STEPS_PER_TURN, (turn + 1) * STEPS_PER_TURN):
             outputs[name] = None  # as a trainer frees one step's outputs before the next
@@ -145,7 +148,9 @@ def take_turns(
             start = time.perf_counter()
             outputs[name] = step(batch % BATCHES)
             wait()
-            times[name].append(1e3 * (time.perf_counter() - start))
+            # A turn's first step takes back the caches and pages that the others have taken.
+            if batch % STEPS_PER_TURN > 0:
+                times[name].append(1e3 * (time.perf_counter() - start))
     first, *others = (
         (torch.cat(output, dim=1) if isinstance(output, list) else output).detach()
         for output in outputs.values()

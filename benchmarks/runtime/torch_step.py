@@ -120,7 +120,7 @@ def main() -> int:
     parser.add_argument("--torchrec", action="store_true", help="also times TorchRec")
     parser.add_argument("--quick", action="store_true", help="only the first threads and ids")
     parser.add_argument("--json", type=Path, help="also writes the figures here")
-    cases.add_case_options(parser, list(LEAST_OVER_TORCHREC), turns=12)
+    cases.add_case_options(parser, list(LEAST_OVER_TORCHREC), turns=6)
     args = parser.parse_args()
     if args.library and args.device != "cpu":
         parser.error("--library runs only on the CPU")

@@ -86,7 +86,8 @@ std::unique_ptr<Runtime> start(const Spec& spec, const Plan& plan, const RankOpt
   const Timeout timeout(given.timeout);
   RuntimeOptions options{.seed = given.seed, .wait_for_checks = true};
   for (const auto& [name, first] : given.initializers) {
-    options.tables[name].initializer = std::make_from_tuple<Initializer>(first);
+    const auto [is_normal, shift, scale] = first;
+    options.tables[name].initializer = Initializer{is_normal, shift, scale};
   }
   std::string nccl_id;
   // Outlives the release below, since only a thread with the GIL may drop the function.

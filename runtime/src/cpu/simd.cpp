@@ -358,23 +358,77 @@ class Updater {
     if constexpr (kHalf > 1) halve<kHalf / 2>(lanes);
   }
 
-  /// Returns how many elements it rejected.
+  /// Returns how many elements it rejected. Whole vectors repeat the arithmetic of
+  /// ops/optimizer.hpp, so that a sound one costs a single test.
   HWY_INLINE int apply(float* HWY_RESTRICT state, int count, ops::RowStep step) const {
+    using hn::Add, hn::Div, hn::Mul, hn::Sub;
+    const hn::ScalableTag<float> d;
+    using V = hn::Vec<decltype(d)>;
+    constexpr int kLanes = static_cast<int>(hn::MaxLanes(decltype(d){}));
     float* HWY_RESTRICT w = weights_;
     const float* HWY_RESTRICT g = gradient_;
-    const ops::Rule rule = rule_;
-    const ops::Rates rates = rates_;
-    int rejected = 0;
-    if (rule.type == OptimizerType::kSgd) {
-      for (int i = 0; i < count; ++i) rejected += ops::sgd(w[i], g[i], rule, rates);
-    } else if (rule.type == OptimizerType::kRowwiseAdagrad) {
-      for (int i = 0; i < count; ++i) rejected += step(w[i], g[i], rule);
-    } else if (rule.type == OptimizerType::kAdagrad) {
-      for (int i = 0; i < count; ++i) rejected += ops::adagrad(w[i], g[i], state[i], rule, rates);
-    } else {
+    const V rate = hn::Set(d, rates_.learning_rate), epsilon = hn::Set(d, rule_.epsilon);
+    const V largest = hn::Set(d, rule_.largest), largest_state = hn::Set(d, FLT_MAX);
+    int i = 0;
+    if (rule_.type == OptimizerType::kAdagrad) {
+      for (; i + kLanes <= count; i += kLanes) {
+        const V gradient = hn::Load(d, g + i);
+        const V sum = Add(hn::LoadU(d, state + i), Mul(gradient, gradient));
+        const V next =
+            Sub(hn::LoadU(d, w + i), Div(Mul(rate, gradient), Add(hn::Sqrt(sum), epsilon)));
+        if (!all(hn::And(hn::Le(hn::Abs(next), largest), hn::Le(sum, largest_state)))) break;
+        hn::StoreU(sum, d, state + i);
+        hn::StoreU(next, d, w + i);
+      }
+    } else if (rule_.type == OptimizerType::kAdam) {
       float* HWY_RESTRICT second = state + columns_;
-      for (int i = 0; i < count; ++i) {
-        rejected += ops::adam(w[i], g[i], state[i], second[i], rule, rates);
+      const ops::Rates rates = rates_;
+      const V decay = hn::Set(d, rule_.decay);
+      for (; i + kLanes <= count; i += kLanes) {
+        const V gradient = hn::Load(d, g + i), weight = hn::LoadU(d, w + i);
+        const V mean = Add(Mul(hn::Set(d, rates.beta1), hn::LoadU(d, state + i)),
+                           Mul(hn::Set(d, rates.rest1), gradient));
+        const V square = Add(Mul(hn::Set(d, rates.beta2), hn::LoadU(d, second + i)),
+                             Mul(hn::Set(d, rates.rest2), Mul(gradient, gradient)));
+        const V direction = Div(Mul(mean, hn::Set(d, rates.unbias1)),
+                                Add(hn::Sqrt(Mul(square, hn::Set(d, rates.unbias2))), epsilon));
+        const V next = Sub(weight, Mul(rate, Add(direction, Mul(decay, weight))));
+        if (!all(hn::And(hn::Le(hn::Abs(next), largest), hn::Le(square, largest_state)))) break;
+        hn::StoreU(mean, d, state + i);
+        hn::StoreU(square, d, second + i);
+        hn::StoreU(next, d, w + i);
+      }
+    } else {
+      // SGD is the step that keeps the whole weight.
+      const bool sgd = rule_.type == OptimizerType::kSgd;
+      const V keep = hn::Set(d, sgd ? 1 : step.keep), pace = sgd ? rate : hn::Set(d, step.rate);
+      for (; i + kLanes <= count; i += kLanes) {
+        const V next = Sub(Mul(keep, hn::LoadU(d, w + i)), Mul(pace, hn::Load(d, g + i)));
+        if (!all(hn::Le(hn::Abs(next), largest))) break;
+        hn::StoreU(next, d, w + i);
+      }
+    }
+    return i == count ? 0 : apply_each(state, i, count, step);
+  }
+
+  template <class Mask>
+  HWY_INLINE static bool all(Mask sound) {
+    return !ops::kGuarded || HWY_LIKELY(hn::AllTrue(hn::ScalableTag<float>{}, sound));
+  }
+
+  /// For the end of a row, and from a vector on that is not sound.
+  HWY_NOINLINE int apply_each(float* state, int first, int end, ops::RowStep step) const {
+    int rejected = 0;
+    for (int i = first; i < end; ++i) {
+      float& w = weights_[i];
+      const float g = gradient_[i];
+      switch (rule_.type) {
+        case OptimizerType::kSgd: rejected += ops::sgd(w, g, rule_, rates_); break;
+        case OptimizerType::kAdagrad:
+          rejected += ops::adagrad(w, g, state[i], rule_, rates_);
+          break;
+        case OptimizerType::kRowwiseAdagrad: rejected += step(w, g, rule_); break;
+        default: rejected += ops::adam(w, g, state[i], state[columns_ + i], rule_, rates_);
       }
     }
     return rejected;

@@ -62,7 +62,13 @@ struct Concatenate {
     const Feature from = listed[group];
     const int64_t first = chunk * kChunk + lane.index;
     const int64_t end = smaller<int64_t>((chunk + 1) * kChunk, from.id_count);
-    for (int64_t i = first; i < end; i += lane.count) ids[from.first_id + i] = from.ids[i];
+    if (const int64_t begin = chunk * kChunk; from.ids.wide && begin < end) {
+      copy_bytes(ids + from.first_id + begin, static_cast<const int64_t*>(from.ids.data) + begin,
+                 static_cast<int>(8 * (end - begin)), lane);
+    }
+    for (int64_t i = first; !from.ids.wide && i < end; i += lane.count) {
+      ids[from.first_id + i] = from.ids[i];
+    }
     for (int64_t i = first; weights != nullptr && i < end; i += lane.count) {
       weights[from.first_id + i] = from.weights != nullptr ? from.weights[i] : 1.0F;
     }
