@@ -162,16 +162,16 @@ def run(device: str, results: Path) -> int:
 
     on_gpu = device == "cuda"
     report("On the GPU." if on_gpu else "A rehearsal on the CPU, which says nothing of any GPU.")
-    todo = stages(device, results)
+    planned = stages(device, results)
     deadline = time.monotonic()
     failures = 0
-    for stage in todo:
+    for stage in planned:
         start = time.monotonic()
         deadline += stage.seconds * (1 if on_gpu else REHEARSAL_PATIENCE)
         command = [str(word) for word in (*(stage.tool if on_gpu else ()), *stage.command)]
         fault, output = execute(command, environment(device, stage), deadline - start)
         append(results / "log.txt", f"==== {stage.name}\n$ {shlex.join(command)}\n{output}\n")
-        if stage is todo[0] and "no GPU can be used" in output:
+        if stage is planned[0] and "no GPU can be used" in output:
             report(output.strip())
             return 3
         verdict = f"FAILED ({fault})" if fault else "passed"
@@ -180,7 +180,7 @@ def run(device: str, results: Path) -> int:
         if fault:
             failures += 1
             print(output[-2000:], flush=True)
-    report(f"{len(todo) - failures} passed, {failures} failed")
+    report(f"{len(planned) - failures} passed, {failures} failed")
     print(f"The results are in {results}")
     return 1 if failures else 0
 
