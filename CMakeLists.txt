@@ -27,6 +27,7 @@ include(GNUInstallDirs)
 include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)
 
+add_subdirectory(base)
 add_subdirectory(spec)
 add_subdirectory(cost_model)
 add_subdirectory(proposers)

@@ -37,7 +37,7 @@ if(NOT XXHASH_INCLUDE_DIR)
 endif()
 
 if(ROWSTOW_BUILD_TESTS)
-  rowstow_dependency(Catch2 "" https://github.com/catchorg/Catch2.git v3.5.4)
+  rowstow_dependency(Catch2 2.13 https://github.com/catchorg/Catch2.git v2.13.10)
 endif()
 
 # Header-only and private, so users of the installed package do not need them.

@@ -10,7 +10,6 @@ configure_file(src/presets.cpp.in presets.cpp @ONLY)
 rowstow_library(spec
   SOURCES
     ${CMAKE_CURRENT_BINARY_DIR}/presets.cpp
-    src/files.cpp
     src/json.cpp
     src/json_node.cpp
     src/layout.cpp
@@ -29,9 +28,9 @@ rowstow_library(spec
     src/spreadsheet_numbers.cpp
     src/sheet_totals.cpp
     src/table_sheet.cpp
-    src/text.cpp
     src/units.cpp
     src/validate.cpp
     src/validate_tables.cpp
     src/write_spec.cpp
+  PUBLIC rowstow::base
   PRIVATE ${ROWSTOW_JSON})

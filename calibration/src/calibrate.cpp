@@ -7,9 +7,9 @@
 #include <cmath>
 #include <thread>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "trials.hpp"
 
 namespace rowstow::calibration {

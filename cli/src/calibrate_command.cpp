@@ -3,9 +3,9 @@
 #include "command.hpp"
 #include "console.hpp"
 #include "outputs.hpp"
+#include "rowstow/base/internal/files.hpp"
 #include "rowstow/calibration/calibrate.hpp"
 #include "rowstow/spec/internal/documents.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/json.hpp"
 
 namespace rowstow::cli {

@@ -7,9 +7,9 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/base/internal/files.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/json.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::cli {
 namespace {

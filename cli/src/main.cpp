@@ -8,9 +8,9 @@
 #include "command.hpp"
 #include "console.hpp"
 #include "failure.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "rowstow/spec/units.hpp"
 
 namespace rowstow::cli {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "rowstow/base/internal/files.hpp"
 #include "rowstow/spec/error.hpp"
-#include "rowstow/spec/internal/files.hpp"
 
 namespace rowstow::cli {
 namespace {

@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "console.hpp"
-#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/base/internal/files.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/json.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "rowstow/spec/io.hpp"
 
 namespace rowstow::cli {

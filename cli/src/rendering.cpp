@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "console.hpp"
-#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/base/internal/files.hpp"
 
 namespace rowstow::cli {
 

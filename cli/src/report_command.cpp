@@ -1,7 +1,7 @@
 #include "outputs.hpp"
 #include "rendering.hpp"
+#include "rowstow/base/internal/files.hpp"
 #include "rowstow/report/data.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "search_arguments.hpp"
 
 namespace rowstow::cli {

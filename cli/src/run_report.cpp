@@ -7,9 +7,9 @@
 #include <numeric>
 
 #include "console.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/planner/check.hpp"
 #include "rowstow/spec/internal/json.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "outputs.hpp"
 #include "rendering.hpp"
+#include "rowstow/base/internal/files.hpp"
 #include "rowstow/report/data.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "search_arguments.hpp"
 
 namespace rowstow::cli {

@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "diagnosis.hpp"
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 
 namespace rowstow::internal {
 namespace {

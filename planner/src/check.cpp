@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <map>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/placement_check.hpp"
 #include "rowstow/spec/internal/sharding_rules.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "torchrec_groups.hpp"
 
 namespace rowstow {

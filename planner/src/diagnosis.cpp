@@ -8,9 +8,9 @@
 #include <numeric>
 #include <set>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/proposers/internal/exact_search.hpp"
 #include "rowstow/proposers/internal/nearest_fit.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::internal {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "alternatives.hpp"
 #include "movement.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/proposers/internal/revision.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow {
 namespace {

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/settings.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "scenario.hpp"
 
 namespace rowstow::internal {

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "diagnosis.hpp"
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 
 namespace rowstow::internal {
 namespace {

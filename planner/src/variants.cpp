@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "rowstow/base/internal/files.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/json_node.hpp"
 #include "rowstow/spec/internal/settings.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow {
 namespace internal {

@@ -9,9 +9,9 @@
 #include <thread>
 #include <tuple>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
 #include "rowstow/spec/internal/settings.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "scenario.hpp"
 
 namespace rowstow {

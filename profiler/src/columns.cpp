@@ -6,8 +6,8 @@
 #include <charconv>
 #include <unordered_map>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::profiler {
 namespace {

@@ -14,8 +14,8 @@
 #include <system_error>
 #include <utility>
 
+#include "rowstow/base/internal/files.hpp"
 #include "rowstow/spec/error.hpp"
-#include "rowstow/spec/internal/files.hpp"
 
 namespace rowstow::profiler {
 namespace {

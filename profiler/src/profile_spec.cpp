@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "chunks.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/profiler/internal/feature_columns.hpp"
 #include "rowstow/profiler/profile_trace.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow {
 namespace {

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "chunks.hpp"
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 
 namespace rowstow {
 

@@ -8,7 +8,7 @@
 #include <unordered_set>
 
 #include "ids.hpp"
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 
 namespace rowstow::profiler {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "ids.hpp"
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "sample_source.hpp"
 #include "text_layout.hpp"
 

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "array_header.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "sample_source.hpp"
 
 namespace rowstow {

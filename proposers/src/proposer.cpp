@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "proposers.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow {
 namespace {

@@ -7,10 +7,10 @@
 
 #include "answers.hpp"
 #include "rank.hpp"
+#include "rowstow/base/internal/files.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/profiler/profiler.hpp"
 #include "rowstow/runtime/batch.hpp"
-#include "rowstow/spec/internal/files.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::python {
 namespace {

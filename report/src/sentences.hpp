@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/planner/explain.hpp"
 #include "rowstow/planner/whatif.hpp"
 #include "rowstow/report/internal/format.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::internal {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cwchar>
 
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 
 namespace rowstow::internal {
 namespace {

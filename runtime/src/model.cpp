@@ -7,8 +7,8 @@
 #include <map>
 #include <set>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/placement_check.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "validation.hpp"
 
 namespace rowstow::internal {

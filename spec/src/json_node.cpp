@@ -6,9 +6,9 @@
 #include <limits>
 
 #include "quantity.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/json.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::internal {
 namespace {

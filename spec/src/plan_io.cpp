@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "plan_keys.hpp"
+#include "rowstow/base/internal/files.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/json_node.hpp"
 

@@ -6,8 +6,8 @@
 #include <array>
 #include <span>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::internal {
 namespace {

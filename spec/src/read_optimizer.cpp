@@ -5,7 +5,7 @@
 #include <span>
 
 #include "readers.hpp"
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 
 namespace rowstow::internal {
 namespace {

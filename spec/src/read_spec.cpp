@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "readers.hpp"
+#include "rowstow/base/internal/files.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/settings.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "table_sheet.hpp"
 
 namespace rowstow {

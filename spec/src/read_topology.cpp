@@ -6,12 +6,12 @@
 #include "presets.hpp"
 #include "quantity.hpp"
 #include "readers.hpp"
+#include "rowstow/base/internal/files.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/json.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow {
 namespace internal {

@@ -8,13 +8,13 @@
 
 #include "quantity.hpp"
 #include "readers.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/settings.hpp"
 #include "rowstow/spec/internal/sharding_rules.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "validation.hpp"
 
 namespace rowstow::internal {

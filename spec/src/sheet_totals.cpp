@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 
 namespace rowstow::internal {
 namespace {

@@ -8,10 +8,10 @@
 #include <set>
 #include <tuple>
 
+#include "rowstow/base/internal/files.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/documents.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/records.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "sheet_totals.hpp"
 #include "spreadsheet_numbers.hpp"
 #include "validation.hpp"

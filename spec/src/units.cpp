@@ -8,8 +8,8 @@
 #include <optional>
 
 #include "quantity.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow {
 namespace internal {

@@ -2,8 +2,8 @@
 #include <map>
 #include <set>
 
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/sharding_rules.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "validation.hpp"
 
 namespace rowstow::internal {

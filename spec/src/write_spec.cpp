@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "quantity.hpp"
+#include "rowstow/base/internal/files.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
 #include "rowstow/spec/internal/documents.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/json.hpp"
 
 namespace rowstow {

@@ -7,7 +7,7 @@
 
 #include "hash.hpp"
 #include "id_laws.hpp"
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "trace_set.hpp"
 
 namespace rowstow::driver {

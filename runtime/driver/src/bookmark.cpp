@@ -7,8 +7,8 @@
 
 #include "checkpoint/manifest.hpp"
 #include "hash.hpp"
+#include "rowstow/base/internal/files.hpp"
 #include "rowstow/spec/error.hpp"
-#include "rowstow/spec/internal/files.hpp"
 
 namespace rowstow::driver {
 namespace {

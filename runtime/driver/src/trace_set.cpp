@@ -6,8 +6,8 @@
 #include <fstream>
 
 #include "hash.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/profiler/internal/feature_columns.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow::driver {
 namespace {

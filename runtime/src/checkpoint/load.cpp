@@ -10,7 +10,7 @@
 
 #include "checkpoint/generation_lock.hpp"
 #include "checkpoint/ledger_file.hpp"
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 
 namespace rowstow::runtime {
 namespace {

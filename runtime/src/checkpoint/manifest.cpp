@@ -8,11 +8,11 @@
 #include <set>
 
 #include "hash.hpp"
+#include "rowstow/base/internal/files.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
-#include "rowstow/spec/internal/files.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/json_node.hpp"
-#include "rowstow/spec/internal/text.hpp"
 #include "rowstow/spec/row_order.hpp"
 
 namespace rowstow {

@@ -10,7 +10,7 @@
 #include "checkpoint/ledger_file.hpp"
 #include "checkpoint/save_checks.hpp"
 #include "checkpoint/save_lock.hpp"
-#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/base/internal/files.hpp"
 
 namespace rowstow::runtime {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "checkpoint/ledger_file.hpp"
-#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/base/internal/files.hpp"
 
 namespace rowstow::runtime {
 namespace {

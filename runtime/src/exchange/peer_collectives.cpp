@@ -11,8 +11,8 @@
 
 #include "exchange/copy_schedule.hpp"
 #include "handles.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
-#include "rowstow/spec/internal/text.hpp"
 
 namespace rowstow {
 namespace {

@@ -1,4 +1,4 @@
-#include "rowstow/spec/internal/files.hpp"
+#include "rowstow/base/internal/files.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -22,7 +22,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Bytes kMaxPipedBytes = 128 * kMiB;
+constexpr std::int64_t kMaxPipedBytes = 128 << 20;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -77,7 +77,7 @@ std::string source_name(const fs::path& path) { return path == "-" ? "stdin" : p
 
 void reserve_for_output(const fs::path& path) { reserved_outputs().push_back(path); }
 
-std::string read_file(const fs::path& path, Bytes limit) {
+std::string read_file(const fs::path& path, std::int64_t limit) {
   for (const fs::path& output : reserved_outputs()) {
     if (std::error_code ignored; !fs::equivalent(path, output, ignored)) continue;
     throw InputError(output.string() + ": the result would replace an input",
@@ -88,9 +88,10 @@ std::string read_file(const fs::path& path, Bytes limit) {
                       "check the file's name and permissions");
   };
   const auto too_large = [&] {
-    return InputError(
-        fmt::format("{}: larger than the limit of {}", source_name(path), format_bytes(limit)),
-        "check that this is the right file");
+    const std::string size =
+        limit >> 30 > 0 ? fmt::format("{} GiB", limit >> 30) : fmt::format("{} MiB", limit >> 20);
+    return InputError(fmt::format("{}: larger than the limit of {}", source_name(path), size),
+                      "check that this is the right file");
   };
   const auto close = [](std::FILE* file) { file == stdin ? 0 : std::fclose(file); };
   const std::unique_ptr<std::FILE, decltype(close)> file(
@@ -106,7 +107,7 @@ std::string read_file(const fs::path& path, Bytes limit) {
   content.reserve(static_cast<std::size_t>(sized ? status.st_size : 0));
   std::array<char, 1 << 16> block{};
   while (const std::size_t count = std::fread(block.data(), 1, block.size(), file.get())) {
-    if (static_cast<Bytes>(content.size() + count) > limit) throw too_large();
+    if (static_cast<std::int64_t>(content.size() + count) > limit) throw too_large();
     content.append(block.data(), count);
   }
   if (std::ferror(file.get()) != 0) throw unreadable();

@@ -1,18 +1,17 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
-
-#include "rowstow/spec/units.hpp"
 
 namespace rowstow::internal {
 
 /// The path as errors name it; "-" is "stdin".
 std::string source_name(const std::filesystem::path& path);
 
-/// A file's bytes, or standard input's for "-". Throws InputError, also past `limit`.
-std::string read_file(const std::filesystem::path& path, Bytes limit);
+/// A file's bytes, or standard input's for "-". Throws InputError, also past `limit` bytes.
+std::string read_file(const std::filesystem::path& path, std::int64_t limit);
 
 /// For a command: from now on `read_file` refuses this file, which a result will replace. A spec
 /// names further inputs, so they cannot all be known beforehand. Call it before threads start.

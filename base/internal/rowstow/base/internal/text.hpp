@@ -3,13 +3,16 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
-
-#include "rowstow/spec/enums.hpp"
 
 namespace rowstow::internal {
 
-/// UTF-8 without a byte-order mark, from UTF-8 or marked UTF-16. Throws InputError.
+/// Removes the byte-order mark, and returns the encoding that it declares; UTF-8 if there is none.
+std::string take_encoding(std::string_view& bytes);
+/// Converts up to the first invalid or incomplete character, and leaves the rest in `bytes`.
+std::string to_utf8(std::string_view& bytes, const std::string& encoding);
+/// A whole file as UTF-8 without a byte-order mark. Throws InputError.
 std::string decode_text(std::string_view bytes);
 
 std::string_view trimmed(std::string_view text);
@@ -32,7 +35,7 @@ std::string suggestion(std::string_view word, const std::vector<std::string>& ca
 /// "a, b, c and 7 more".
 std::string listed(const std::vector<std::string>& items, std::size_t most = 5);
 
-template <NamedEnum Enum>
+template <class Enum, class = std::enable_if_t<std::is_enum_v<Enum>>>
 std::string listed(const std::vector<Enum>& values) {
   std::vector<std::string> names;
   names.reserve(values.size());

@@ -1,4 +1,4 @@
-#include "rowstow/spec/internal/text.hpp"
+#include "rowstow/base/internal/text.hpp"
 
 #include <fmt/format.h>
 #include <fnmatch.h>
@@ -7,41 +7,51 @@
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow::internal {
-namespace {
 
-std::string from_utf16(std::string_view bytes) {
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
-    throw EnvironmentError("this system cannot read UTF-16", "save the file as UTF-8");
+std::string take_encoding(std::string_view& bytes) {
+  constexpr std::pair<std::string_view, const char*> kMarks[] = {
+      {"\xEF\xBB\xBF", "UTF-8"}, {"\xFF\xFE", "UTF-16LE"}, {"\xFE\xFF", "UTF-16BE"}};
+  for (const auto& [mark, encoding] : kMarks) {
+    if (!bytes.starts_with(mark)) continue;
+    bytes.remove_prefix(mark.size());
+    return encoding;
   }
-  std::string text(bytes.size() / 2 * 3, '\0');
+  return "UTF-8";
+}
+
+std::string to_utf8(std::string_view& bytes, const std::string& encoding) {
+  iconv_t converter = iconv_open("UTF-8", encoding.c_str());
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+    throw EnvironmentError("this system cannot read " + encoding, "save the file as UTF-8");
+  }
+  std::string text(bytes.size() * 3 / 2, '\0');
   char* in = const_cast<char*>(bytes.data());
   char* out = text.data();
-  std::size_t in_left = bytes.size();
-  std::size_t out_left = text.size();
-  iconv(converter, &in, &in_left, &out, &out_left);
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  iconv(converter, &in, &unread, &out, &room);
   iconv_close(converter);
-  if (in_left > 0) {
-    throw InputError(fmt::format("broken UTF-16 at byte {}", bytes.size() - in_left),
-                     "save the file as UTF-8");
-  }
-  text.resize(text.size() - out_left);
+  bytes = {in, unread};
+  text.resize(text.size() - room);
   return text;
 }
 
-}  // namespace
-
 std::string decode_text(std::string_view bytes) {
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) return from_utf16(bytes);
-  if (bytes.starts_with("\xEF\xBB\xBF")) bytes.remove_prefix(3);
-  if (bytes.find('\0') != std::string_view::npos) {
-    throw InputError("not UTF-8 text: it holds a zero byte", "save the file as UTF-8");
+  std::string_view rest = bytes;
+  const std::string encoding = take_encoding(rest);
+  std::string text =
+      encoding == "UTF-8" ? std::string(std::exchange(rest, {})) : to_utf8(rest, encoding);
+  if (!rest.empty()) {
+    throw InputError(fmt::format("broken UTF-16 at byte {}", bytes.size() - rest.size()),
+                     "save the file as UTF-8");
   }
-  return std::string(bytes);
+  if (text.find('\0') == std::string::npos) return text;
+  throw InputError("not UTF-8 text: it holds a zero byte", "save the file as UTF-8");
 }
 
 std::string_view trimmed(std::string_view text) {
