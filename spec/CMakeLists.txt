@@ -24,6 +24,7 @@ rowstow_library(spec
     src/records.cpp
     src/settings.cpp
     src/sharding_rules.cpp
+    src/simplify_curve.cpp
     src/spec.cpp
     src/spreadsheet_numbers.cpp
     src/sheet_totals.cpp
@@ -32,5 +33,6 @@ rowstow_library(spec
     src/validate.cpp
     src/validate_tables.cpp
     src/write_spec.cpp
+    src/zipf.cpp
   PUBLIC rowstow::base
   PRIVATE ${ROWSTOW_JSON})

@@ -6,37 +6,30 @@
 #include <numbers>
 
 #include "rowstow/spec/buckets.hpp"
+#include "rowstow/spec/internal/simplify_curve.hpp"
+#include "rowstow/spec/zipf.hpp"
 
 namespace rowstow {
 namespace {
 
 using Eigen::ArrayXd;
 
-/// Rows in groups of nearly equal popularity.
+/// PopularityGroups as columns.
 struct Popularity {
   ArrayXd rows;
-  /// A row of the group is absent from a batch with probability exp(-rate).
   ArrayXd rate;
 
   ArrayXd share_seen() const {
     return rate.unaryExpr([](double value) { return -std::expm1(-value); });
   }
-  double distinct_rows() const { return (rows * share_seen()).sum(); }
 };
 
-Popularity zipf_popularity(std::int64_t table_rows, double lookups, double exponent) {
-  constexpr double kGroupRatio = 1.15;
-  std::vector<double> edges{1};
-  const auto end = static_cast<double>(table_rows + 1);
-  while (edges.back() < end) edges.push_back(std::min(end, std::ceil(edges.back() * kGroupRatio)));
-
-  const Eigen::Index groups = std::ssize(edges) - 1;
-  const Eigen::Map<const ArrayXd> first(edges.data(), groups);
-  const Eigen::Map<const ArrayXd> past(edges.data() + 1, groups);
-  const ArrayXd rows = past - first;
-  const ArrayXd weight = (first * (past - 1)).pow(-exponent / 2);
-  const ArrayXd probability = (weight / (weight * rows).sum()).min(1 - 1e-12);
-  return {rows, probability.unaryExpr([&](double p) { return -lookups * std::log1p(-p); })};
+Popularity popularity_of(const Zipf& law, double lookups) {
+  const std::vector<PopularityGroup> groups = law.groups(lookups);
+  Popularity popularity{ArrayXd(groups.size()), ArrayXd(groups.size())};
+  std::ranges::transform(groups, popularity.rows.data(), &PopularityGroup::rows);
+  std::ranges::transform(groups, popularity.rate.data(), &PopularityGroup::rate);
+  return popularity;
 }
 
 /// The most frequent ids keep a row each, and the rest spread evenly over the shared rows.
@@ -59,25 +52,8 @@ Popularity pruned(Popularity ids, const Table& table, const Pruning& pruning) {
   return ids;
 }
 
-/// Drops the points that a straight line passes closely enough.
 std::vector<MissPoint> simplified(const std::vector<MissPoint>& points) {
-  const auto line_fits = [&](std::size_t from, std::size_t to) {
-    const double slope = (points[to].miss_share - points[from].miss_share) /
-                         (points[to].load_factor - points[from].load_factor);
-    for (std::size_t i = from + 1; i < to; ++i) {
-      const double line =
-          points[from].miss_share + slope * (points[i].load_factor - points[from].load_factor);
-      if (std::abs(line - points[i].miss_share) > 5e-4 + 0.005 * points[i].miss_share) return false;
-    }
-    return true;
-  };
-  std::vector<MissPoint> kept{points.front()};
-  for (std::size_t from = 0, to = 1; to < points.size(); ++to) {
-    if (to + 1 < points.size() && line_fits(from, to + 1)) continue;
-    kept.push_back(points[to]);
-    from = to;
-  }
-  return kept;
+  return internal::simplify_curve(points, /*absolute=*/5e-4, /*relative=*/0.005);
 }
 
 MissCurve curve_of(const Popularity& popularity, std::int64_t rows) {
@@ -104,31 +80,18 @@ MissCurve curve_of(const Popularity& popularity, std::int64_t rows) {
   return {rows, unique, simplified(points)};
 }
 
-MissCurve zipf_curve_of(const Table& table, double lookups, double exponent) {
-  const Popularity ids = zipf_popularity(table.num_embeddings, lookups, exponent);
+MissCurve zipf_curve_of(const Table& table, double lookups, const Zipf& law) {
+  const Popularity ids = popularity_of(law, lookups);
   return curve_of(table.pruning ? pruned(ids, table, *table.pruning) : ids, physical_rows(table));
-}
-
-/// The Zipf exponent under which a batch has this many distinct rows.
-double fit_exponent(std::int64_t rows, double lookups, double unique_lookups) {
-  double flat = 0;
-  double steep = 4;
-  for (int i = 0; i < 16; ++i) {
-    const double middle = (flat + steep) / 2;
-    const bool too_many = zipf_popularity(rows, lookups, middle).distinct_rows() > unique_lookups;
-    (too_many ? flat : steep) = middle;
-  }
-  return (flat + steep) / 2;
 }
 
 /// Moves a curve to another size as its nearest Zipf law moves, keeping where it departs from it.
 MissCurve rederived(const MissCurve& known, std::int64_t known_rows, double known_lookups,
-                    const Table& table, double lookups) {
+                    const Table& table, double lookups, const Zipf& law) {
   const std::int64_t rows = physical_rows(table);
   const double kept = static_cast<double>(rows) / static_cast<double>(table.num_embeddings);
-  const double exponent = fit_exponent(known_rows, known_lookups, known.unique_lookups());
-  const MissCurve before = zipf_miss_curve(known_rows, known_lookups, exponent);
-  const MissCurve after = zipf_curve_of(table, lookups, exponent);
+  const MissCurve before = zipf_miss_curve(known_rows, known_lookups, law.exponent());
+  const MissCurve after = zipf_curve_of(table, lookups, law);
 
   std::vector<double> sizes;
   for (const MissCurve* curve : {&known, &after}) {
@@ -182,28 +145,22 @@ double MissCurve::distinct_rows(int batches) const {
 }
 
 MissCurve zipf_miss_curve(std::int64_t rows, double lookups, double exponent) {
-  return curve_of(zipf_popularity(rows, lookups, exponent), rows);
+  return curve_of(popularity_of({static_cast<double>(rows), exponent}, lookups), rows);
 }
 
 MissCurve miss_curve(const Spec& spec, const Table& table) {
   const double lookups = ids_per_rank(spec, table) * spec.topology.world_size;
   if (lookups == 0) return {physical_rows(table), 0, {{0, 1}, {1, 0}}};
   if (!table.access || table.access->zipf) {
-    return zipf_curve_of(table, lookups, table.access ? *table.access->zipf : 0);
+    return zipf_curve_of(table, lookups, zipf_of(spec, table));
   }
   const Access& access = *table.access;
   const std::int64_t known_rows = access.num_embeddings.value_or(table.num_embeddings);
-  double known_lookups = lookups;
-  if (access.global_batch_size) {
-    known_lookups *=
-        static_cast<double>(*access.global_batch_size) / static_cast<double>(global_batch(spec));
-  }
-  if (access.pooling_factor) known_lookups *= *access.pooling_factor / total_pooling_factor(table);
-
+  const double known_lookups = profiled_lookups(spec, table);
   MissCurve known(known_rows, access.unique_lookups, access.miss_curve);
   if (known_rows == table.num_embeddings && known_lookups == lookups && !table.pruning)
     return known;
-  return rederived(known, known_rows, known_lookups, table, lookups);
+  return rederived(known, known_rows, known_lookups, table, lookups, zipf_of(spec, table));
 }
 
 }  // namespace rowstow

@@ -44,12 +44,11 @@ struct TableFacts {
   bool trained() const { return optimizer != OptimizerType::kNone; }
 };
 
-/// Milliseconds for one byte.
-struct Paces {
+struct MsPerByte {
   double memory;
   double host;
-  double in_host;
-  double across_hosts;
+  double in_domain;
+  double across_domains;
   /// To every other rank.
   double all_peers;
 };
@@ -78,14 +77,14 @@ class NativeModel final : public CostModel {
       : layout_(spec),
         timing_(spec.topology.timing),
         world_(spec.topology.world_size),
-        local_(spec.topology.local_world_size),
+        domain_size_(spec.topology.domain_size()),
         dense_ms_(spec.training.dense_ms),
         routes_ahead_(timing_.overlaps && pipeline_of(spec) != Pipeline::kNone),
         overlaps_(timing_.overlaps && pipeline_of(spec) == Pipeline::kPrefetch) {
     const double touched = timing_.on_chip_saving > 0 ? touched_bytes(spec) : 0;
     const double slowdown = memory_slowdown(timing_, touched, spec.topology.local_world_size);
     for (const Bandwidths& rate : rates_per_ms(spec.topology)) {
-      paces_.push_back(paces_of(rate, spec.topology.compute_device, slowdown));
+      ms_per_byte_.push_back(ms_per_byte_of(rate, spec.topology.compute_device, slowdown));
     }
     tables_.reserve(spec.tables.size());
     for (std::size_t i = 0; i < spec.tables.size(); ++i) {
@@ -119,18 +118,18 @@ class NativeModel final : public CostModel {
   Cost every_rank_cost(std::size_t index, const Split& split, int rank) const override {
     const TableFacts& table = tables_[index];
     const TableLayout& layout = layout_.table(index);
-    const double pace = paces_[rank].memory;
+    const double per_byte = ms_per_byte_[rank].memory;
     const auto bags = static_cast<double>(layout.bags());
     const double ids = table.traffic.ids_per_rank();
     Cost cost{.memory = layout.every_rank_bytes(split)};
-    cost[kInput] = pace * split.column_parts *
+    cost[kInput] = per_byte * split.column_parts *
                    (timing_.routed_id_bytes * ids + timing_.bag_bytes * bags * split.row_parts);
     if (layout.is_direct(split)) return cost;
 
     // What arrives is added up and put in the caller's order; gradients go the other way.
     const auto merge_ms = [&](double wire_bytes) {
       const auto of_rows = [&](double rows, double sums) {
-        return pace * timing_.merge * (rows * table.width) *
+        return per_byte * timing_.merge * (rows * table.width) *
                (sums * wire_bytes + table.output_bytes);
       };
       return of_rows(ids * table.sequence_share, 1) +
@@ -146,7 +145,7 @@ class NativeModel final : public CostModel {
     cost[kInput] = timing_.step_us * kMsPerMicrosecond;
     if (world_ == 1) return cost;
     const double collective = (timing_.collective_us + timing_.message_us * (world_ - 1) +
-                               (world_ > local_ ? timing_.network_us : 0)) *
+                               (world_ > domain_size_ ? timing_.network_us : 0)) *
                               kMsPerMicrosecond;
     cost[kInput] += 2 * collective;  // the counts, and then the ids
     cost[kForwardComms] = collective;
@@ -180,14 +179,16 @@ class NativeModel final : public CostModel {
   }
 
  private:
-  Paces paces_of(const Bandwidths& rate, ComputeDevice device, double slowdown) const {
+  MsPerByte ms_per_byte_of(const Bandwidths& rate, ComputeDevice device, double slowdown) const {
     const bool on_cpu = device == ComputeDevice::kCpu;
-    Paces pace{.memory = slowdown / (on_cpu ? rate.ddr : rate.hbm),
-               .host = slowdown / (on_cpu ? rate.ddr : rate.host_link),
-               .in_host = world_ > 1 ? slowdown * timing_.wire / rate.intra_host : 0,
-               .across_hosts = world_ > local_ ? slowdown * timing_.wire / rate.inter_host : 0};
-    pace.all_peers = (local_ - 1) * pace.in_host + (world_ - local_) * pace.across_hosts;
-    return pace;
+    MsPerByte per_byte{
+        .memory = slowdown / (on_cpu ? rate.ddr : rate.hbm),
+        .host = slowdown / (on_cpu ? rate.ddr : rate.host_link),
+        .in_domain = world_ > 1 ? slowdown * timing_.wire / rate.intra_host : 0,
+        .across_domains = world_ > domain_size_ ? slowdown * timing_.wire / rate.inter_host : 0};
+    per_byte.all_peers =
+        (domain_size_ - 1) * per_byte.in_domain + (world_ - domain_size_) * per_byte.across_domains;
+    return per_byte;
   }
 
   static TableFacts facts_of(const Spec& spec, const Table& table, const TableLayout& layout) {
@@ -227,8 +228,9 @@ class NativeModel final : public CostModel {
 
   /// How many row shards add their sums on one host.
   double group_size(std::size_t table, const Split& split) const {
-    return layout_.table(table).reduces_in_host(split) ? std::min<double>(split.row_parts, local_)
-                                                       : 1;
+    return layout_.table(table).reduces_in_host(split)
+               ? std::min<double>(split.row_parts, domain_size_)
+               : 1;
   }
 
   Work work_of(const ShardQuery& shard) const {
@@ -255,32 +257,32 @@ class NativeModel final : public CostModel {
 
   void add_forward(const ShardQuery& shard, const Work& work, Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
-    const Paces& pace = paces_[shard.rank];
+    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
     const double bags = work.sources * static_cast<double>(layout_.table(shard.table).bags());
     cost[kInput] =
         timing_.shard_us * kMsPerMicrosecond +
-        pace.memory * (timing_.sorted_id_bytes * work.ids +
-                       timing_.sorted_row_bytes * work.distinct + timing_.bag_bytes * bags);
+        per_byte.memory * (timing_.sorted_id_bytes * work.ids +
+                           timing_.sorted_row_bytes * work.distinct + timing_.bag_bytes * bags);
 
     const double first = work.distinct * work.row_bytes;
     const double repeated = (work.ids - work.distinct) * work.row_bytes;
-    cost[kLookup] =
-        pace.memory *
-            (timing_.lookup_id_bytes * work.ids + timing_.first_read * first +
-             timing_.repeat_read * repeated +
-             timing_.output * work.outputs() * in_sectors(work.columns * table.output_bytes)) +
-        pace.host * work.from_host * (timing_.host_read * first + timing_.host_repeat * repeated);
+    cost[kLookup] = per_byte.memory * (timing_.lookup_id_bytes * work.ids +
+                                       timing_.first_read * first + timing_.repeat_read * repeated +
+                                       timing_.output * work.outputs() *
+                                           in_sectors(work.columns * table.output_bytes)) +
+                    per_byte.host * work.from_host *
+                        (timing_.host_read * first + timing_.host_repeat * repeated);
   }
 
   void add_cache(const ShardQuery& shard, const Work& work, Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
-    const Paces& pace = paces_[shard.rank];
+    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
     const double misses = work.distinct * table.traffic.curve().miss_share(shard.cache_load_factor);
     const double passages = timing_.host_read + (table.trained() ? timing_.host_write : 0);
-    cost[kLookup] += pace.memory * timing_.cached_id_bytes * work.ids;
+    cost[kLookup] += per_byte.memory * timing_.cached_id_bytes * work.ids;
     cost[kPrefetch] =
-        pace.memory * (timing_.probe_bytes * work.distinct + timing_.miss_bytes * misses) +
-        pace.host * passages * misses * work.line_bytes;
+        per_byte.memory * (timing_.probe_bytes * work.distinct + timing_.miss_bytes * misses) +
+        per_byte.host * passages * misses * work.line_bytes;
   }
 
   /// Scattered reads of the map, the counters that a batch adds to, and a step's share of the pass
@@ -296,7 +298,7 @@ class NativeModel final : public CostModel {
     const double pass = static_cast<double>(shard.size.rows) * tables_[shard.table].ids_per_row *
                         (4 * (1 + deciding) + 2 * (4 + 8 * scores));
     cost[kInput] +=
-        paces_[shard.rank].memory * (batch + pass / static_cast<double>(pruning.interval));
+        ms_per_byte_[shard.rank].memory * (batch + pass / static_cast<double>(pruning.interval));
   }
 
   /// Device-memory bytes for updating these rows from gradients that are already added up.
@@ -309,7 +311,7 @@ class NativeModel final : public CostModel {
 
   void add_update(const ShardQuery& shard, const Work& work, Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
-    const Paces& pace = paces_[shard.rank];
+    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
     const double first = std::min(work.outputs(), work.ids);
     const double gradient_pass =
         timing_.gradient_id_bytes * work.ids +
@@ -318,9 +320,9 @@ class NativeModel final : public CostModel {
     double bytes = gradient_pass + update_bytes(table, work, work.distinct);
     if (shares_squares(shard)) bytes += gradient_pass;
     if (table.weighted) bytes += gradient_pass + timing_.repeat_read * work.ids * work.row_bytes;
-    cost[kUpdate] = pace.memory * bytes + pace.host * work.from_host * work.distinct *
-                                              work.line_bytes *
-                                              (timing_.host_read + timing_.host_write);
+    cost[kUpdate] = per_byte.memory * bytes + per_byte.host * work.from_host * work.distinct *
+                                                  work.line_bytes *
+                                                  (timing_.host_read + timing_.host_write);
   }
 
   bool shares_squares(const ShardQuery& shard) const {
@@ -331,31 +333,31 @@ class NativeModel final : public CostModel {
   /// Charged to the shard's rank: no rank receives more than the busiest one sends.
   void add_exchange(const ShardQuery& shard, const Work& work, Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
-    const Paces& pace = paces_[shard.rank];
+    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
     const double ids_per_source = work.ids / world_;
     const auto bags = static_cast<double>(layout_.table(shard.table).bags());
     cost[kInput] +=
-        pace.all_peers * (ids_per_source * (kIdBytes + (any_weighted_ ? kFloatBytes : 0) +
-                                            (any_scores_ ? kFloatBytes : 0)) +
-                          bags * kOffsetBytes);
+        per_byte.all_peers * (ids_per_source * (kIdBytes + (any_weighted_ ? kFloatBytes : 0) +
+                                                (any_scores_ ? kFloatBytes : 0)) +
+                              bags * kOffsetBytes);
 
     const double group = group_size(shard.table, shard.split);
-    double ms_per_byte = pace.all_peers / group;
+    double ms_per_byte = per_byte.all_peers / group;
     if (group > 1) {
-      ms_per_byte +=
-          world_ * ((1 - 1 / group) * pace.in_host + (1 + 1 / group) * timing_.merge * pace.memory);
+      ms_per_byte += world_ * ((1 - 1 / group) * per_byte.in_domain +
+                               (1 + 1 / group) * timing_.merge * per_byte.memory);
     }
     // Only pooled sums can be added up inside a host.
     const double ms_per_element_byte =
         ms_per_byte * (work.pooled_outputs / world_ * work.columns) +
-        pace.all_peers * (work.sequence_outputs / world_ * work.columns);
+        per_byte.all_peers * (work.sequence_outputs / world_ * work.columns);
     cost[kForwardComms] = ms_per_element_byte * table.forward_bytes;
     if (!table.trained()) return;
     cost[kBackwardComms] = ms_per_element_byte * table.backward_bytes;
-    if (table.weighted) cost[kBackwardComms] += pace.all_peers * ids_per_source * kFloatBytes;
+    if (table.weighted) cost[kBackwardComms] += per_byte.all_peers * ids_per_source * kFloatBytes;
     if (shares_squares(shard)) {
-      const bool one_host = shard.split.sharding_type == ShardingType::kTableColumnWise;
-      const double link = one_host ? pace.in_host : pace.all_peers / (world_ - 1);
+      const bool one_domain = shard.split.sharding_type == ShardingType::kTableColumnWise;
+      const double link = one_domain ? per_byte.in_domain : per_byte.all_peers / (world_ - 1);
       cost[kBackwardComms] += link * (shard.split.column_parts - 1) * work.ids * kFloatBytes;
     }
   }
@@ -364,24 +366,25 @@ class NativeModel final : public CostModel {
   void add_all_reduce(const ShardQuery& shard, const Work& work, Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
     if (!table.trained()) return;
-    const Paces& pace = paces_[shard.rank];
+    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
     const double dense = static_cast<double>(shard.size.rows) * (work.columns + 1) * kFloatBytes;
-    cost[kBackwardComms] = dense * (2 * pace.all_peers / world_ + 3 * timing_.merge * pace.memory);
+    cost[kBackwardComms] =
+        dense * (2 * per_byte.all_peers / world_ + 3 * timing_.merge * per_byte.memory);
     cost[kUpdate] +=
-        pace.memory * update_bytes(table, work, table.traffic.curve().unique_lookups());
+        per_byte.memory * update_bytes(table, work, table.traffic.curve().unique_lookups());
   }
 
   Layout layout_;
   Timing timing_;
   double world_;
-  double local_;
+  double domain_size_;
   double dense_ms_;
   bool routes_ahead_;
   bool overlaps_;
   bool any_trained_ = false;
   bool any_weighted_ = false;
   bool any_scores_ = false;
-  std::vector<Paces> paces_;
+  std::vector<MsPerByte> ms_per_byte_;
   std::vector<TableFacts> tables_;
 };
 

@@ -23,7 +23,7 @@ TableTraffic::TableTraffic(const Spec& spec, const Table& table, const TableLayo
   const RowMap map(RowOrder::kScrambled, table.num_embeddings, qualified_name(table));
   const double even = 1 / static_cast<double>(table.num_embeddings);
   const auto leading = [&](std::int64_t ids) {
-    return ids == 0 ? 0 : layout.top_share(static_cast<double>(ids));
+    return ids == 0 ? 0 : layout.zipf().top_share(static_cast<double>(ids));
   };
   for (std::int64_t id = 0; id < std::min(kMostHotRows, rows_ - 1); ++id) {
     const double share = leading(id + 1) - leading(id);

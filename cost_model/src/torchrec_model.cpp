@@ -74,8 +74,8 @@ class TorchRecModel final : public CostModel {
  public:
   explicit TorchRecModel(const Spec& spec)
       : world_(spec.topology.world_size),
-        local_(spec.topology.local_world_size),
-        hosts_(spec.topology.host_count()),
+        domain_size_(spec.topology.domain_size()),
+        domains_(spec.topology.domain_count()),
         on_cpu_(spec.topology.compute_device == ComputeDevice::kCpu),
         pipeline_(pipeline_of(spec)),
         rates_(rates_per_ms(spec.topology)) {
@@ -226,10 +226,10 @@ class TorchRecModel final : public CostModel {
       if (type == kDataParallel) return 0.0;
       const double bytes = traffic.output_elements * wire[way];
       if (type != kTableRowWise && type != kGridShard) {
-        return bytes / (hosts_ > 1 ? rate.inter_host : rate.intra_host);
+        return bytes / (domains_ > 1 ? rate.inter_host : rate.intra_host);
       }
-      const double across = table.timed.outputs * hosts_ * width * table.all_to_all[way];
-      return bytes / rate.intra_host + (hosts_ > 1 ? across / rate.inter_host : 0);
+      const double across = table.timed.outputs * domains_ * width * table.all_to_all[way];
+      return bytes / rate.intra_host + (domains_ > 1 ? across / rate.inter_host : 0);
     };
     cost[kForwardComms] = comms_ms(0);
     if (shard.split.compute_kernel == kFusedUvmCaching) {
@@ -241,11 +241,11 @@ class TorchRecModel final : public CostModel {
     cost[kUpdate] = cost[kLookup] * (table.weighted ? kWeightedBackwardFactor : kBackwardFactor);
     cost[kBackwardComms] = comms_ms(1);
     if (type == kDataParallel) {
-      const double nodes = std::min(hosts_, 2.0);
+      const double nodes = std::min(domains_, 2.0);
       const double all_reduce =
-          table.bytes() * (2 * nodes - 1) / nodes / (rate.inter_host * local_);
+          table.bytes() * (2 * nodes - 1) / nodes / (rate.inter_host * domain_size_);
       cost[kBackwardComms] =
-          all_reduce * (hosts_ > 2 ? 2 : 1) + kDenseUpdateFactor * table.bytes() / kernel;
+          all_reduce * (domains_ > 2 ? 2 : 1) + kDenseUpdateFactor * table.bytes() / kernel;
     } else if (!whole_rows) {
       cost[kBackwardComms] +=
           kGradientCopyFactor * traffic.output_elements * backward_bytes / kernel;
@@ -255,7 +255,7 @@ class TorchRecModel final : public CostModel {
   void add_memory(const ShardQuery& shard, Cost& cost) const {
     const TorchRecTable& table = tables_[shard.table];
     const ComputeKernel kernel = shard.split.compute_kernel;
-    const bool offloaded = kernel == kFusedUvm || kernel == kFusedUvmCaching;
+    const bool offloaded = is_offloaded(kernel);
     TierBytes& device = on_cpu_ ? cost.memory.host : cost.memory.hbm;
     TierBytes& home = offloaded ? cost.memory.host : device;
     const auto rows = static_cast<double>(shard.size.rows);
@@ -312,8 +312,8 @@ class TorchRecModel final : public CostModel {
   }
 
   double world_;
-  double local_;
-  double hosts_;
+  double domain_size_;
+  double domains_;
   bool on_cpu_;
   Pipeline pipeline_;
   std::vector<Bandwidths> rates_;

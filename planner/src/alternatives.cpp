@@ -143,8 +143,8 @@ class Weigher {
     const auto allowed = [&](int site) {
       if (!space_.colocated(table_).empty()) return site == planned_.shards.front().rank;
       return space_.allows(table_, option, site) &&
-             (!option.one_host() || choice.ranks.empty() ||
-              topology.host_of(site) == topology.host_of(choice.ranks.front()));
+             (!option.one_domain() || choice.ranks.empty() ||
+              topology.domain_of(site) == topology.domain_of(choice.ranks.front()));
     };
     for (int unit = 0; unit < option.units(); ++unit) {
       int best = -1;
@@ -176,13 +176,8 @@ class Weigher {
 
   Alternative describe(const Trial& trial) const {
     const ShardingOption& option = space_.candidate(table_, trial.choice).option;
-    TablePlan plan{.name = planned_.name,
-                   .module = planned_.module,
-                   .sharding_type = option.split.sharding_type,
-                   .compute_kernel = option.split.compute_kernel,
-                   .row_order = option.split.row_order,
-                   .shards = option.shards(trial.choice.ranks)};
-    if (option.cached()) plan.cache_load_factor = trial.choice.cache_load_factor;
+    const TablePlan plan = option.table_plan(space_.spec().tables[table_], trial.choice.ranks,
+                                             trial.choice.cache_load_factor);
     Alternative alternative{plan, trial.score.overflow == 0, trial.score.cost_ms, total_cost(plan)};
     alternative.reason =
         alternative.fits ? why_it_lost(alternative) : "does not fit: " + trial.shortage;

@@ -215,11 +215,10 @@ class Rater {
   void note_assumptions() {
     std::vector<std::string> unprofiled;
     for (const Planned& table : tables_) {
-      const ComputeKernel kernel = table.plan->compute_kernel;
-      const bool offloaded =
-          kernel == ComputeKernel::kFusedUvm || kernel == ComputeKernel::kFusedUvmCaching;
       const Table& described = spec_.tables[table.index];
-      if (offloaded && !described.access) unprofiled.push_back(qualified_name(described));
+      if (is_offloaded(table.plan->compute_kernel) && !described.access) {
+        unprofiled.push_back(qualified_name(described));
+      }
     }
     if (!unprofiled.empty()) {
       result_.notes.push_back(

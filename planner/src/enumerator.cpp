@@ -94,16 +94,21 @@ class Enumerator {
         for (std::int64_t row : hot_rows_) {
           if (divided) isolate(rows.runs, row);
         }
-        const bool on_whole_hosts = divided && fills_whole_hosts(rows);
+        const bool on_whole_domains = divided && fills_whole_domains(rows);
         for (std::int64_t width : widths(type)) {
           for (ComputeKernel kernel : kernels) {
-            const Split split{type,
-                              kernel,
-                              divided ? rows.parts : 1,
-                              static_cast<int>(table_.embedding_dim / width),
-                              divided ? row_order_ : RowOrder::kIdentity,
-                              on_whole_hosts};
-            options.push_back({split, width, rows.runs, rows.parts, rows.stride, rows.fixed_ranks});
+            const Split split{.sharding_type = type,
+                              .compute_kernel = kernel,
+                              .row_parts = divided ? rows.parts : 1,
+                              .column_parts = static_cast<int>(table_.embedding_dim / width),
+                              .row_order = divided ? row_order_ : RowOrder::kIdentity,
+                              .fills_hosts = on_whole_domains};
+            options.push_back({.split = split,
+                               .width = width,
+                               .runs = rows.runs,
+                               .span = rows.parts,
+                               .stride = rows.stride,
+                               .fixed_ranks = rows.fixed_ranks});
           }
         }
       }
@@ -113,11 +118,11 @@ class Enumerator {
 
  private:
   /// A split into a multiple of a host's ranks has a stride that starts it on a host.
-  bool fills_whole_hosts(const RowSplit& rows) const {
+  bool fills_whole_domains(const RowSplit& rows) const {
     if (std::ranges::count(rows.runs, 0, &RowRun::rows) > 0) return false;
     if (!rows.fixed_ranks.empty()) return fills_hosts(rows.fixed_ranks, topology_);
-    const int local = topology_.local_world_size;
-    return local > 1 && topology_.host_count() > 1 && rows.parts % local == 0;
+    const int domain = topology_.domain_size();
+    return domain > 1 && topology_.domain_count() > 1 && rows.parts % domain == 0;
   }
 
   /// Widest first.
@@ -127,7 +132,7 @@ class Enumerator {
     if (type != kColumnWise && type != kTableColumnWise && type != kGridShard) return found;
     const std::int64_t step = native_ ? 1 : internal::kTorchRecWidthStep;
     // In our runtime every shard has a price, so several of a table on each rank never pay.
-    const int places = type == kGridShard ? topology_.host_count() : topology_.world_size;
+    const int places = type == kGridShard ? topology_.domain_count() : topology_.world_size;
     const std::int64_t most = native_ ? std::max(2 * places - 1, 1) : whole;
     const std::int64_t narrowest = internal::narrowest_width(spec_, table_);
     const std::int64_t widest = internal::widest_width(spec_, table_);
@@ -142,19 +147,19 @@ class Enumerator {
 
   std::vector<RowSplit> row_splits(ShardingType type) const {
     const int world = topology_.world_size;
-    const int local = topology_.local_world_size;
+    const int domain = topology_.domain_size();
     switch (type) {
       case kDataParallel: return {{{{0, rows_.count, world}}, world, world}};
       case kRowWise:
         return native_ ? native_row_splits() : std::vector{even_split(rows_, world, world)};
       case kTableRowWise:
-      case kGridShard: return {even_split(rows_, local, local)};
+      case kGridShard: return {even_split(rows_, domain, domain)};
       default: return {even_split(rows_, 1, 1)};
     }
   }
 
   std::vector<RowSplit> native_row_splits() const {
-    const int local = topology_.local_world_size;
+    const int domain = topology_.domain_size();
     std::vector<int> ranks(allowed_.begin(), allowed_.end());
     const bool everywhere = ranks.empty() || std::ssize(ranks) == topology_.world_size;
     const int count = everywhere ? topology_.world_size : static_cast<int>(ranks.size());
@@ -171,14 +176,14 @@ class Enumerator {
       if (parts < count && has_site(parts, stride))
         splits.push_back(even_split(rows_, parts, stride));
     };
-    for (int parts = 2; parts <= local; ++parts) {
+    for (int parts = 2; parts <= domain; ++parts) {
       // The stride keeps a unit from straddling two hosts, which the cost model would not see.
-      int stride = topology_.host_count() == 1 ? 1 : parts;
-      while (local % stride != 0) ++stride;
+      int stride = topology_.domain_count() == 1 ? 1 : parts;
+      while (domain % stride != 0) ++stride;
       add(parts, stride);
     }
-    for (int hosts = 2; hosts < topology_.host_count();) {
-      add(hosts * local, local);
+    for (int hosts = 2; hosts < topology_.domain_count();) {
+      add(hosts * domain, domain);
       hosts += hosts < 16 ? 1 : static_cast<int>(std::bit_floor(static_cast<unsigned>(hosts))) / 2;
     }
     return splits;

@@ -51,7 +51,7 @@ std::string describe_term(const Spec& spec, const Plan& plan, int rank, TimeTerm
   const Bandwidths rates = device_figures(spec.topology, rank).bandwidth;
   const std::string host_link = fmt::format("the host link ({})", format_rate(rates.host_link));
   const std::string links =
-      spec.topology.host_count() > 1
+      spec.topology.domain_count() > 1
           ? fmt::format("the links between hosts ({}) and within them ({})",
                         format_rate(rates.inter_host), format_rate(rates.intra_host))
           : fmt::format("the links within the host ({})", format_rate(rates.intra_host));
@@ -181,7 +181,7 @@ Explanation explain(const Spec& spec, const Plan& plan, const std::string& table
     explanation.table = internal::weigh_alternatives(
         problem, evaluation, index, *internal::plans_by_table(problem.spec, plan)[index]);
   } else if (evaluation.valid() &&
-             std::ranges::any_of(plan.tables, internal::is_offloaded, &TablePlan::compute_kernel)) {
+             std::ranges::any_of(plan.tables, is_offloaded, &TablePlan::compute_kernel)) {
     explanation.tradeoff = tradeoff_of(spec, plan, evaluation, options);
   }
   return explanation;

@@ -128,19 +128,7 @@ class Finder {
 
   /// Any count within one host, then whole hosts.
   std::vector<int> device_counts(const Settings& hardware) const {
-    // The reader cuts a host down to the world size, so ask it for a world that many hosts divide.
-    constexpr int kManyDevices = 5040;
-    const Settings settings = joined(start_.settings, hardware);
-    int host = maker_.make(settings).topology.local_world_size;
-    for (int devices : {kManyDevices, 1024}) {
-      try {
-        host = maker_.make(joined(settings, {fmt::format("topology.world_size={}", devices)}))
-                   .topology.local_world_size;
-        break;
-      } catch (const InputError&) {
-        continue;  // the host does not divide it
-      }
-    }
+    const int host = maker_.make(joined(start_.settings, hardware)).topology.host_capacity();
     std::vector<int> counts;
     for (int n = 1; n <= question_.max_devices; n += n < host ? 1 : host) counts.push_back(n);
     return counts;

@@ -158,21 +158,22 @@ class FixFinder {
   }
 
   void add_devices() {
-    constexpr int kUsualHost = 8;
     constexpr int kMostRanks = 4096;
     const Topology& topology = spec_.topology;
     const int world = topology.world_size;
+    const bool may_grow = topology.host_count() == 1 && topology.full_host_size == 0;
+    const int local =
+        std::max(topology.host_capacity(), may_grow ? default_host_size(topology.hardware) : 0);
     const auto offer_world = [&](int devices, const Settings& settings) {
       return offer(fmt::format("use {} devices, {} more", devices, devices - world), settings);
     };
     // A lone host that is not full grows first.
-    for (int devices = world + 1; topology.host_count() == 1 && devices <= kUsualHost; ++devices) {
+    for (int devices = world + 1; topology.host_count() == 1 && devices <= local; ++devices) {
       if (offer_world(devices, {fmt::format("topology.world_size={}", devices),
                                 fmt::format("topology.local_world_size={}", devices)})) {
         return;
       }
     }
-    const int local = topology.local_world_size;
     const auto settings_for = [&](std::int64_t hosts) {
       return Settings{fmt::format("topology.world_size={}", hosts * local),
                       fmt::format("topology.local_world_size={}", local)};

@@ -31,10 +31,6 @@ class Holdings {
   OptimizerType optimizer_;
 };
 
-constexpr bool is_offloaded(ComputeKernel kernel) {
-  return kernel == ComputeKernel::kFusedUvm || kernel == ComputeKernel::kFusedUvmCaching;
-}
-
 /// For each of the spec's tables, its part of the plan; null if it has none.
 std::vector<const TablePlan*> plans_by_table(const Spec& spec, const Plan& plan);
 

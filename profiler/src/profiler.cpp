@@ -8,6 +8,7 @@
 
 #include "reuse_counter.hpp"
 #include "rowstow/spec/error.hpp"
+#include "rowstow/spec/internal/simplify_curve.hpp"
 
 namespace rowstow {
 namespace {
@@ -82,25 +83,11 @@ std::vector<MissPoint> simplified(const std::vector<MissPoint>& curve) {
     return MissPoint{std::round(point.load_factor * scale) / scale,
                      std::round(point.miss_share * 1e5) / 1e5};
   };
-  std::vector<MissPoint> result{curve.front()};
-  const auto keep = [&](const MissPoint& point) {
-    if (rounded(point).load_factor <= result.back().load_factor) result.pop_back();
+  std::vector<MissPoint> result;
+  for (const MissPoint& point : internal::simplify_curve(curve, kCurveTolerance)) {
+    if (!result.empty() && rounded(point).load_factor <= result.back().load_factor)
+      result.pop_back();
     result.push_back(rounded(point));
-  };
-  for (std::size_t from = 0; from + 1 < curve.size();) {
-    // The slopes of lines from this point that pass near enough to every point so far.
-    double least = -std::numeric_limits<double>::infinity();
-    double most = -least;
-    std::size_t farthest = from + 1;
-    for (std::size_t to = from + 1; to < curve.size() && least <= most; ++to) {
-      const double run = curve[to].load_factor - curve[from].load_factor;
-      const double rise = curve[to].miss_share - curve[from].miss_share;
-      if (least <= rise / run && rise / run <= most) farthest = to;
-      least = std::max(least, (rise - kCurveTolerance) / run);
-      most = std::min(most, (rise + kCurveTolerance) / run);
-    }
-    from = farthest;
-    keep(curve[from]);
   }
   return result;
 }

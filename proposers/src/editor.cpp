@@ -64,13 +64,14 @@ bool Editor::stage_move(Unit unit, int rank) {
     }
     return true;
   }
-  const int local = space_.spec().topology.local_world_size;
-  if (!option.one_host() || from / local == to / local) {
+  const int domain = space_.spec().topology.domain_size();
+  if (!option.one_domain() || from / domain == to / domain) {
     shift(unit, to);
     return true;
   }
   for (int i = 0; i < option.units(); ++i) {
-    const int beside = i == unit.index ? to : to / local * local + rank_of({unit.table, i}) % local;
+    const int beside =
+        i == unit.index ? to : to / domain * domain + rank_of({unit.table, i}) % domain;
     if (!space_.allows(unit.table, option, beside)) return false;
     shift({unit.table, i}, beside);
   }
@@ -120,13 +121,14 @@ int Editor::best_site(int table, const ShardingOption& option, std::span<const i
   if (!space_.colocated(table).empty()) return present.front();
   if (space_.site_count(option) == 1) return space_.allows(table, option, 0) ? 0 : -1;
 
-  const int local = space_.spec().topology.local_world_size;
+  const int domain = space_.spec().topology.domain_size();
   const std::vector<int>& placed = staged_choice_.ranks;
   int best = -1;
   int previous = -1;
   double least = std::numeric_limits<double>::infinity();
   const auto weigh = [&](int rank) {
-    if (option.one_host() && !placed.empty()) rank = placed.front() / local * local + rank % local;
+    if (option.one_domain() && !placed.empty())
+      rank = placed.front() / domain * domain + rank % domain;
     const int site = site_holding(option, rank);
     if (site == std::exchange(previous, site) || !space_.allows(table, option, site)) return;
     double energy = 0;

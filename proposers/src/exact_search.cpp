@@ -109,10 +109,10 @@ class ExactSearch {
                        space_.colocated(level->table).empty();
       for (const Branch& branch : level->branches) {
         const ShardingOption& option = space_.candidates(level->table)[branch.candidate].option;
-        const bool whole_hosts = option.stride % space_.spec().topology.local_world_size == 0;
+        const bool whole_domains = option.stride % space_.spec().topology.domain_size() == 0;
         blind_to_ranks = blind_to_ranks && option.runs.size() == 1 && option.fixed_ranks.empty() &&
-                         (option.span == 1 || whole_hosts);
-        blind_to_hosts = blind_to_hosts && !option.one_host() &&
+                         (option.span == 1 || whole_domains);
+        blind_to_hosts = blind_to_hosts && !option.one_domain() &&
                          (option.span == 1 || option.span == space_.rank_count());
       }
       level->blind_to_ranks = blind_to_ranks;
@@ -187,7 +187,8 @@ class ExactSearch {
   bool may_go(int table, const ShardingOption& option, int rank) const {
     const Topology& topology = space_.spec().topology;
     const std::vector<int>& own = current_[table].ranks;
-    if (option.one_host() && !own.empty() && topology.host_of(own[0]) != topology.host_of(rank)) {
+    if (option.one_domain() && !own.empty() &&
+        topology.domain_of(own[0]) != topology.domain_of(rank)) {
       return false;
     }
     const auto is_elsewhere = [&](int other) {
@@ -200,8 +201,9 @@ class ExactSearch {
   /// Whether a rank that was already tried is, for all that is left to place, the same as this.
   bool has_earlier_twin(const Level& level, int first_site, int rank) {
     if (!level.blind_to_ranks) return false;
-    const int local = space_.spec().topology.local_world_size;
-    const int first = std::max(first_site, level.blind_to_hosts ? 0 : rank / local * local);
+    // Ranks of one host share both a pool and a domain.
+    const int host = space_.spec().topology.local_world_size;
+    const int first = std::max(first_site, level.blind_to_hosts ? 0 : rank / host * host);
     for (int other = rank - 1; other >= first; --other) {
       spend(1);
       if (loads_.free_hbm(other) == loads_.free_hbm(rank) &&

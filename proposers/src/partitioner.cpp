@@ -167,7 +167,7 @@ class Packer {
   /// Places all of its units or none.
   bool place(const Item& item, Fit fit) {
     const ShardingOption& option = *item.option;
-    const int local = space_.spec().topology.local_world_size;
+    const int domain = space_.spec().topology.domain_size();
     std::vector<int>& ranks = assignment_[item.table].ranks;
     ranks.clear();
     int first_site = 0;
@@ -180,9 +180,9 @@ class Packer {
       }
       loads_.add_unit(option, item.loads, rank);
       ranks.push_back(rank);
-      if (option.one_host()) {
-        first_site = rank / local * local;
-        past_site = first_site + local;
+      if (option.one_domain()) {
+        first_site = rank / domain * domain;
+        past_site = first_site + domain;
       }
     }
     for (int table : space_.colocated(item.table)) {

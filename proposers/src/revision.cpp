@@ -18,7 +18,8 @@ bool is_allowed(const SearchSpace& space, int table, const Choice& choice) {
   return std::ranges::all_of(choice.ranks, [&](int rank) {
     return rank >= 0 && rank % option.stride == 0 &&
            rank / option.stride < space.site_count(option) && space.allows(table, option, rank) &&
-           (!option.one_host() || topology.host_of(rank) == topology.host_of(choice.ranks[0]));
+           (!option.one_domain() ||
+            topology.domain_of(rank) == topology.domain_of(choice.ranks[0]));
   });
 }
 

@@ -39,7 +39,7 @@ bool is_twin(const Candidate& earlier, const Candidate& later) {
   const ShardingOption& b = later.option;
   return a.split.compute_kernel == b.split.compute_kernel && a.width == b.width &&
          a.runs == b.runs && a.fixed_ranks == b.fixed_ranks && b.stride % a.stride == 0 &&
-         (!a.one_host() || a.units() == 1) && earlier.loads == later.loads &&
+         (!a.one_domain() || a.units() == 1) && earlier.loads == later.loads &&
          earlier.every_rank == later.every_rank;
 }
 
@@ -311,13 +311,7 @@ std::vector<TablePlan> SearchSpace::table_plans(const Assignment& assignment) co
     const ShardingOption& option = candidates(table).at(choice.candidate).option;
     std::vector<int> ranks = choice.ranks;
     std::ranges::sort(ranks);  // units are alike, and this order is the easiest to read
-    plans.push_back({.name = spec_.tables[table].name,
-                     .module = spec_.tables[table].module,
-                     .sharding_type = option.split.sharding_type,
-                     .compute_kernel = option.split.compute_kernel,
-                     .row_order = option.split.row_order,
-                     .shards = option.shards(ranks)});
-    if (option.cached()) plans.back().cache_load_factor = choice.cache_load_factor;
+    plans.push_back(option.table_plan(spec_.tables[table], ranks, choice.cache_load_factor));
   }
   return plans;
 }

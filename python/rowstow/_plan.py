@@ -25,8 +25,10 @@ class Shard:
     size: tuple[int, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TablePlan:
+    """A plan file's table, key for key: a key without a field here raises."""
+
     name: str
     sharding_type: str
     compute_kernel: str

@@ -76,8 +76,8 @@ std::vector<std::string> spec_assumptions(const Spec& spec) {
   add(on_cpu, "host memory", rates.ddr);
   add(!on_cpu, "HBM", rates.hbm);
   add(!on_cpu, "host link", rates.host_link);
-  add(topology.local_world_size > 1, "within a host", rates.intra_host);
-  add(topology.host_count() > 1, "between hosts", rates.inter_host);
+  add(topology.domain_size() > 1, "within a host", rates.intra_host);
+  add(topology.domain_count() > 1, "between hosts", rates.inter_host);
   return {fmt::format("Cluster: {}; {}{}.", cluster_in_words(topology), memory,
                       topology.devices.empty() ? "" : "; some ranks have figures of their own"),
           fmt::format("Rates per device: {}.", fmt::join(links, ", ")),

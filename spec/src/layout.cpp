@@ -36,29 +36,6 @@ constexpr Bytes kArrayPadding = 512;
 /// How many of the hottest rows may be expected to fall into one scrambled block.
 constexpr double kHotRows = 3;
 
-/// Sum of k^-exponent for k in [1, rows], by the midpoint rule after the first term.
-double harmonic(double rows, double exponent) {
-  const double power = 1 - exponent;
-  const double span = std::log((rows + 0.5) / 1.5);
-  if (std::abs(power) < 1e-9) return 1 + span;
-  return 1 + std::pow(1.5, power) * std::expm1(power * span) / power;
-}
-
-/// The Zipf exponent under which `ids` draws hit about `distinct` rows. Rows that are expected at
-/// least once count as one each, and the rest by their expectation.
-double exponent_for(double rows, double ids, double distinct) {
-  double low = 0;
-  double high = 4;
-  for (int turn = 0; turn < 16; ++turn) {
-    const double exponent = (low + high) / 2;
-    const double sum = harmonic(rows, exponent);
-    const double certain = std::clamp(std::pow(ids / sum, 1 / exponent), 1.0, rows);
-    const double expected = certain + ids * (1 - harmonic(certain, exponent) / sum);
-    (expected > distinct ? low : high) = exponent;
-  }
-  return low;
-}
-
 std::int64_t rounded_up(double count) { return static_cast<std::int64_t>(std::ceil(count - 1e-9)); }
 
 MemoryBytes in_tiers(MemoryBytes bytes, bool on_cpu) {
@@ -69,7 +46,7 @@ MemoryBytes in_tiers(MemoryBytes bytes, bool on_cpu) {
 }  // namespace
 
 bool fills_hosts(const std::vector<int>& ranks, const Topology& topology) {
-  const int local = topology.local_world_size;
+  const int local = topology.domain_size();
   if (local <= 1 || local == topology.world_size || std::ssize(ranks) % local != 0) return false;
   for (int i = 0; i < std::ssize(ranks); ++i) {
     const bool follows =
@@ -80,12 +57,14 @@ bool fills_hosts(const std::vector<int>& ranks, const Topology& topology) {
 }
 
 Split split_of(const TablePlan& table, const Topology& topology) {
-  Split split{table.sharding_type, table.compute_kernel, 1, 1, table.row_order};
-  if (table.sharding_type == ShardingType::kDataParallel || table.shards.empty()) return split;
+  // Naming every field makes a new one fail to compile until it is carried over.
+  const auto& [name, module, type, kernel, load_factor, row_order, shards] = table;
+  Split split{.sharding_type = type, .compute_kernel = kernel, .row_order = row_order};
+  if (type == ShardingType::kDataParallel || shards.empty()) return split;
   std::map<std::int64_t, std::vector<const Shard*>> columns;
-  for (const Shard& shard : table.shards) columns[shard.offset.columns].push_back(&shard);
+  for (const Shard& shard : shards) columns[shard.offset.columns].push_back(&shard);
   split.column_parts = static_cast<int>(columns.size());
-  split.row_parts = static_cast<int>((table.shards.size() + columns.size() - 1) / columns.size());
+  split.row_parts = static_cast<int>((shards.size() + columns.size() - 1) / columns.size());
   split.fills_hosts = std::ranges::all_of(columns, [&](auto& column) {
     std::ranges::sort(column.second, {}, [](const Shard* shard) { return shard->offset.rows; });
     std::vector<int> ranks;
@@ -125,13 +104,14 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& pe
       wire_bytes_(output_bytes_),
       per_id_(per_id),
       world_size_(spec.topology.world_size),
-      local_world_size_(spec.topology.local_world_size),
+      domain_size_(spec.topology.domain_size()),
       slots_(pipeline_shape(spec).slots),
       optimizer_(optimizer_of(spec, table).type),
       padded_(table.padding_idx.has_value()),
       weighted_(table.weighted),
       worst_case_(table.max_pooling_factor.has_value()),
-      on_cpu_(spec.topology.compute_device == ComputeDevice::kCpu) {
+      on_cpu_(spec.topology.compute_device == ComputeDevice::kCpu),
+      zipf_(zipf_of(spec, table)) {
   if (table.pruning) {
     buckets_.emplace(ids_, *table.pruning);
     score_bytes_ = table.pruning->has_scores() ? kScore : 0;
@@ -152,20 +132,8 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& pe
   const double ids = ids_per_rank(spec, table);
   id_capacity_ = rounded_up(worst_case_ ? *table.max_pooling_factor * static_cast<double>(bags_)
                                         : spec.training.id_headroom * ids);
-
-  if (const auto& access = table.access; access && access->zipf) {
-    exponent_ = *access->zipf;
-  } else if (access) {
-    const auto samples = access->global_batch_size.value_or(global_batch(spec));
-    const double factor = access->pooling_factor.value_or(ids / static_cast<double>(batch));
-    exponent_ = exponent_for(static_cast<double>(access->num_embeddings.value_or(ids_)),
-                             factor * static_cast<double>(samples), access->unique_lookups);
-  }
-  harmonic_ = harmonic(static_cast<double>(ids_), exponent_);
-  hot_share_ = exponent_ > 0 ? top_share(kHotRows) : 0;
+  hot_share_ = zipf_.exponent() > 0 ? zipf_.top_share(kHotRows) : 0;
 }
-
-double TableLayout::top_share(double ids) const { return harmonic(ids, exponent_) / harmonic_; }
 
 bool TableLayout::is_direct(const Split& split) const {
   return split.sharding_type == ShardingType::kDataParallel ||
@@ -173,8 +141,7 @@ bool TableLayout::is_direct(const Split& split) const {
 }
 
 bool TableLayout::reduces_in_host(const Split& split) const {
-  return pooled_bags_ > 0 && split.row_parts > 1 && local_world_size_ > 1 &&
-         local_world_size_ < world_size_;
+  return pooled_bags_ > 0 && split.row_parts > 1 && domain_size_ > 1 && domain_size_ < world_size_;
 }
 
 double TableLayout::busiest_share(const Split& split, std::int64_t shard_rows) const {
@@ -184,8 +151,10 @@ double TableLayout::busiest_share(const Split& split, std::int64_t shard_rows) c
   const double even = buckets_ ? static_cast<double>(buckets_->position_at_cut(shard_rows)) /
                                      static_cast<double>(ids_)
                                : rows / static_cast<double>(rows_);
-  if (exponent_ == 0) return even;
-  if (split.row_order == RowOrder::kIdentity && !buckets_) return std::min(top_share(rows), 1.0);
+  if (zipf_.exponent() == 0) return even;
+  if (split.row_order == RowOrder::kIdentity && !buckets_) {
+    return std::min(zipf_.top_share(rows), 1.0);
+  }
   return std::min(hot_share_ + (1 - hot_share_) * even, 1.0);
 }
 
@@ -226,11 +195,11 @@ MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
     Bytes sums = std::min<Bytes>(split.row_parts, rows_);
     if (reduces_in_host(split)) {
       // One sum from each group of a host's shards, and the shards of one group on our own host.
-      const Bytes hosts = world_size_ / local_world_size_;
-      sums = std::min(sums, hosts + sums / local_world_size_ + local_world_size_);
+      const Bytes hosts = world_size_ / domain_size_;
+      sums = std::min(sums, hosts + sums / domain_size_ + domain_size_);
     }
     // Where the shards fill hosts, those that come from our own host count with our own shard.
-    const Bytes matrices = split.fills_hosts ? split.row_parts / local_world_size_ : sums;
+    const Bytes matrices = split.fills_hosts ? split.row_parts / domain_size_ : sums;
     bytes.hbm.exchange +=
         matrices * (pooled_bags_ * dim_ * wire_bytes_ + features_ * columns * kMatrixPadding);
     bytes.hbm.workspace += features_ * columns * (kMergeView + sums * kMergeInput);
@@ -249,8 +218,7 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
   const Bytes row = size.columns * element_bytes_;
   const Bytes state = state_floats(optimizer_, size.columns) * kFloat;
 
-  TierBytes& home =
-      cached || split.compute_kernel == ComputeKernel::kFusedUvm ? bytes.host : bytes.hbm;
+  TierBytes& home = is_offloaded(split.compute_kernel) ? bytes.host : bytes.hbm;
   home.weights = padded_bytes(size.rows * row);
   home.optimizer_state = padded_bytes(size.rows * state);
   if (cached) {
@@ -290,12 +258,12 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
     Bytes matrices = sources - 1;
     if (reduces_in_host(split)) {
       // The k shards of a group take turns, so each adds k sums for every k-th rank.
-      const Bytes relayed = sources + std::min(split.row_parts, local_world_size_) - 1;
+      const Bytes relayed = sources + std::min(split.row_parts, domain_size_) - 1;
       if (split.fills_hosts) {
         matrices += sources - 1;
-      } else if (split.row_parts <= local_world_size_) {
+      } else if (split.row_parts <= domain_size_) {
         // A host then has one group, which relays nothing to that host's ranks.
-        matrices += relayed - (local_world_size_ - split.row_parts + 1);
+        matrices += relayed - (domain_size_ - split.row_parts + 1);
       } else {
         matrices += relayed + 1;
       }

@@ -156,11 +156,11 @@ class TableChecker {
     std::set<Interval> row_blocks;
     std::set<Interval> column_blocks;
     std::set<Interval> corners;
-    std::set<int> hosts;
+    std::set<int> domains;
     std::size_t filled = 0;
     for (const Shard& shard : plan_.shards) {
       column_blocks.emplace(shard.offset.columns, shard.size.columns);
-      hosts.insert(spec_.topology.host_of(shard.rank));
+      domains.insert(spec_.topology.domain_of(shard.rank));
       if (shard.size.rows == 0) continue;
       row_blocks.emplace(shard.offset.rows, shard.size.rows);
       corners.emplace(shard.offset.rows, shard.offset.columns);
@@ -175,31 +175,31 @@ class TableChecker {
     const ShardingType type = plan_.sharding_type;
     const bool by_row = type == kRowWise || type == kTableRowWise || type == kGridShard;
     const bool by_column = type == kColumnWise || type == kTableColumnWise || type == kGridShard;
-    const bool one_host = type == kTableRowWise || type == kTableColumnWise;
+    const bool one_domain = type == kTableRowWise || type == kTableColumnWise;
     const auto broken = [&](const char* rule) { return fmt::format("{} {}", name_of(type), rule); };
     return require(by_row || plan_.shards.size() == column_blocks.size(),
                    broken("must not split rows")) &&
            require(by_column || column_blocks.size() == 1, broken("must not split columns")) &&
-           require(!one_host || hosts.size() == 1, broken("must stay on one host"));
+           require(!one_domain || domains.size() == 1, broken("must stay on one host"));
   }
 
   void check_torchrec_rules() {
     const ShardingType type = plan_.sharding_type;
-    const bool by_host = type == kTableRowWise || type == kGridShard;
+    const bool by_domain = type == kTableRowWise || type == kGridShard;
     const bool sequence = pooling_of(table_, features_of(table_).front()) == Pooling::kNone;
     require(plan_.row_order == RowOrder::kIdentity, "TorchRec has no row order but identity");
     require(type != kGridShard || !table_.constraints.sharding_types.empty(),
             "TorchRec uses grid_shard only where sharding_types names it");
-    require(!sequence || !(by_host || type == kTableColumnWise),
+    require(!sequence || !(by_domain || type == kTableColumnWise),
             "TorchRec has no such sharding type for sequence tables");
     require(spec_.topology.compute_device == ComputeDevice::kCuda || sequence ||
-                !(by_host || type == kRowWise),
+                !(by_domain || type == kRowWise),
             "TorchRec does not split a pooled table's rows on compute_device cpu");
 
     // A run is the shards of one column block, on consecutive ranks.
     const std::int64_t run = type == kRowWise || type == kDataParallel ? spec_.topology.world_size
-                             : by_host ? spec_.topology.local_world_size
-                                       : 1;
+                             : by_domain ? spec_.topology.domain_size()
+                                         : 1;
     const std::int64_t rows = physical_rows(table_);
     const std::int64_t block = (rows + run - 1) / run;
     const std::int64_t width = plan_.shards[0].size.columns;
@@ -215,8 +215,8 @@ class TableChecker {
              shard.size == Extent{std::min(block, rows - first), width};
     }
     require(even, "TorchRec needs its own even split, in order, in widths that are multiples of 4");
-    require(in_order, by_host ? "TorchRec needs whole hosts, in rank order"
-                              : "TorchRec needs one shard per rank, in rank order");
+    require(in_order, by_domain ? "TorchRec needs whole hosts, in rank order"
+                                : "TorchRec needs one shard per rank, in rank order");
   }
 
   const Spec& spec_;

@@ -174,6 +174,11 @@ Topology make_topology(const std::string& hardware, int world_size) {
   return read_topology(internal::Node(document, "topology"), context);
 }
 
+int default_host_size(const std::string& hardware) {
+  if (std::ranges::count(preset_names(), hardware) == 0) return internal::kDefaultLocalWorldSize;
+  return make_topology(hardware, 1).host_capacity();
+}
+
 std::vector<std::string> preset_names() {
   std::vector<std::string> names;
   for (const auto& preset : internal::embedded_presets()) names.emplace_back(preset.name);

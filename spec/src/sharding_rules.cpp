@@ -40,9 +40,9 @@ std::optional<std::string_view> rule_against(const Spec& spec, const Table& tabl
                                              ShardingType type) {
   const Topology& topology = spec.topology;
   const bool torchrec = spec.cost_model == CostModelKind::kTorchRec;
-  const bool by_host = type == kTableRowWise || type == kGridShard;
-  const bool by_row = by_host || type == kRowWise;
-  if (torchrec && is_sequence_table(table) && (by_host || type == kTableColumnWise)) {
+  const bool by_domain = type == kTableRowWise || type == kGridShard;
+  const bool by_row = by_domain || type == kRowWise;
+  if (torchrec && is_sequence_table(table) && (by_domain || type == kTableColumnWise)) {
     return "is not one that TorchRec has for sequence tables (pooling none)";
   }
   if (torchrec && by_row && !is_sequence_table(table) &&
@@ -71,9 +71,9 @@ std::optional<std::string_view> rule_against(const Spec& spec, const Table& tabl
   if (everywhere && std::ssize(ranks) < topology.world_size) {
     return "uses every rank, but constraints.ranks allows only some";
   }
-  std::vector<int> allowed_on_host(topology.host_count());
-  for (int rank : ranks) ++allowed_on_host[topology.host_of(rank)];
-  if (by_host && std::ranges::max(allowed_on_host) < topology.local_world_size) {
+  std::vector<int> allowed_in_domain(topology.domain_count());
+  for (int rank : ranks) ++allowed_in_domain[topology.domain_of(rank)];
+  if (by_domain && std::ranges::max(allowed_in_domain) < topology.domain_size()) {
     return "needs a whole host, but constraints.ranks covers none";
   }
   return std::nullopt;

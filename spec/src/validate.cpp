@@ -29,7 +29,7 @@ void validate_bandwidths(const Topology& topology, const Fields& fields) {
   const bool gpu = topology.compute_device == ComputeDevice::kCuda;
   for (const auto& [key, rate] : kBandwidthFields) {
     const bool needed = rate == &Bandwidths::intra_host   ? topology.world_size > 1
-                        : rate == &Bandwidths::inter_host ? topology.host_count() > 1
+                        : rate == &Bandwidths::inter_host ? topology.domain_count() > 1
                         : rate == &Bandwidths::ddr        ? !gpu
                                                           : gpu;
     const BytesPerSecond value = topology.bandwidth.*rate;

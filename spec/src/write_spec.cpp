@@ -64,9 +64,8 @@ Json topology_value(const Topology& topology) {
   // A saved spec must still fill its host first when it is given more devices.
   if (topology.host_count() == 1 && topology.full_host_size > topology.world_size) {
     value["local_world_size"] = topology.full_host_size;
-    const int implied =
-        built_in ? make_topology(topology.hardware, 1).full_host_size : kDefaultLocalWorldSize;
-    if (implied == topology.full_host_size) value.erase("local_world_size");
+    if (default_host_size(topology.hardware) == topology.full_host_size)
+      value.erase("local_world_size");
   }
   value["compute_device"] = name_of(topology.compute_device);
   value["hbm"] = bytes_value(topology.hbm);

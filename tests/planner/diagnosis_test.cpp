@@ -18,6 +18,14 @@ bool offers(const Diagnosis& diagnosis, const std::string& words) {
 
 }  // namespace
 
+TEST_CASE("a fix puts no more devices in a host than its preset has") {
+  const Spec spec = parse_spec(R"({"topology": {"hardware": "a10-24gb", "world_size": 2},
+    "training": {"batch_size": 64, "optimizer": "sgd"},
+    "tables": [{"name": "t", "num_embeddings": "200M", "embedding_dim": 128,
+                "constraints": {"compute_kernels": "fused"}}]})");
+  CHECK(offers(plan(spec).diagnosis, "use 8 devices"));
+}
+
 TEST_CASE("each memory would do alone, but both together are too small") {
   Spec spec = cluster(2, 2, 40 * kGiB);
   spec.topology.ddr_per_host = 60 * kGiB;

@@ -46,7 +46,16 @@ class HandedOverPlan:
                 option.compute_kernel,
                 option.cache_load_factor,
             )
-            tables.append(TablePlan(option.name, kind, kernel, shards, option.path, factor))
+            tables.append(
+                TablePlan(
+                    name=option.name,
+                    module=option.path,
+                    sharding_type=kind,
+                    compute_kernel=kernel,
+                    shards=shards,
+                    cache_load_factor=factor,
+                )
+            )
         return cls(tuple(tables), max(ms.values()))
 
 

@@ -19,7 +19,9 @@ struct RowRun {
 };
 
 /// One way to cut and store a table, not yet placed. Each of its equal column blocks is a *unit*:
-/// `span` shards that are placed together, on neighbouring ranks.
+/// `span` shards that are placed together, on neighbouring ranks. A table of 100 rows and 128
+/// columns, cut into 2 column blocks of 4 row blocks, has 2 units with `width` 64, `span` 4 and one
+/// run of 4 blocks of 25 rows. With first ranks 0 and 4, the units lie on ranks 0-3 and 4-7.
 struct ShardingOption {
   Split split;
   /// Of each column block.
@@ -35,14 +37,17 @@ struct ShardingOption {
   int units() const { return split.column_parts; }
   int shard_count() const { return units() * span; }
   bool cached() const { return split.compute_kernel == ComputeKernel::kFusedUvmCaching; }
-  /// Whether all units must share a host.
-  bool one_host() const { return split.sharding_type == ShardingType::kTableColumnWise; }
+  /// Whether all units must share a link domain.
+  bool one_domain() const { return split.sharding_type == ShardingType::kTableColumnWise; }
   int rank_of(int first_rank, int position) const {
     return fixed_ranks.empty() ? first_rank + position : fixed_ranks[position];
   }
 
   /// The rectangles, given each unit's first rank.
   std::vector<Shard> shards(const std::vector<int>& first_ranks) const;
+  /// The only way from an option to a plan; `split_of` is the way back.
+  TablePlan table_plan(const Table& table, const std::vector<int>& first_ranks,
+                       double cache_load_factor) const;
 
   bool operator==(const ShardingOption&) const = default;
 };

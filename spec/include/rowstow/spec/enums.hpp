@@ -81,6 +81,18 @@ constexpr std::optional<Enum> from_name(std::string_view name) {
 }
 
 /// Bytes per element.
-constexpr int size_of(DataType type) { return type == DataType::kFp32 ? 4 : 2; }
+constexpr int size_of(DataType type) {
+  switch (type) {
+    case DataType::kFp32: return 4;
+    case DataType::kFp16:
+    case DataType::kBf16: return 2;
+  }
+  return 0;
+}
+
+/// Whether the rows live in host memory, with or without a cache in HBM.
+constexpr bool is_offloaded(ComputeKernel kernel) {
+  return kernel == ComputeKernel::kFusedUvm || kernel == ComputeKernel::kFusedUvmCaching;
+}
 
 }  // namespace rowstow

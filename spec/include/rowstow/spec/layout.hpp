@@ -17,6 +17,7 @@
 #include "rowstow/spec/buckets.hpp"
 #include "rowstow/spec/plan.hpp"
 #include "rowstow/spec/spec.hpp"
+#include "rowstow/spec/zipf.hpp"
 
 namespace rowstow {
 
@@ -143,8 +144,7 @@ class TableLayout {
   std::int64_t bags() const { return bags_; }
   /// The most ids that one rank's batch may hold.
   std::int64_t id_capacity() const { return id_capacity_; }
-  /// The share of lookups that go to this many of the most frequent ids.
-  double top_share(double ids) const;
+  const Zipf& zipf() const { return zipf_; }
   /// The share of the table's ids that the busiest block of this many rows is expected to get.
   /// Under the identity order the most frequent rows are taken to be neighbours.
   double busiest_share(const Split& split, std::int64_t shard_rows) const;
@@ -178,13 +178,13 @@ class TableLayout {
   /// Of a pruned table: its buckets, and the bytes of each id's score.
   std::optional<Buckets> buckets_;
   int score_bytes_ = 0;
-  int world_size_, local_world_size_, slots_;
+  int world_size_, domain_size_, slots_;
   OptimizerType optimizer_;
   /// `sequence_` if any feature is one.
   bool sequence_ = false, padded_, weighted_, worst_case_, on_cpu_;
-  /// The Zipf law that `access` states or is closest to, its sum over all rows, and the share of
-  /// its few hottest rows.
-  double exponent_ = 0, harmonic_ = 1, hot_share_ = 0;
+  Zipf zipf_;
+  /// The share of lookups that go to the few hottest rows.
+  double hot_share_ = 0;
 };
 
 /// The layout of a valid spec. It keeps no reference to the spec.

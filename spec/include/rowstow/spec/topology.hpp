@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -42,7 +43,9 @@ struct DeviceOverride {
   bool operator==(const DeviceOverride&) const = default;
 };
 
-/// Ranks are numbered host by host.
+/// Ranks are numbered host by host. A *host*'s ranks share its memory. A link *domain*'s ranks
+/// reach each other at the `intra_host` rate, so it bounds the table_row_wise and table_column_wise
+/// types and each column block of a grid. Every domain is one host.
 struct Topology {
   int world_size = 1;
   int local_world_size = 1;
@@ -63,6 +66,12 @@ struct Topology {
 
   int host_count() const { return world_size / local_world_size; }
   int host_of(int rank) const { return rank / local_world_size; }
+  /// The devices that one host can take.
+  int host_capacity() const { return std::max(full_host_size, local_world_size); }
+
+  int domain_size() const { return local_world_size; }
+  int domain_count() const { return world_size / domain_size(); }
+  int domain_of(int rank) const { return rank / domain_size(); }
 
   bool operator==(const Topology&) const = default;
 };
@@ -80,6 +89,9 @@ DeviceFigures device_figures(const Topology& topology, int rank);
 
 /// A cluster of a hardware preset, given by name or file. Throws InputError.
 Topology make_topology(const std::string& hardware, int world_size);
+
+/// The devices in a host of this built-in preset, or else in a spec that gives no number.
+int default_host_size(const std::string& hardware);
 
 /// The names of the built-in presets.
 std::vector<std::string> preset_names();
