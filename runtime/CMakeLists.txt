@@ -1,19 +1,15 @@
 include(cmake/Backends.cmake)
 
 set(sources
-  src/arena.cpp
-  src/caller_rows.cpp
   src/checkpoint/generation_lock.cpp
-  src/checkpoint/ledger_file.cpp
   src/checkpoint/load.cpp
   src/checkpoint/manifest.cpp
+  src/checkpoint/remap_file.cpp
   src/checkpoint/save.cpp
   src/checkpoint/save_checks.cpp
   src/checkpoint/save_lock.cpp
   src/checkpoint/shard_file.cpp
-  src/checkpoint/together.cpp
   src/context.cpp
-  src/counting.cpp
   src/cpu/cpu_device.cpp
   src/cpu/deduplicate.cpp
   src/cpu/host_pages.cpp
@@ -25,27 +21,34 @@ set(sources
   src/exchange/host_collectives.cpp
   src/exchange/mpi_launch.cpp
   src/exchange/peer_collectives.cpp
+  src/exchange/rank_agreement.cpp
   src/exchange/shared_library.cpp
-  src/fetcher.cpp
   src/hash.cpp
-  src/intake.cpp
-  src/ledgers.cpp
-  src/model.cpp
-  src/observer.cpp
-  src/passes.cpp
-  src/pipeline.cpp
-  src/pooled_routes.cpp
-  src/pruner.cpp
-  src/router.cpp
-  src/row_io.cpp
+  src/id_map/pruner.cpp
+  src/id_map/remap_tables.cpp
+  src/id_map/score_export.cpp
+  src/memory/arena.cpp
   src/runtime.cpp
-  src/score_ring.cpp
-  src/shards.cpp
-  src/side_lane.cpp
-  src/slot.cpp
-  src/start_up.cpp
-  src/table_parts.cpp
-  src/wiring.cpp)
+  src/sharding/exchange_plan.cpp
+  src/sharding/pooled_routes.cpp
+  src/sharding/rank_plan.cpp
+  src/stats/observer.cpp
+  src/stats/step_stats.cpp
+  src/step/batch_staging.cpp
+  src/step/caller_rows.cpp
+  src/step/deduplication.cpp
+  src/step/input_dist.cpp
+  src/step/lookup.cpp
+  src/step/output_dist.cpp
+  src/step/pipeline.cpp
+  src/step/pooled_exchange.cpp
+  src/step/side_lane.cpp
+  src/step/slot.cpp
+  src/step/update.cpp
+  src/storage/cache_prefetcher.cpp
+  src/storage/row_io.cpp
+  src/storage/shards.cpp
+  src/storage/table_parts.cpp)
 set(libraries Threads::Threads hwy::hwy ${CMAKE_DL_LIBS} ${ROWSTOW_JSON})
 
 if(ROWSTOW_HAS_CUDA)

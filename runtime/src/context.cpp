@@ -40,8 +40,8 @@ RuntimeOptions checked(const Spec& spec, RuntimeOptions options) {
   return options;
 }
 
-void set_feature_scores(const Model& model, const TableGrid& grid, const TableOptions& options,
-                        Wiring& wiring) {
+void set_feature_scores(const RankPlan& plan, const TableGrid& grid, const TableOptions& options,
+                        ExchangePlan& routes) {
   for (const auto& [name, score] : options.feature_scores) {
     const std::string subject = fmt::format("the score of feature {} of table {}", name, grid.name);
     if (!grid.scored) {
@@ -53,28 +53,28 @@ void set_feature_scores(const Model& model, const TableGrid& grid, const TableOp
           fmt::format("{} is {}, and must be from 0 to {}", subject, score, kLargestScore));
     }
     int f = grid.first_feature;
-    while (f < grid.end_feature && model.batch.features[f].name != name) ++f;
+    while (f < grid.end_feature && plan.batch.features[f].name != name) ++f;
     if (f == grid.end_feature) throw InputError(subject + " is set, but there is no such feature");
-    wiring.features[f].score = score;
+    routes.features[f].score = score;
   }
 }
 
-void set_feature_scores(const Model& model, const RuntimeOptions& options, Wiring& wiring) {
+void set_feature_scores(const RankPlan& plan, const RuntimeOptions& options, ExchangePlan& routes) {
   for (const auto& [name, table] : options.tables) {
-    set_feature_scores(model, model.tables[model.table_named(name)], table, wiring);
+    set_feature_scores(plan, plan.tables[plan.table_named(name)], table, routes);
   }
 }
 
-std::shared_ptr<const Plan> checked(const Spec& spec, const Plan& plan) {
-  check_plan(spec, plan);
-  return std::make_shared<const Plan>(Plan{.tables = plan.tables});
+std::shared_ptr<const Plan> checked(const Spec& spec, const Plan& placement) {
+  check_plan(spec, placement);
+  return std::make_shared<const Plan>(Plan{.tables = placement.tables});
 }
 
 /// The bytes of a model, less its tables and all slots but one.
-MemoryBytes side_bytes(const Model& model, const Plan& plan) {
-  MemoryBytes bytes = rank_bytes(model.spec, plan, model.rank);
+MemoryBytes side_bytes(const RankPlan& plan, const Plan& placement) {
+  MemoryBytes bytes = rank_bytes(plan.spec, placement, plan.rank);
   for (TierBytes* tier : {&bytes.hbm, &bytes.host}) {
-    *tier = {.pipeline = tier->pipeline / model.pipeline.slots,
+    *tier = {.pipeline = tier->pipeline / plan.pipeline.slots,
              .exchange = tier->exchange,
              .workspace = tier->workspace};
   }
@@ -91,32 +91,33 @@ std::shared_ptr<Device> default_device_for(const Spec& spec) {
 Context::Context(const Spec& spec, const Plan& given, RuntimeOptions settings)
     : options(checked(spec, std::move(settings))),
       device(*options.device),
-      plan(checked(spec, given)),
-      model(spec, *plan, options.collectives ? options.collectives->rank() : 0),
-      wiring(model),
+      placement(checked(spec, given)),
+      plan(spec, *placement, options.collectives ? options.collectives->rank() : 0),
+      routes(plan),
       arena(options.allocator != nullptr ? *options.allocator : device,
-            rank_bytes(spec, *plan, model.rank),
+            rank_bytes(spec, *placement, plan.rank),
             spec.topology.compute_device == ComputeDevice::kCpu, options.managed_memory),
       unique(std::make_shared<Unique>(device, options.collectives.get(), arena)) {
-  set_feature_scores(model, options, wiring);
+  set_feature_scores(plan, options, routes);
   bags_seen.resize(spec.tables.size());
-  most_ids_given.resize(spec.tables.size());
-  most_ids_received.resize(model.local_shards().size());
+  max_ids_given.resize(spec.tables.size());
+  max_ids_received.resize(plan.local_shards().size());
   counters.tables.resize(spec.tables.size());
-  exchanger.reserve(wiring.matrices.size() + wiring.squares.size() +
-                    3 * static_cast<std::size_t>(model.world_size));
+  exchanger.reserve(routes.matrices.size() + routes.squares.size() +
+                    3 * static_cast<std::size_t>(plan.world_size));
 }
 
 Context::Context(const Context& base, const Spec& larger)
     : options(base.options),
       device(base.device),
-      plan(base.plan),
-      model(larger, *plan, base.model.rank),
-      wiring(model),
-      arena(options.allocator != nullptr ? *options.allocator : device, side_bytes(model, *plan),
-            larger.topology.compute_device == ComputeDevice::kCpu, /*managed_tables=*/false),
+      placement(base.placement),
+      plan(larger, *placement, base.plan.rank),
+      routes(plan),
+      arena(options.allocator != nullptr ? *options.allocator : device,
+            side_bytes(plan, *placement), larger.topology.compute_device == ComputeDevice::kCpu,
+            /*managed_tables=*/false),
       unique(base.unique) {
-  set_feature_scores(model, options, wiring);
+  set_feature_scores(plan, options, routes);
 }
 
 Context::~Context() {

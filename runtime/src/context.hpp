@@ -3,14 +3,14 @@
 #include <chrono>
 #include <vector>
 
-#include "arena.hpp"
 #include "exchange/exchanger.hpp"
-#include "hash.hpp"
-#include "model.hpp"
+#include "memory/arena.hpp"
 #include "ops/operation.hpp"
 #include "rowstow/runtime/counters.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
 #include "rowstow/runtime/options.hpp"
-#include "wiring.hpp"
+#include "sharding/exchange_plan.hpp"
+#include "sharding/rank_plan.hpp"
 
 namespace rowstow::runtime {
 
@@ -19,7 +19,7 @@ std::shared_ptr<Device> default_device_for(const Spec& spec);
 /// What all parts of one rank's runtime share.
 struct Context {
   /// Exchanges nothing, so it may fail on one rank alone.
-  Context(const Spec& spec, const Plan& plan, RuntimeOptions settings);
+  Context(const Spec& spec, const Plan& placement, RuntimeOptions settings);
   /// For the same tables with larger batches. It has buffers for one of them, and shares all else.
   Context(const Context& base, const Spec& larger);
   ~Context();
@@ -70,9 +70,9 @@ struct Context {
 
   RuntimeOptions options;
   Device& device;
-  std::shared_ptr<const Plan> plan;
-  Model model;
-  Wiring wiring;
+  std::shared_ptr<const Plan> placement;
+  RankPlan plan;
+  ExchangePlan routes;
   Arena arena;
   std::shared_ptr<Unique> unique;
   Exchanger& exchanger = unique->exchanger;
@@ -80,11 +80,11 @@ struct Context {
   Stream input_stream = unique->input_stream;
   Stream fetch_stream = unique->fetch_stream;
   Counters& counters = unique->counters;
-  /// By table of the model: this rank's bags in the batches that the counters cover.
+  /// By table of the plan: this rank's bags in the batches that the counters cover.
   std::vector<std::int64_t> bags_seen;
   /// The most ids in one batch since the observer last looked: that this rank gave each table of
   /// the model, and that each of its shards received.
-  std::vector<std::int64_t> most_ids_given, most_ids_received;
+  std::vector<std::int64_t> max_ids_given, max_ids_received;
 
  private:
   std::chrono::steady_clock::time_point stage_start_;

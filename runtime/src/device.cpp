@@ -6,7 +6,7 @@
 
 #include "cpu/cpu_device.hpp"
 #include "cuda/found_gpus.hpp"
-#include "handles.hpp"
+#include "rowstow/runtime/internal/handles.hpp"
 
 namespace rowstow {
 namespace {

@@ -1,4 +1,4 @@
-#include "hash.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

@@ -5,11 +5,11 @@
 #include <atomic>
 
 #include "checkpoint/checkpointer.hpp"
-#include "observer.hpp"
-#include "pipeline.hpp"
-#include "row_io.hpp"
-#include "start_up.hpp"
-#include "table_parts.hpp"
+#include "exchange/rank_agreement.hpp"
+#include "stats/observer.hpp"
+#include "step/pipeline.hpp"
+#include "storage/row_io.hpp"
+#include "storage/table_parts.hpp"
 
 namespace rowstow {
 
@@ -62,7 +62,7 @@ struct Runtime::Parts {
 
   runtime::PartIo part(const std::string& table, TablePart which, std::int64_t first,
                        std::size_t words) {
-    return {context, shards, ledgers, rows, context.model.table_named(table), which, first, words};
+    return {context, shards, remaps, rows, context.plan.table_named(table), which, first, words};
   }
 
   void require_no_gradient(const char* call) const {
@@ -84,14 +84,14 @@ struct Runtime::Parts {
     pipeline.resume_at(progress.step, progress.skipped_steps);
   }
 
-  runtime::SettledRank rank() { return {context, shards, ledgers, rows, history}; }
+  runtime::SettledRank rank() { return {context, shards, remaps, rows, history}; }
 
   runtime::Context context;
   runtime::Shards shards{context};
-  runtime::Ledgers ledgers{context, shards};
-  runtime::RowIo rows{context, shards, ledgers};
-  runtime::Observer observer{context, shards, ledgers, rows};
-  runtime::Pipeline pipeline{context, shards, ledgers};
+  runtime::RemapTables remaps{context, shards};
+  runtime::RowIo rows{context, shards, remaps};
+  runtime::Observer observer{context, shards, remaps, rows};
+  runtime::Pipeline pipeline{context, shards, remaps};
   runtime::SaveHistory history;
   std::atomic<bool> busy = false;
   std::optional<EnvironmentError> failure;
@@ -110,17 +110,17 @@ Runtime::Runtime(const Spec& spec, const Plan& plan, RuntimeOptions options) {
     runtime::report_failed_start(spec, device, *collectives, error);
     throw;
   }
-  runtime::agree_on_start(parts_->context, plan);
+  runtime::agree_on_start(parts_->context);
 }
 
 Runtime::Runtime(Runtime&&) noexcept = default;
 Runtime& Runtime::operator=(Runtime&&) noexcept = default;
 Runtime::~Runtime() = default;
 
-const BatchLayout& Runtime::layout() const { return parts_->context.model.batch; }
+const BatchLayout& Runtime::layout() const { return parts_->context.plan.batch; }
 Device& Runtime::device() const { return parts_->context.device; }
-int Runtime::rank() const { return parts_->context.model.rank; }
-int Runtime::window() const { return parts_->context.model.pipeline.window; }
+int Runtime::rank() const { return parts_->context.plan.rank; }
+int Runtime::window() const { return parts_->context.plan.pipeline.window; }
 int Runtime::in_flight() const { return parts_->pipeline.in_flight(); }
 std::int64_t Runtime::step() const { return parts_->pipeline.step(); }
 MemoryBytes Runtime::carved_bytes() const { return parts_->context.arena.used(); }
@@ -194,7 +194,7 @@ void Runtime::take_scores(const std::function<void(const ScoreBlock&)>& visit) {
 
 void Runtime::set_frozen(const std::string& table, bool frozen) {
   parts_->settled([&] {
-    const int index = parts_->context.model.table_named(table);
+    const int index = parts_->context.plan.table_named(table);
     if (in_flight() > 0) {
       throw InputError("set_frozen: batches are in flight", "finish or skip them first");
     }
@@ -207,19 +207,19 @@ void Runtime::set_frozen(const std::string& table, bool frozen) {
 void Runtime::read_rows(const std::string& table, std::span<const std::int64_t> ids,
                         std::span<float> values) {
   parts_->settled(
-      [&] { parts_->rows.read_rows(parts_->context.model.table_named(table), ids, values); });
+      [&] { parts_->rows.read_rows(parts_->context.plan.table_named(table), ids, values); });
 }
 
 void Runtime::write_rows(const std::string& table, std::span<const std::int64_t> ids,
                          std::span<const float> values) {
   parts_->settled(
-      [&] { parts_->rows.write_rows(parts_->context.model.table_named(table), ids, values); });
+      [&] { parts_->rows.write_rows(parts_->context.plan.table_named(table), ids, values); });
 }
 
 std::vector<std::int64_t> Runtime::rows_of(const std::string& table,
                                            std::span<const std::int64_t> ids) {
   return parts_->settled(
-      [&] { return parts_->rows.rows_of(parts_->context.model.table_named(table), ids); });
+      [&] { return parts_->rows.rows_of(parts_->context.plan.table_named(table), ids); });
 }
 
 void Runtime::read_part(const std::string& table, TablePart part, std::int64_t first,

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <fstream>
 
-#include "checkpoint/manifest.hpp"
 #include "fuzzer.hpp"
-#include "hash.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
+#include "rowstow/runtime/internal/manifest.hpp"
 #include "rowstow/runtime/runtime.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/io.hpp"

@@ -12,7 +12,7 @@
 #include "emulator/emulator.hpp"
 #include "emulator/include/cuda_runtime.h"
 #include "exchange/shared_library.hpp"
-#include "handles.hpp"
+#include "rowstow/runtime/internal/handles.hpp"
 #include "support/catch.hpp"
 #include "support/thrown.hpp"
 #include "support/training.hpp"

@@ -3,7 +3,7 @@
 
 #include "emulator/emulator.hpp"
 #include "emulator/include/nccl.h"
-#include "ops/index.hpp"
+#include "ops/deduplicate.hpp"
 #include "rowstow/spec/row_order.hpp"
 #include "support/catch.hpp"
 #include "support/ranks.hpp"

@@ -3,9 +3,9 @@
 #include <fstream>
 #include <numeric>
 
-#include "checkpoint/ledger_file.hpp"
 #include "emulator/emulator.hpp"
 #include "rowstow/driver/driver.hpp"
+#include "rowstow/runtime/internal/shard_file.hpp"
 #include "support/catch.hpp"
 #include "support/files.hpp"
 #include "support/training.hpp"
@@ -358,9 +358,9 @@ TEST_CASE("a checkpoint that was pruned otherwise, or whose map is unsound, is r
     runtime::Manifest manifest = runtime::read_manifest(folder.path());
     runtime::SavedPruning& pruning = *manifest.tables[0].pruning;
     const auto files = std::filesystem::path(folder.path()) / manifest.generation;
-    std::filesystem::remove(files / pruning.ledgers[0].file);
+    std::filesystem::remove(files / pruning.remaps[0].file);
     const std::array<std::uint64_t, 10> zeros{};
-    runtime::ShardWriter writer(files, runtime::ledger_tensors(pruning), pruning.ledgers[0]);
+    runtime::ShardWriter writer(files, runtime::remap_tensors(pruning), pruning.remaps[0]);
     writer.write(0, {zeros.data(), zeros.data(), map.data()});
     writer.finish();
     folder.write("manifest.json", runtime::manifest_text(manifest));

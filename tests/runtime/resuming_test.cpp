@@ -4,8 +4,8 @@
 
 #include <atomic>
 
-#include "checkpoint/manifest.hpp"
 #include "rowstow/driver/driver.hpp"
+#include "rowstow/runtime/internal/manifest.hpp"
 #include "support/cases.hpp"
 #include "support/catch.hpp"
 #include "support/files.hpp"

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "checkpoint/save_checks.hpp"
-#include "checkpoint/shard_file.hpp"
+#include "rowstow/runtime/internal/shard_file.hpp"
 #include "support/catch.hpp"
 #include "support/files.hpp"
 #include "support/training.hpp"

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <utility>
 
-#include "hash.hpp"
 #include "id_laws.hpp"
 #include "rowstow/base/internal/text.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
 #include "trace_set.hpp"
 
 namespace rowstow::driver {

@@ -5,9 +5,9 @@
 #include <bit>
 #include <sstream>
 
-#include "checkpoint/manifest.hpp"
-#include "hash.hpp"
 #include "rowstow/base/internal/files.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
+#include "rowstow/runtime/internal/manifest.hpp"
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow::driver {

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "checkpoint/ledger_file.hpp"
+#include "rowstow/runtime/internal/numbers.hpp"
+#include "rowstow/runtime/internal/shard_file.hpp"
 
 namespace rowstow::driver {
 
@@ -57,9 +58,8 @@ void CheckpointRows::read_columns(const Loaded& table, const SavedShard& shard, 
   const int64_t columns = shard.size.columns;
   const std::vector<float> stored = read(2);
   for (int64_t i = 0; i < columns; ++i) {
-    alignas(float) std::byte rounded[sizeof(float)];
-    ops::store(rounded, table.type, 0, ops::load(stored.data(), table.saved->data_type, i));
-    row.weights[shard.offset.columns + i] = ops::load(rounded, table.type, 0);
+    row.weights[shard.offset.columns + i] =
+        ops::rounded(ops::load(stored.data(), table.saved->data_type, i), table.type);
   }
 
   if (!table.with_state || shape.row_bytes(1) == 0) return;
@@ -78,16 +78,16 @@ void CheckpointRows::read_columns(const Loaded& table, const SavedShard& shard, 
   }
 }
 
-void CheckpointRows::restore(std::size_t table, ReferenceLedger& ledger) const {
+void CheckpointRows::restore(std::size_t table, ReferenceRemap& remap) const {
   const runtime::SavedTable* saved = tables_[table].saved;
   if (saved == nullptr || !saved->pruning) return;
-  for (const SavedShard& part : saved->pruning->ledgers) {
-    runtime::ShardReader reader(files_, runtime::ledger_tensors(*saved->pruning), part);
+  for (const SavedShard& part : saved->pruning->remaps) {
+    runtime::ShardReader reader(files_, runtime::remap_tensors(*saved->pruning), part);
     runtime::Block block{};
     for (int64_t entry = 0; entry < part.size.rows; ++entry) {
       const int64_t i = entry % part.rows_per_block;
       if (i == 0) block = reader.read(entry / part.rows_per_block);
-      ledger.restore(
+      remap.restore(
           part.offset.rows + entry, static_cast<const std::uint8_t*>(block[2])[i],
           static_cast<const std::uint32_t*>(block[1])[i],
           saved->pruning->has_scores ? static_cast<const std::uint64_t*>(block[0])[i] : 0);

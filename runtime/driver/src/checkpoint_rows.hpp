@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "checkpoint/generation_lock.hpp"
-#include "checkpoint/manifest.hpp"
-#include "rowstow/driver/reference_ledger.hpp"
+#include "rowstow/driver/reference_remap.hpp"
+#include "rowstow/runtime/internal/generation_lock.hpp"
+#include "rowstow/runtime/internal/manifest.hpp"
 #include "rowstow/spec/spec.hpp"
 
 namespace rowstow::driver {
@@ -23,7 +23,7 @@ class CheckpointRows {
   const runtime::Manifest& manifest() const { return manifest_; }
   /// By index into `spec.tables`, and id or physical row. Absent if it was not loaded.
   std::optional<Row> row(std::size_t table, std::int64_t index) const;
-  void restore(std::size_t table, ReferenceLedger& ledger) const;
+  void restore(std::size_t table, ReferenceRemap& remap) const;
 
  private:
   struct Loaded {

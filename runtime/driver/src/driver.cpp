@@ -4,11 +4,10 @@
 
 #include <algorithm>
 
-#include "checkpoint/checkpointer.hpp"
-#include "cpu/thread_pool.hpp"
 #include "host_checks.hpp"
-#include "model.hpp"
 #include "rank_run.hpp"
+#include "rowstow/base/internal/cores.hpp"
+#include "rowstow/runtime/internal/preflight.hpp"
 
 namespace rowstow::driver {
 namespace {
@@ -62,7 +61,7 @@ std::shared_ptr<Device> device_for(const Spec& spec, const RunOptions& options, 
   if (options.make_device) return options.make_device(local_rank);
   if (gpus) return make_cuda_device(local_rank % std::max(cuda_device_count(), 1));
   const int threads =
-      options.threads != 0 ? options.threads : std::max(cpu::usable_cores() / local_ranks, 1);
+      options.threads != 0 ? options.threads : std::max(internal::usable_cores() / local_ranks, 1);
   // The default device says why it is the CPU.
   return uses_cpu_by_choice(spec, options.backend) ? make_cpu_device(threads)
                                                    : make_default_device(threads);

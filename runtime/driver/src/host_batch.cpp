@@ -1,6 +1,6 @@
 #include "rowstow/driver/host_batch.hpp"
 
-#include "shards.hpp"
+#include "rowstow/runtime/internal/numbers.hpp"
 
 namespace rowstow::driver {
 
@@ -29,20 +29,6 @@ HostMatrix made_up_gradient(const BatchLayout& layout, std::uint64_t seed) {
     }
   }
   return gradient;
-}
-
-void initial_row(const Table& table, const RuntimeOptions& options, std::int64_t id,
-                 std::int64_t step, std::span<float> row) {
-  std::vector<float> stored(row.size());
-  const ops::ShardView shard{.home = {reinterpret_cast<std::byte*>(stored.data()), nullptr},
-                             .table_key = runtime::table_key(qualified_name(table), options.seed),
-                             .first_row = id,
-                             .columns = static_cast<int>(row.size()),
-                             .type = table.data_type};
-  runtime::first_values_of(table, options).write(shard, 0, step, ops::OnlyLane{});
-  for (std::size_t i = 0; i < row.size(); ++i) {
-    row[i] = ops::load(stored.data(), table.data_type, static_cast<std::int64_t>(i));
-  }
 }
 
 }  // namespace rowstow::driver

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/numbers.hpp"
+#include "rowstow/runtime/internal/numbers.hpp"
 #include "rowstow/spec/spec.hpp"
 
 namespace rowstow::driver {

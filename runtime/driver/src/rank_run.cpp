@@ -7,8 +7,8 @@
 #include <cstring>
 #include <utility>
 
-#include "handles.hpp"
 #include "rowstow/driver/counting_allocator.hpp"
+#include "rowstow/runtime/internal/handles.hpp"
 #include "saver.hpp"
 
 namespace rowstow::driver {

@@ -8,6 +8,8 @@
 #include <limits>
 
 #include "checkpoint_rows.hpp"
+#include "rowstow/runtime/internal/initial_row.hpp"
+#include "rowstow/runtime/internal/numbers.hpp"
 
 namespace rowstow::driver {
 namespace {
@@ -21,11 +23,12 @@ constexpr double kSmallestHalf = 0x1p-24;
 
 /// One unit in the last place, at most, relative to the value.
 double last_place(DataType type) {
-  return type == DataType::kFp32 ? 0x1p-23 : type == DataType::kFp16 ? 0x1p-10 : 0x1p-7;
-}
-
-double largest_finite(DataType type) {
-  return type == DataType::kFp32 ? 0x1.FFFFFEp127 : type == DataType::kFp16 ? 65504 : 0x1.FEp127;
+  switch (type) {
+    case DataType::kFp16: return 0x1p-10;
+    case DataType::kBf16: return 0x1p-7;
+    case DataType::kFp32: break;
+  }
+  return 0x1p-23;
 }
 
 double largest(const std::vector<double>& values) {
@@ -64,20 +67,20 @@ Reference::Reference(Spec spec, const RuntimeOptions& options)
                .tables = options.tables,
                .average_gradients = options.average_gradients},
       layout_(batch_layout(spec_)),
-      ledgers_(spec_.tables.size()),
+      remaps_(spec_.tables.size()),
       used_(spec_.tables.size()),
       rows_(spec_.tables.size()),
       gradients_(spec_.tables.size()) {
   for (std::size_t t = 0; t < spec_.tables.size(); ++t) {
     options_.tables.try_emplace(qualified_name(spec_.tables[t]));
-    if (spec_.tables[t].pruning) ledgers_[t].emplace(spec_.tables[t]);
+    if (spec_.tables[t].pruning) remaps_[t].emplace(spec_.tables[t]);
   }
 }
 
 void Reference::start_from(const std::filesystem::path& checkpoint, const LoadOptions& options) {
   checkpoint_ = std::make_shared<CheckpointRows>(spec_, checkpoint, options);
-  for (std::size_t t = 0; t < ledgers_.size(); ++t) {
-    if (auto& ledger = ledgers_[t]) checkpoint_->restore(t, *ledger);
+  for (std::size_t t = 0; t < remaps_.size(); ++t) {
+    if (auto& remap = remaps_[t]) checkpoint_->restore(t, *remap);
   }
   if (options.weights_only) return;
   step_ = checkpoint_->manifest().step;
@@ -87,7 +90,7 @@ void Reference::start_from(const std::filesystem::path& checkpoint, const LoadOp
 void Reference::release_checkpoint() {
   // An id that has lost its row reads one that no lookup may have used.
   for (std::size_t t = 0; checkpoint_ && t < used_.size(); ++t) {
-    for (const int64_t id : used_[t]) row(t, ledgers_[t]->row_of(id));
+    for (const int64_t id : used_[t]) row(t, remaps_[t]->row_of(id));
   }
   checkpoint_.reset();
 }
@@ -109,9 +112,9 @@ double Reference::score_of(const HostBatch& batch, const Lookup& lookup) const {
 }
 
 int64_t Reference::row_of(std::size_t table, int64_t id) {
-  if (!ledgers_[table]) return id;
+  if (!remaps_[table]) return id;
   used_[table].insert(id);
-  return ledgers_[table]->row_of(id);
+  return remaps_[table]->row_of(id);
 }
 
 Reference::Row Reference::first_row(std::size_t table, int64_t index, int64_t step) const {
@@ -121,7 +124,7 @@ Reference::Row Reference::first_row(std::size_t table, int64_t index, int64_t st
   const Table& described = spec_.tables[table];
   std::vector<float> first(described.embedding_dim);
   if (described.pruning || index != padding_id(described)) {
-    initial_row(described, options_, index, step, first);
+    runtime::initial_row(described, options_, index, step, first);
   }
   return {{first.begin(), first.end()}};
 }
@@ -224,8 +227,8 @@ void Reference::backward(const HostBatch& batch, const HostMatrix& gradient) {
     const FeatureLayout& feature = layout_.features[f];
     for (const Lookup& lookup : ids) {
       if (lookup.id == padding_id(spec_.tables[feature.table])) continue;
-      if (auto& ledger = ledgers_[feature.table]; ledger && trains(feature.table)) {
-        ledger->add(lookup.id, score_of(batch, lookup), step_ + 1);
+      if (auto& remap = remaps_[feature.table]; remap && trains(feature.table)) {
+        remap->add(lookup.id, score_of(batch, lookup), step_ + 1);
       }
       std::vector<double>& sum = gradients_[feature.table][lookup.row];
       sum.resize(feature.columns);
@@ -253,8 +256,8 @@ void Reference::update(const StepOptions& options) {
       if (trained) update_row(table, optimizer, rate, found, gradient);
     }
     gradients_[t].clear();
-    if (!trained || !ledgers_[t]) continue;
-    for (const int64_t index : ledgers_[t]->end_step(step_))
+    if (!trained || !remaps_[t]) continue;
+    for (const int64_t index : remaps_[t]->end_step(step_))
       rows_[t][index] = first_row(t, index, step_);
   }
 }
@@ -268,7 +271,7 @@ void Reference::update_row(const Table& table, const Optimizer& optimizer, doubl
   std::vector<double> g = gradient;
   std::vector<double> change(columns);
   const auto is_rejected = [&](std::size_t i) {
-    return !(std::abs(w[i] - change[i]) <= largest_finite(table.data_type));
+    return !(std::abs(w[i] - change[i]) <= ops::largest_of(table.data_type));
   };
   if (optimizer.type == OptimizerType::kSgd) {
     for (std::size_t i = 0; i < columns; ++i) change[i] = rate * (g[i] + decay * w[i]);
@@ -346,7 +349,7 @@ Deviation Reference::compare(const ScoreBlock& block) const {
   Deviation worst;
   for (int64_t i = 0; i < std::ssize(block.rows); ++i) {
     const RowScore found = block.rows[i];
-    const RowScore expected = ledgers_[block.table]->scores_of(block.first_row + i);
+    const RowScore expected = remaps_[block.table]->scores_of(block.first_row + i);
     const auto where = [&] {
       return fmt::format("the owner, score or utility of row {} of table {} at step {}",
                          block.first_row + i, qualified_name(spec_.tables[block.table]),
@@ -367,13 +370,13 @@ Deviation Reference::compare_weights(Runtime& runtime) const {
     const std::string name = qualified_name(spec_.tables[t]);
     const auto columns = static_cast<std::size_t>(spec_.tables[t].embedding_dim);
     std::vector<int64_t> ids(used_[t].begin(), used_[t].end());
-    if (!ledgers_[t]) {
+    if (!remaps_[t]) {
       for (const auto& [id, row] : rows_[t]) ids.push_back(id);
     }
     std::vector<float> found(ids.size() * columns, std::bit_cast<float>(kNotHeld));
     runtime.read_rows(name, ids, found);
     for (std::size_t r = 0; r < ids.size(); ++r) {
-      const int64_t index = ledgers_[t] ? ledgers_[t]->row_of(ids[r]) : ids[r];
+      const int64_t index = remaps_[t] ? remaps_[t]->row_of(ids[r]) : ids[r];
       const Row expected = rows_[t].contains(index) ? rows_[t].at(index) : first_row(t, index, 0);
       for (std::size_t i = 0; i < columns; ++i) {
         if (std::bit_cast<std::uint32_t>(found[r * columns + i]) == kNotHeld) continue;

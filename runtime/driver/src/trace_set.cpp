@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <fstream>
 
-#include "hash.hpp"
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/profiler/internal/feature_columns.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
 
 namespace rowstow::driver {
 namespace {

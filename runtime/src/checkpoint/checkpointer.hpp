@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "row_io.hpp"
 #include "rowstow/runtime/checkpoint.hpp"
+#include "storage/row_io.hpp"
 
 namespace rowstow::runtime {
 
@@ -22,7 +22,7 @@ struct Progress {
 struct SettledRank {
   Context& context;
   const Shards& shards;
-  const Ledgers& ledgers;
+  const RemapTables& remaps;
   RowIo& rows;
   SaveHistory& history;
 };
@@ -32,9 +32,6 @@ class PartialLoad : public EnvironmentError {
  public:
   using EnvironmentError::EnvironmentError;
 };
-
-/// Throws if a save could not start there. Leaves nothing behind.
-void check_save_folder(const std::filesystem::path& folder);
 
 // All ranks call these together, and if one fails all throw its error.
 

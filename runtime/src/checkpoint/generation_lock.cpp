@@ -1,4 +1,4 @@
-#include "checkpoint/generation_lock.hpp"
+#include "rowstow/runtime/internal/generation_lock.hpp"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -6,7 +6,7 @@
 
 #include <cerrno>
 
-#include "checkpoint/manifest.hpp"
+#include "rowstow/runtime/internal/manifest.hpp"
 
 namespace rowstow::runtime {
 

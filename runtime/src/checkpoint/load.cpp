@@ -8,9 +8,9 @@
 #include <limits>
 #include <optional>
 
-#include "checkpoint/generation_lock.hpp"
-#include "checkpoint/ledger_file.hpp"
+#include "checkpoint/remap_file.hpp"
 #include "rowstow/base/internal/text.hpp"
+#include "rowstow/runtime/internal/generation_lock.hpp"
 
 namespace rowstow::runtime {
 namespace {
@@ -68,12 +68,6 @@ bool keeps_all_of(const SavedTable& saved, const TableGrid& grid) {
          (grid.scored || !saved.pruning || !saved.pruning->has_scores);
 }
 
-/// The least magnitude that rounds to infinity.
-float overflow_of(DataType type) {
-  if (type == DataType::kFp16) return 65520;
-  return type == DataType::kBf16 ? 0x1.FFp127F : std::numeric_limits<float>::infinity();
-}
-
 /// What one local shard takes from one file.
 class Overlap {
  public:
@@ -93,8 +87,8 @@ class Overlap {
                  first_column_) {}
 
   /// Reads and checks the blocks that hold any of the shard's rows; with `apply`, loads them.
-  void visit(SettledRank rank, int shard, Together& together, const fs::path& folder, bool apply,
-             bool with_state) const {
+  void visit(SettledRank rank, int shard, CollectiveSection& section, const fs::path& folder,
+             bool apply, bool with_state) const {
     if (columns_ <= 0) return;
     int64_t first = 0;
     int64_t end = saved_.size.rows;
@@ -124,7 +118,7 @@ class Overlap {
         staged.count = 0;
       }
       first = stop;
-      together.beat();
+      section.heartbeat();
     }
     if (staged.count > 0) rank.rows.write(staged);
   }
@@ -149,11 +143,10 @@ class Overlap {
                     : "load an earlier checkpoint, or leave the table out with --load-table or "
                       "LoadOptions::tables");
     };
-    const float overflow = overflow_of(view_.type);
     const int64_t from = index * saved_.size.columns + first_column_ - saved_.offset.columns;
     for (int64_t i = from; i < from + columns_; ++i) {
       const float weight = ops::load(bytes[2], table_.data_type, i);
-      if (!(std::abs(weight) < overflow)) throw refuse("a weight", weight);
+      if (!ops::within(ops::rounded(weight, view_.type))) throw refuse("a weight", weight);
     }
     const int64_t floats = state_floats == 0 ? 0 : shape_.row_bytes(1) / 4;
     for (int64_t i = index * floats; i < (index + 1) * floats; ++i) {
@@ -203,8 +196,8 @@ class Overlap {
 /// The manifest, with its subfolder locked. A save removes only what the manifest has ceased to
 /// name, so a subfolder that is still named once it is locked is whole.
 Manifest read_and_lock(const fs::path& folder, std::optional<GenerationLock>& lock,
-                       Together& together) {
-  for (std::string locked;; together.beat()) {
+                       CollectiveSection& section) {
+  for (std::string locked;; section.heartbeat()) {
     Manifest manifest = read_manifest(folder);
     if (manifest.generation == locked) return manifest;
     locked = manifest.generation;
@@ -216,17 +209,17 @@ Manifest read_and_lock(const fs::path& folder, std::optional<GenerationLock>& lo
 
 CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
                                const LoadOptions& options) {
-  const Model& model = rank.context.model;
-  Together together(rank.context);
+  const RankPlan& plan = rank.context.plan;
+  CollectiveSection section(rank.context);
   Manifest manifest;
   std::optional<GenerationLock> lock;
-  std::vector<const SavedTable*> saved(model.tables.size());
-  const std::vector<std::string> generations = together.run([&] {
-    manifest = read_and_lock(folder, lock, together);
-    std::vector<bool> wanted(model.tables.size(), options.tables.empty());
-    for (const std::string& name : options.tables) wanted[model.table_named(name)] = true;
+  std::vector<const SavedTable*> saved(plan.tables.size());
+  const std::vector<std::string> generations = section.run([&] {
+    manifest = read_and_lock(folder, lock, section);
+    std::vector<bool> wanted(plan.tables.size(), options.tables.empty());
+    for (const std::string& name : options.tables) wanted[plan.table_named(name)] = true;
     for (std::size_t t = 0; t < saved.size(); ++t) {
-      if (wanted[t]) saved[t] = &match(manifest, model.tables[t], folder, options.weights_only);
+      if (wanted[t]) saved[t] = &match(manifest, plan.tables[t], folder, options.weights_only);
     }
     return manifest.generation;
   });
@@ -237,15 +230,15 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
   }
 
   const auto pass = [&](bool apply) {
-    together.run([&] {
+    section.run([&] {
       for (int s = 0; s < rank.shards.count(); ++s) {
         const SavedTable* table = saved[rank.shards[s].table];
         for (std::size_t i = 0; table != nullptr && i < table->shards.size(); ++i) {
           Overlap(rank.shards[s], rank.shards.table_of(s), *table, table->shards[i])
-              .visit(rank, s, together, folder / manifest.generation, apply, !options.weights_only);
+              .visit(rank, s, section, folder / manifest.generation, apply, !options.weights_only);
         }
         if (table == nullptr || !table->pruning) continue;
-        load_ledger(rank, s, together, folder / manifest.generation, *table->pruning, apply);
+        load_remap(rank, s, section, folder / manifest.generation, *table->pruning, apply);
       }
       return std::string();
     });
@@ -259,7 +252,7 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
   }
   std::size_t whole = 0;
   for (std::size_t t = 0; t < saved.size(); ++t) {
-    whole += saved[t] != nullptr && keeps_all_of(*saved[t], model.tables[t]);
+    whole += saved[t] != nullptr && keeps_all_of(*saved[t], plan.tables[t]);
   }
   if (whole == manifest.tables.size() && !options.weights_only) {
     rank.history.generations.insert(manifest.generation);

@@ -1,4 +1,4 @@
-#include "checkpoint/manifest.hpp"
+#include "rowstow/runtime/internal/manifest.hpp"
 
 #include <fmt/format.h>
 
@@ -7,9 +7,9 @@
 #include <random>
 #include <set>
 
-#include "hash.hpp"
 #include "rowstow/base/internal/files.hpp"
 #include "rowstow/base/internal/text.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/json_node.hpp"
@@ -25,8 +25,8 @@ using internal::Node;
 constexpr int kVersion = 1;
 constexpr std::string_view kGenerationPrefix = "rowstow-step-";
 // Far above what is ever written; they keep sizes within 64 bits and buffers bounded.
-constexpr std::int64_t kMostRows = std::int64_t{1} << 40, kMostColumns = 1 << 16,
-                       kMostBlockElements = 1 << 22;
+constexpr std::int64_t kMaxRows = std::int64_t{1} << 40, kMaxColumns = 1 << 16,
+                       kMaxBlockElements = 1 << 22;
 
 std::string hex(std::uint64_t value) { return fmt::format("{:016x}", value); }
 
@@ -51,7 +51,7 @@ std::uint64_t read_hex(const Node& node) {
 Extent read_extent(const Node& node, std::int64_t least) {
   const std::vector<Node> pair = node.elements();
   if (pair.size() != 2) node.fail("must be [rows, columns]");
-  return {within(pair[0], least, kMostRows), within(pair[1], least, kMostColumns)};
+  return {within(pair[0], least, kMaxRows), within(pair[1], least, kMaxColumns)};
 }
 
 SavedShard read_shard(const Node& node) {
@@ -61,7 +61,7 @@ SavedShard read_shard(const Node& node) {
     node.require("file").fail("must be a plain file name");
   }
   shard.rows_per_block =
-      within(node.require("rows_per_block"), 1, kMostBlockElements / shard.size.columns);
+      within(node.require("rows_per_block"), 1, kMaxBlockElements / shard.size.columns);
   shard.header_bytes = within(node.require("header_bytes"), 8, kMiB);
   shard.checksum = read_hex(node.require("checksum"));
   return shard;
@@ -138,7 +138,7 @@ Manifest read_document(Json document) {
                      node.require("row_order").as<RowOrder>()};
     table.shards = read_shards(node.require("shards"), table.size);
     if (const auto pruning = node.find("pruning")) {
-      const std::int64_t ids = within(pruning->require("ids"), table.size.rows, kMostRows);
+      const std::int64_t ids = within(pruning->require("ids"), table.size.rows, kMaxRows);
       table.pruning = {ids, within(pruning->require("bucket_rows"), 2, 256),
                        pruning->require("has_scores").boolean(),
                        read_shards(pruning->require("ledgers"), {ids, 1})};
@@ -163,7 +163,7 @@ std::string manifest_text(const Manifest& manifest) {
     tables.back()["pruning"] = {{"ids", table.pruning->ids},
                                 {"bucket_rows", table.pruning->bucket_rows},
                                 {"has_scores", table.pruning->has_scores},
-                                {"ledgers", shards_value(table.pruning->ledgers)}};
+                                {"ledgers", shards_value(table.pruning->remaps)}};
   }
   Json document{{"format", kManifestFormat},
                 {"version", kVersion},

@@ -6,11 +6,11 @@
 
 #include <sstream>
 
-#include "checkpoint/generation_lock.hpp"
-#include "checkpoint/ledger_file.hpp"
+#include "checkpoint/remap_file.hpp"
 #include "checkpoint/save_checks.hpp"
 #include "checkpoint/save_lock.hpp"
 #include "rowstow/base/internal/files.hpp"
+#include "rowstow/runtime/internal/generation_lock.hpp"
 
 namespace rowstow::runtime {
 namespace {
@@ -20,12 +20,12 @@ using std::int64_t;
 
 SavedPruning describe_pruning(const TableGrid& grid, std::size_t index) {
   SavedPruning pruning{grid.table->num_embeddings, grid.table->pruning->bucket_rows, grid.scored};
-  // Only the last blocks can be without ids, so a ledger's index is its block's.
+  // Only the last blocks can be without ids, so a remap table's index is its block's.
   for (int block = 0; block < grid.blocks() && grid.first_position(block) < pruning.ids; ++block) {
     const int64_t first = grid.first_position(block);
-    pruning.ledgers.push_back({fmt::format("ledger-{}-{}.safetensors", index, block),
-                               {first, 0},
-                               {grid.first_position(block + 1) - first, 1}});
+    pruning.remaps.push_back({fmt::format("ledger-{}-{}.safetensors", index, block),
+                              {first, 0},
+                              {grid.first_position(block + 1) - first, 1}});
   }
   return pruning;
 }
@@ -35,7 +35,7 @@ Manifest describe(const Context& context, Progress progress, const Metadata& met
                     .metadata = metadata,
                     .skipped_steps = progress.skipped_steps,
                     .seed = context.options.seed};
-  for (const TableGrid& grid : context.model.tables) {
+  for (const TableGrid& grid : context.plan.tables) {
     SavedTable table{grid.name,
                      {physical_rows(*grid.table), grid.table->embedding_dim},
                      grid.table->data_type,
@@ -71,7 +71,7 @@ void tidy(const fs::path& folder) {
   }
 }
 
-void write_shard(SettledRank rank, Together& together, int s, const fs::path& folder,
+void write_shard(SettledRank rank, CollectiveSection& section, int s, const fs::path& folder,
                  const SavedTable& table, SavedShard& saved) {
   const ops::ShardView& view = rank.shards[s];
   StagedRows staged = rank.rows.stage(s, 0, view.columns, /*with_state=*/true);
@@ -86,52 +86,52 @@ void write_shard(SettledRank rank, Together& together, int s, const fs::path& fo
     }
     rank.rows.read(staged);
     writer.write(block, {ids.data(), staged.values.state, staged.values.weights});
-    together.beat();
+    section.heartbeat();
   }
   writer.finish();
 }
 
-/// Returns a line for each file, with what only its writer knows. A table's ledgers are numbered
-/// after its shards.
-std::string write_shards(SettledRank rank, Together& together, const fs::path& folder,
+/// Returns a line for each file, with what only its writer knows. A table's remap tables are
+/// numbered after its shards.
+std::string write_shards(SettledRank rank, CollectiveSection& section, const fs::path& folder,
                          Manifest& manifest) {
-  const Model& model = rank.context.model;
+  const RankPlan& plan = rank.context.plan;
   std::string lines;
   for (int s = 0; s < rank.shards.count(); ++s) {
-    const ShardId id = model.local_shards()[s];
-    const TableGrid& grid = model.tables[id.table];
-    if (grid.replicated && id.table % model.world_size != model.rank) continue;
+    const ShardId id = plan.local_shards()[s];
+    const TableGrid& grid = plan.tables[id.table];
+    if (grid.replicated && id.table % plan.world_size != plan.rank) continue;
     SavedTable& table = manifest.tables[id.table];
     const auto note = [&](std::size_t index, const SavedShard& saved) {
       lines += fmt::format("{} {} {} {} {}\n", id.table, index, saved.rows_per_block,
                            saved.header_bytes, saved.checksum);
     };
     const int index = id.block * grid.parts() + id.part;
-    write_shard(rank, together, s, folder, table, table.shards[index]);
+    write_shard(rank, section, s, folder, table, table.shards[index]);
     note(index, table.shards[index]);
-    if (!table.pruning || id.part != 0 || rank.ledgers[s].positions == 0) continue;
-    SavedShard& ledger = table.pruning->ledgers[id.block];
-    save_ledger(rank, s, together, folder, *table.pruning, ledger);
-    note(table.shards.size() + id.block, ledger);
+    if (!table.pruning || id.part != 0 || rank.remaps[s].positions == 0) continue;
+    SavedShard& remap = table.pruning->remaps[id.block];
+    save_remap(rank, s, section, folder, *table.pruning, remap);
+    note(table.shards.size() + id.block, remap);
   }
   return lines;
 }
 
 void commit(const fs::path& folder, Manifest& manifest, const std::vector<std::string>& written,
-            Together& together) {
+            CollectiveSection& section) {
   for (const std::string& lines : written) {
     std::istringstream words(lines);
     for (std::size_t t = 0, index = 0; words >> t >> index;) {
       SavedTable& table = manifest.tables[t];
-      const bool is_ledger = index >= table.shards.size();
+      const bool is_remap = index >= table.shards.size();
       SavedShard& saved =
-          is_ledger ? table.pruning->ledgers[index - table.shards.size()] : table.shards[index];
+          is_remap ? table.pruning->remaps[index - table.shards.size()] : table.shards[index];
       words >> saved.rows_per_block >> saved.header_bytes >> saved.checksum;
       // Opening it proves that this rank sees what the others wrote.
-      const ShardReader reader(
-          folder / manifest.generation,
-          is_ledger ? ledger_tensors(*table.pruning) : row_tensors(table, saved), saved);
-      together.beat();
+      const ShardReader reader(folder / manifest.generation,
+                               is_remap ? remap_tensors(*table.pruning) : row_tensors(table, saved),
+                               saved);
+      section.heartbeat();
     }
   }
   // In the subfolder first, so that whatever a kill leaves behind is removed with that.
@@ -146,8 +146,8 @@ void commit(const fs::path& folder, Manifest& manifest, const std::vector<std::s
 }  // namespace
 
 void check_save(SettledRank rank, const fs::path& folder, const SaveOptions& options) {
-  Together(rank.context).run([&] {
-    if (rank.context.model.rank != 0) return std::string();
+  CollectiveSection(rank.context).run([&] {
+    if (rank.context.plan.rank != 0) return std::string();
     check_save_folder(folder);
     check_replaceable(folder, rank.history, options);
     check_room(folder, describe(rank.context, {}, {}), options);
@@ -157,16 +157,16 @@ void check_save(SettledRank rank, const fs::path& folder, const SaveOptions& opt
 
 void save_checkpoint(SettledRank rank, const fs::path& folder, Progress progress,
                      const Metadata& metadata, const SaveOptions& options) {
-  const bool leads = rank.context.model.rank == 0;
-  Together together(rank.context);
+  const bool leads = rank.context.plan.rank == 0;
+  CollectiveSection section(rank.context);
   Manifest manifest = describe(rank.context, progress, metadata);
   // Held from the look at what is there until the last tidying.
   std::optional<SaveLock> turn;
-  manifest.generation = together.run([&]() -> std::string {
+  manifest.generation = section.run([&]() -> std::string {
     if (!leads) return {};
     manifest_text(manifest);  // refuses bad metadata before anything is written
     fs::create_directories(folder);
-    turn.emplace(folder, [&] { together.beat(); });
+    turn.emplace(folder, [&] { section.heartbeat(); });
     check_replaceable(folder, rank.history, options);
     tidy(folder);
     std::string generation = new_generation(progress.step);
@@ -176,10 +176,10 @@ void save_checkpoint(SettledRank rank, const fs::path& folder, Progress progress
   // Already now, since a save can fail after its manifest is in place.
   rank.history.generations.insert(manifest.generation);
   try {
-    const std::vector<std::string> written = together.run(
-        [&] { return write_shards(rank, together, folder / manifest.generation, manifest); });
-    together.run([&] {
-      if (leads) commit(folder, manifest, written, together);
+    const std::vector<std::string> written = section.run(
+        [&] { return write_shards(rank, section, folder / manifest.generation, manifest); });
+    section.run([&] {
+      if (leads) commit(folder, manifest, written, section);
       return std::string();
     });
   } catch (const Error&) {

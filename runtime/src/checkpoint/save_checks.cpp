@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "checkpoint/ledger_file.hpp"
+#include "checkpoint/remap_file.hpp"
 #include "rowstow/base/internal/files.hpp"
 
 namespace rowstow::runtime {
@@ -43,8 +43,8 @@ std::vector<Bytes> file_sizes(const Manifest& manifest) {
   for (const SavedTable& table : manifest.tables) {
     for (const SavedShard& shard : table.shards) add(row_tensors(table, shard), shard);
     if (!table.pruning) continue;
-    for (const SavedShard& shard : table.pruning->ledgers) {
-      add(ledger_tensors(*table.pruning), shard);
+    for (const SavedShard& shard : table.pruning->remaps) {
+      add(remap_tensors(*table.pruning), shard);
     }
   }
   sizes.push_back(kHeader + kManifestEntry * std::ssize(sizes));

@@ -3,7 +3,7 @@
 // What a save is refused for. Rank 0 asks for all.
 
 #include "checkpoint/checkpointer.hpp"
-#include "checkpoint/manifest.hpp"
+#include "rowstow/runtime/internal/manifest.hpp"
 
 namespace rowstow::runtime {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/shard_file.hpp"
+#include "rowstow/runtime/internal/shard_file.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -7,9 +7,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <nlohmann/json.hpp>
 #include <system_error>
 
-#include "hash.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/layout.hpp"
 
@@ -25,22 +26,20 @@ std::string last_error() { return std::generic_category().message(errno); }
 /// Its length in 8 bytes, and then JSON padded to a multiple of 8.
 std::string header_of(const Tensors& tensors, const SavedShard& shard,
                       const ShardFileShape& shape) {
-  std::string json =
-      fmt::format(R"({{"__metadata__":{{"format":"pt","first_row":"{}","first_column":"{}"}})",
-                  shard.offset.rows, shard.offset.columns);
-  const auto add = [&](const char* name, const char* type, const std::string& extent, Bytes begin,
-                       Bytes end) {
+  nlohmann::ordered_json header{{"__metadata__",
+                                 {{"format", "pt"},
+                                  {"first_row", std::to_string(shard.offset.rows)},
+                                  {"first_column", std::to_string(shard.offset.columns)}}}};
+  const auto add = [&](const Tensor& tensor, std::int64_t rows, Bytes begin, Bytes end) {
     if (begin == end) return;
-    json += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", name, type,
-                        extent, begin, end);
+    const auto extent = tensor.columns > 0 ? std::vector{rows, tensor.columns} : std::vector{rows};
+    header[tensor.name] = {
+        {"dtype", tensor.type}, {"shape", extent}, {"data_offsets", {begin, end}}};
   };
-  add("checksums", "I64", std::to_string(shape.blocks()), 0, shape.start(0));
-  for (int i = 0; i < kEnd; ++i) {
-    std::string extent = std::to_string(shard.size.rows);
-    if (tensors[i].columns > 0) extent += fmt::format(",{}", tensors[i].columns);
-    add(tensors[i].name, tensors[i].type, extent, shape.start(i), shape.start(i + 1));
-  }
-  json += '}';
+  add({"checksums", "I64"}, shape.blocks(), 0, shape.start(0));
+  for (int i = 0; i < kEnd; ++i)
+    add(tensors[i], shard.size.rows, shape.start(i), shape.start(i + 1));
+  std::string json = header.dump();
   json.resize((json.size() + 7) / 8 * 8, ' ');
   const std::uint64_t length = json.size();
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json;
@@ -54,6 +53,7 @@ std::uint64_t checksum_of(const std::string& header, const std::vector<std::uint
 
 Tensors row_tensors(const SavedTable& table, const SavedShard& shard) {
   constexpr std::array kTypeNames{"F32", "F16", "BF16"};
+  static_assert(kTypeNames.size() == names_of(DataType{}).size());
   const std::int64_t columns = shard.size.columns;
   const std::int64_t state = state_floats(table.optimizer, columns);
   return {{{"ids", "I64", table.row_order == RowOrder::kIdentity ? 0 : 8},

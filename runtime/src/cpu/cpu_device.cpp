@@ -11,6 +11,7 @@
 #include "cpu/host_pages.hpp"
 #include "cpu/simd.hpp"
 #include "ops/operation.hpp"
+#include "rowstow/base/internal/cores.hpp"
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow {
@@ -117,7 +118,7 @@ std::shared_ptr<Device> cpu::make_device(int threads, std::string remark) {
   if (threads < 0 || threads > 4096) {
     throw InputError(fmt::format("{} threads were asked for; the range is 0 to 4096", threads));
   }
-  return std::make_shared<CpuDevice>(threads > 0 ? threads : cpu::usable_cores(),
+  return std::make_shared<CpuDevice>(threads > 0 ? threads : internal::usable_cores(),
                                      std::move(remark));
 }
 

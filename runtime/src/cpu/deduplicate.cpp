@@ -12,8 +12,8 @@ namespace {
 using std::uint32_t;
 using std::uint64_t;
 
-constexpr int kMostDigitBits = 12;
-constexpr uint32_t kMostDigits = 1 << kMostDigitBits;
+constexpr int kMaxDigitBits = 12;
+constexpr uint32_t kMaxDigits = 1 << kMaxDigitBits;
 constexpr uint32_t kIdsPerPart = 16384;
 
 struct Entry {
@@ -22,7 +22,8 @@ struct Entry {
 };
 
 uint32_t first_id_of(const ops::Deduplicate& op, std::int64_t shard) {
-  return ops::first_not(*op.count, [&](uint32_t i) { return op.lookups.uses[i].shard < shard; });
+  return ops::partition_point(*op.count,
+                              [&](uint32_t i) { return op.lookups.uses[i].shard < shard; });
 }
 
 /// Packs and sorts one shard's keys in place, by their rows alone. These have fewer bits than keys,
@@ -33,7 +34,7 @@ bool sort_shard(const ops::Deduplicate& op, std::int64_t s, int position_bits) {
   const ops::ShardView& shard = op.lookups.shards[s];
   const uint64_t first_word = static_cast<uint64_t>(shard.first_key) << position_bits;
   const int row_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(shard.rows)));
-  const int pairs = (row_bits + 2 * kMostDigitBits - 1) / (2 * kMostDigitBits);
+  const int pairs = (row_bits + 2 * kMaxDigitBits - 1) / (2 * kMaxDigitBits);
   const int digit_bits = (row_bits + 2 * pairs - 1) / (2 * pairs);
   const uint32_t mask = (1U << digit_bits) - 1;
 
@@ -47,7 +48,7 @@ bool sort_shard(const ops::Deduplicate& op, std::int64_t s, int position_bits) {
     const auto high = [=](uint64_t word) {
       return (word - first_word) >> shift >> digit_bits & mask;
     };
-    uint32_t lows[kMostDigits], highs[kMostDigits];
+    uint32_t lows[kMaxDigits], highs[kMaxDigits];
     for (uint32_t* counts : {lows, highs}) std::fill_n(counts, mask + 1, 0);
     for (uint32_t i = begin; i < end; ++i) {
       const uint64_t word = words[i] = pair == 0 ? words[i] << position_bits | i : words[i];
@@ -66,7 +67,7 @@ bool sort_shard(const ops::Deduplicate& op, std::int64_t s, int position_bits) {
 }  // namespace
 
 Deduplicator::Deduplicator(ThreadPool& pool)
-    : pool_(pool), counts_(static_cast<std::size_t>(pool.size()) * kMostDigits) {}
+    : pool_(pool), counts_(static_cast<std::size_t>(pool.size()) * kMaxDigits) {}
 
 template <class Body>
 void Deduplicator::for_parts(uint32_t count, Body body) {
@@ -82,7 +83,7 @@ const uint64_t* Deduplicator::sort(const ops::Deduplicate& op, int position_bits
   // Shard by shard if each pays for its histograms, and none keeps the other threads waiting.
   const uint32_t count = *op.count;
   const int shards = op.shards_in_order;
-  bool apart = shards > 0 && count / shards >= kMostDigits / 2;
+  bool apart = shards > 0 && count / shards >= kMaxDigits / 2;
   for (int s = 0; apart && s < shards; ++s) {
     apart = first_id_of(op, s + 1) - first_id_of(op, s) <= count / parts_;
   }
@@ -101,8 +102,8 @@ const uint64_t* Deduplicator::sort_together(const ops::Deduplicate& op, int posi
   const uint32_t count = *op.count;
   const int key_bits = static_cast<int>(std::bit_width(op.no_key | 1));
   // Few ids would not pay for clearing a large histogram.
-  const int most_bits = std::clamp(position_bits - 2, 6, kMostDigitBits);
-  const int passes = (key_bits + most_bits - 1) / most_bits;
+  const int max_bits = std::clamp(position_bits - 2, 6, kMaxDigitBits);
+  const int passes = (key_bits + max_bits - 1) / max_bits;
   const int digit_bits = (key_bits + passes - 1) / passes;
   const uint32_t mask = (1U << digit_bits) - 1;
 
@@ -111,7 +112,7 @@ const uint64_t* Deduplicator::sort_together(const ops::Deduplicate& op, int posi
   for (int pass = 0; pass < passes; ++pass, std::swap(from, to)) {
     const int shift = position_bits + pass * digit_bits;
     for_parts(count, [=, this](std::int64_t part, uint32_t begin, uint32_t end) {
-      uint32_t* counts = &counts_[part * kMostDigits];
+      uint32_t* counts = &counts_[part * kMaxDigits];
       std::fill_n(counts, mask + 1, 0);
       for (uint32_t i = begin; pass == 0 && !packed && i < end; ++i) {
         from[i] = from[i] << position_bits | i;
@@ -121,11 +122,11 @@ const uint64_t* Deduplicator::sort_together(const ops::Deduplicate& op, int posi
     uint32_t start = 0;
     for (uint32_t digit = 0; digit <= mask; ++digit) {
       for (int part = 0; part < parts_; ++part) {
-        start += std::exchange(counts_[part * kMostDigits + digit], start);
+        start += std::exchange(counts_[part * kMaxDigits + digit], start);
       }
     }
     for_parts(count, [=, this](std::int64_t part, uint32_t begin, uint32_t end) {
-      uint32_t* next = &counts_[part * kMostDigits];
+      uint32_t* next = &counts_[part * kMaxDigits];
       const int bits = shift;
       const uint32_t digits = mask;
       for (uint32_t i = begin; i < end; ++i) {
@@ -141,7 +142,7 @@ template <class Sorted>
 void Deduplicator::write_runs(const ops::Deduplicate& op, Sorted sorted) {
   const ops::Lookups lookups = op.lookups;
   const uint32_t count =
-      ops::first_not(*op.count, [&](uint32_t i) { return sorted(i).key < op.no_key; });
+      ops::partition_point(*op.count, [&](uint32_t i) { return sorted(i).key < op.no_key; });
   const auto key_before = [=](uint32_t i) { return i == 0 ? ~uint64_t{0} : sorted(i - 1).key; };
   counts_[0] = 0;
   for_parts(count, [=, this](std::int64_t part, uint32_t begin, uint32_t end) {

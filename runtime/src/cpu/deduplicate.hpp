@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cpu/thread_pool.hpp"
-#include "ops/index.hpp"
+#include "ops/deduplicate.hpp"
 
 namespace rowstow::cpu {
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cpu/thread_pool.hpp"
+#include "rowstow/base/internal/cores.hpp"
 #include "rowstow/runtime/device.hpp"
 
 namespace rowstow::cpu {
@@ -45,7 +46,8 @@ void populate_pages(void* data, Bytes bytes, int node) {
 
   constexpr Bytes kStretch = 64 * kMiB;
   const Bytes page = sysconf(_SC_PAGESIZE);
-  ThreadPool pool(static_cast<int>(std::min<Bytes>(usable_cores(), bytes / kStretch + 1)));
+  ThreadPool pool(
+      static_cast<int>(std::min<Bytes>(internal::usable_cores(), bytes / kStretch + 1)));
   pool.for_ranges(bytes, kStretch, [&](Bytes begin, Bytes end) {
     for (Bytes at = begin; at < end; at += page) static_cast<volatile char*>(data)[at] = 0;
   });

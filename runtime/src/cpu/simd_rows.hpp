@@ -72,8 +72,8 @@ struct Gradients {
         uses(lookups.uses),
         order(lookups.order),
         bytes(leading_bytes(shard.columns * size_of(shard.gradient_type))) {
-    const ops::Tally& tally = lookups.tallies[&shard - lookups.shards];
-    last = tally.first_position + tally.lookups - 1;
+    const ops::ShardCounters& counts = lookups.counters[&shard - lookups.shards];
+    last = counts.first_position + counts.lookups - 1;
   }
 
   HWY_INLINE Term operator[](uint32_t position) const {
@@ -104,6 +104,7 @@ HWY_INLINE hn::Vec<D> load(D d, const void* row, int column) {
     return hn::PromoteTo(d, hn::LoadU(hn::Rebind<hwy::float16_t, D>{},
                                       static_cast<const hwy::float16_t*>(row) + column));
   } else {
+    static_assert(kType == kBf16);
     const auto bits =
         hn::LoadU(hn::Rebind<uint16_t, D>{}, static_cast<const uint16_t*>(row) + column);
     return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::Rebind<uint32_t, D>{}, bits)));
@@ -154,40 +155,34 @@ template <class Terms>
 HWY_NOINLINE void sum(DataType type, const Terms& shared, uint32_t begin, uint32_t end, int first,
                       int stop, float* sums) {
   const Terms terms = shared;  // a copy, which the stores cannot alias
-  if (type == kFp32) return sum_as<kFp32>(terms, begin, end, first, stop, sums);
-  if (type == kFp16) return sum_as<kFp16>(terms, begin, end, first, stop, sums);
-  sum_as<kBf16>(terms, begin, end, first, stop, sums);
+  ops::with_type(type, [&](auto format) HWY_ATTR {
+    sum_as<decltype(format)::kType>(terms, begin, end, first, stop, sums);
+  });
 }
 
 // The loops below are left to the compiler's vectoriser, so that they can use the same element
 // functions as the GPU.
 
 HWY_NOINLINE void widen(const void* row, DataType type, int count, float* HWY_RESTRICT values) {
-  const auto* HWY_RESTRICT bits = static_cast<const uint16_t*>(row);
-  if (type == kFp16) {
-    for (int i = 0; i < count; ++i) values[i] = ops::from_fp16(bits[i]);
-  } else {
-    for (int i = 0; i < count; ++i) values[i] = ops::from_bf16(bits[i]);
-  }
+  ops::with_type(type, [=](auto format) HWY_ATTR {
+    const auto* HWY_RESTRICT bits = static_cast<const typename decltype(format)::Bits*>(row);
+    for (int i = 0; i < count; ++i) values[i] = format.widen(bits[i]);
+  });
 }
 
 HWY_NOINLINE void narrow(const float* HWY_RESTRICT values, DataType type, int count, void* row) {
-  auto* HWY_RESTRICT bits = static_cast<uint16_t*>(row);
-  if (type == kFp16) {
-    for (int i = 0; i < count; ++i) bits[i] = ops::to_fp16(values[i]);
-  } else {
-    for (int i = 0; i < count; ++i) bits[i] = ops::to_bf16(values[i]);
-  }
+  ops::with_type(type, [=](auto format) HWY_ATTR {
+    auto* HWY_RESTRICT bits = static_cast<typename decltype(format)::Bits*>(row);
+    for (int i = 0; i < count; ++i) bits[i] = format.narrow(values[i]);
+  });
 }
 
 HWY_NOINLINE void narrow_at_random(const float* HWY_RESTRICT values, DataType type, int count,
                                    std::uint64_t key, int first, void* row) {
-  auto* HWY_RESTRICT bits = static_cast<uint16_t*>(row);
-  if (type == kFp16) {
-    for (int i = 0; i < count; ++i) bits[i] = ops::to_fp16(values[i], ops::noise(key, first + i));
-  } else {
-    for (int i = 0; i < count; ++i) bits[i] = ops::to_bf16(values[i], ops::noise(key, first + i));
-  }
+  ops::with_type(type, [=](auto format) HWY_ATTR {
+    auto* HWY_RESTRICT bits = static_cast<typename decltype(format)::Bits*>(row);
+    for (int i = 0; i < count; ++i) bits[i] = format.narrow(values[i], ops::noise(key, first + i));
+  });
 }
 
 // NOLINTEND(misc-definitions-in-headers)

@@ -65,7 +65,7 @@ class Updater {
       : op_(op),
         shard_(op.lookups.shards[s]),
         gradients_(op.lookups, shard_, op.gradients),
-        rule_(shard_.rule),
+        config_(shard_.config),
         rates_(op.rates[s]),
         columns_(shard_.columns),
         sums_squares_(op.sums_squares(shard_)) {}
@@ -73,7 +73,7 @@ class Updater {
   /// Asks for the row of a later run of the shard.
   HWY_INLINE void expect(int64_t run) const {
     const int64_t line = shard_.set_count > 0 ? op_.lookups.lines[run] : -1;
-    const ops::Store store = line >= 0 ? shard_.cache : shard_.home;
+    const ops::RowStorage store = line >= 0 ? shard_.cache : shard_.home;
     const int64_t index = line >= 0 ? line : op_.lookups.runs[run].row;
     prefetch(shard_.weights_in(store, index), leading_bytes(shard_.row_bytes));
     prefetch(shard_.state_in(store, index), leading_bytes(shard_.state_floats * 4));
@@ -87,7 +87,7 @@ class Updater {
       return;
     }
     ops::RowStep step{};
-    if (rule_.type == OptimizerType::kRowwiseAdagrad) {
+    if (config_.type == OptimizerType::kRowwiseAdagrad) {
       const float squares = sums_squares_ ? sum_squares(work) : 0;
       if (op_.phase == ops::Phase::kShare) {
         ops::Update::shared_squares(work, shard_.column_part) = squares;
@@ -95,7 +95,7 @@ class Updater {
       }
       const float state = ops::Update::next_state(work, *work.state, squares);
       if (state <= FLT_MAX) *work.state = state;
-      step = ops::row_step(state, rule_, rates_);
+      step = ops::row_step(state, config_, rates_);
     }
     for (int first = 0; first < columns_; first += kBlock) {
       const int count = std::min(kBlock, columns_ - first);
@@ -126,7 +126,7 @@ class Updater {
         scaling.factor != 1 || scaling.limit < INFINITY) {
       for (int i = 0; i < count; ++i) gradient_[i] = scaling(gradient_[i]);
     }
-    if (const float decay = ops::l2_decay(rule_); decay != 0) {
+    if (const float decay = ops::l2_decay(config_); decay != 0) {
       for (int i = 0; i < count; ++i) gradient_[i] += weights_[i] * decay;
     }
   }
@@ -164,10 +164,10 @@ class Updater {
     constexpr int kLanes = static_cast<int>(hn::MaxLanes(decltype(d){}));
     float* HWY_RESTRICT w = weights_;
     const float* HWY_RESTRICT g = gradient_;
-    const V rate = hn::Set(d, rates_.learning_rate), epsilon = hn::Set(d, rule_.epsilon);
-    const V largest = hn::Set(d, rule_.largest), largest_state = hn::Set(d, FLT_MAX);
+    const V rate = hn::Set(d, rates_.learning_rate), epsilon = hn::Set(d, config_.epsilon);
+    const V largest = hn::Set(d, config_.largest), largest_state = hn::Set(d, FLT_MAX);
     int i = 0;
-    if (rule_.type == OptimizerType::kAdagrad) {
+    if (config_.type == OptimizerType::kAdagrad) {
       for (; i + kLanes <= count; i += kLanes) {
         const V gradient = hn::Load(d, g + i);
         const V sum = Add(hn::LoadU(d, state + i), Mul(gradient, gradient));
@@ -177,10 +177,10 @@ class Updater {
         hn::StoreU(sum, d, state + i);
         hn::StoreU(next, d, w + i);
       }
-    } else if (rule_.type == OptimizerType::kAdam) {
+    } else if (config_.type == OptimizerType::kAdam) {
       float* HWY_RESTRICT second = state + columns_;
       const ops::Rates rates = rates_;
-      const V decay = hn::Set(d, rule_.decay);
+      const V decay = hn::Set(d, config_.decay);
       for (; i + kLanes <= count; i += kLanes) {
         const V gradient = hn::Load(d, g + i), weight = hn::LoadU(d, w + i);
         const V mean = Add(Mul(hn::Set(d, rates.beta1), hn::LoadU(d, state + i)),
@@ -197,7 +197,7 @@ class Updater {
       }
     } else {
       // SGD is the step that keeps the whole weight.
-      const bool sgd = rule_.type == OptimizerType::kSgd;
+      const bool sgd = config_.type == OptimizerType::kSgd;
       const V keep = hn::Set(d, sgd ? 1 : step.keep), pace = sgd ? rate : hn::Set(d, step.rate);
       for (; i + kLanes <= count; i += kLanes) {
         const V next = Sub(Mul(keep, hn::LoadU(d, w + i)), Mul(pace, hn::Load(d, g + i)));
@@ -219,13 +219,13 @@ class Updater {
     for (int i = first; i < end; ++i) {
       float& w = weights_[i];
       const float g = gradient_[i];
-      switch (rule_.type) {
-        case OptimizerType::kSgd: rejected += ops::sgd(w, g, rule_, rates_); break;
+      switch (config_.type) {
+        case OptimizerType::kSgd: rejected += ops::sgd(w, g, config_, rates_); break;
         case OptimizerType::kAdagrad:
-          rejected += ops::adagrad(w, g, state[i], rule_, rates_);
+          rejected += ops::adagrad(w, g, state[i], config_, rates_);
           break;
-        case OptimizerType::kRowwiseAdagrad: rejected += step(w, g, rule_); break;
-        default: rejected += ops::adam(w, g, state[i], state[columns_ + i], rule_, rates_);
+        case OptimizerType::kRowwiseAdagrad: rejected += step(w, g, config_); break;
+        default: rejected += ops::adam(w, g, state[i], state[columns_ + i], config_, rates_);
       }
     }
     return rejected;
@@ -234,7 +234,7 @@ class Updater {
   const ops::Update& op_;
   const ops::ShardView& shard_;
   const Gradients gradients_;
-  const ops::Rule rule_;
+  const ops::OptimizerConfig config_;
   const ops::Rates rates_;
   const int columns_;
   const bool sums_squares_;
@@ -251,9 +251,9 @@ HWY_NOINLINE void keep_finite(const ops::Lookups& lookups, int s, const float* v
                               float* weights) {
   std::uint64_t rejected = 0;
   for (int i = 0; i < count; ++i) {
-    rejected += ops::rejects(weights[i], values[i], lookups.shards[s].rule);
+    rejected += ops::rejects(weights[i], values[i], lookups.shards[s].config);
   }
-  ops::atomic_add(&lookups.tallies[s].rejected_values, rejected);
+  ops::atomic_add(&lookups.counters[s].rejected_values, rejected);
 }
 
 /// Plain SGD on fp32 rows of whole tiles. Most rows have a use or two, so keeping their sums in
@@ -267,7 +267,7 @@ HWY_NOINLINE void descend(const ops::Update& op, int s, int64_t begin, int64_t e
   const ops::ShardView& shard = lookups.shards[s];
   const Gradients gradients(lookups, shard, op.gradients);
   const int64_t columns = shard.columns;
-  const int64_t last_run = lookups.tallies[s].first_run + lookups.tallies[s].runs - 1;
+  const int64_t last_run = lookups.counters[s].first_run + lookups.counters[s].runs - 1;
   const float factor = op.rates[s].factor;
   const int64_t padding_row = shard.padding_row;
   const float rate = op.rates[s].learning_rate;
@@ -332,8 +332,8 @@ bool try_descend(const ops::Update& op, int s, int64_t begin, int64_t end) {
   const ops::ShardView& shard = op.lookups.shards[s];
   const auto lanes = static_cast<int>(hn::Lanes(hn::ScalableTag<float>{}));
   if (op.phase != ops::Phase::kApply || !shard.trains || shard.dense != nullptr ||
-      shard.rule.type != OptimizerType::kSgd || shard.type != kFp32 ||
-      shard.gradient_type != kFp32 || op.limit < INFINITY || shard.rule.decay != 0 ||
+      shard.config.type != OptimizerType::kSgd || shard.type != kFp32 ||
+      shard.gradient_type != kFp32 || op.limit < INFINITY || shard.config.decay != 0 ||
       shard.columns % (2 * lanes) != 0) {
     return false;
   }
@@ -347,8 +347,8 @@ void update(const ops::Update& shared, int group, int64_t begin, int64_t end) {
   const bool by_row = op.phase == ops::Phase::kReplicas;
   while (begin < end && !op.rates[0].skipped) {
     const int s = by_row ? op.replicas[group] : op.lookups.runs[begin].shard;
-    ops::Tally& tally = op.lookups.tallies[s];
-    const int64_t shard_end = by_row ? end : int64_t{tally.first_run} + tally.runs;
+    ops::ShardCounters& counts = op.lookups.counters[s];
+    const int64_t shard_end = by_row ? end : int64_t{counts.first_run} + counts.runs;
     const int64_t stop = std::min(end, shard_end);
     if (try_descend(op, s, begin, stop)) begin = stop;
     Updater updater(op, s);
@@ -358,7 +358,7 @@ void update(const ops::Update& shared, int group, int64_t begin, int64_t end) {
       if (!by_row) updater.expect(std::min(begin + kRunsAhead, shard_end - 1));
       updater.update(work);
     }
-    if (updater.rejected() > 0) ops::atomic_add(&tally.rejected_values, updater.rejected());
+    if (updater.rejected() > 0) ops::atomic_add(&counts.rejected_values, updater.rejected());
   }
 }
 

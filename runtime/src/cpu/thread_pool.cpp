@@ -1,7 +1,5 @@
 #include "cpu/thread_pool.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <chrono>
 
@@ -52,14 +50,6 @@ void ThreadPool::work() {
     if (round_ == seen) take_ranges();
     --joined_;
   }
-}
-
-int usable_cores() {
-#if defined(__linux__)
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
 }
 
 }  // namespace rowstow::cpu

@@ -40,7 +40,7 @@ void launch(const ops::Operation& operation, Queue queue);
 // CUB.
 
 void scan(const ops::Scan& op, cudaStream_t stream);
-/// A stable sort of `op.most` keys and positions. Returns which of the two buffers holds them.
+/// A stable sort of `op.max_count` keys and positions. Returns which of the two buffers holds them.
 int sort_pairs(const ops::Deduplicate& op, int key_bits, cudaStream_t stream);
 
 }  // namespace rowstow::ROWSTOW_GPU

@@ -19,7 +19,7 @@ using std::uint32_t;
 using std::uint64_t;
 
 constexpr int kWarp = 32;
-constexpr int kMostGroupBlocks = 65535;
+constexpr int kMaxGroupBlocks = 65535;
 
 /// One of the `count` neighbouring threads of a warp that share an item.
 struct WarpLane {
@@ -32,8 +32,8 @@ struct WarpLane {
 };
 
 template <class Op>
-constexpr bool kIsCollective = requires {
-  Op::kCollective;
+constexpr bool kIsWarpCooperative = requires {
+  Op::kWarpCooperative;
 };
 template <class Op>
 constexpr bool kIsBackground = requires {
@@ -44,7 +44,7 @@ constexpr bool kIsBackground = requires {
 /// so registers are held to what lets half of a multiprocessor's warps be resident. The
 /// update would spill at that, and gets a third more.
 template <class Op>
-__global__ void __launch_bounds__(kBlockThreads, kIsCollective<Op> ? 3 : 4)
+__global__ void __launch_bounds__(kBlockThreads, kIsWarpCooperative<Op> ? 3 : 4)
     for_each_item(const __grid_constant__ Op op, int lane_bits) {
   const int64_t items = op.grid.count != nullptr ? *op.grid.count : op.grid.items;
   const int lanes = 1 << lane_bits;
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kBlockThreads, kIsCollective<Op> ? 3 : 4)
   for (auto group = static_cast<int>(blockIdx.y); group < op.grid.groups; group += gridDim.y) {
     for (int64_t first = blockIdx.x * per_block; first < items; first += gridDim.x * per_block) {
       const int64_t item = first + in_block;
-      if (kIsCollective<Op> || item < items) op(group, item < items ? item : -1, lane);
+      if (kIsWarpCooperative<Op> || item < items) op(group, item < items ? item : -1, lane);
     }
   }
 }
@@ -82,7 +82,7 @@ void run(const Op& op, Queue queue) {
   const int64_t per_block = kBlockThreads >> lane_bits;
   // Several waves of blocks, so that slow items even out and urgent streams get their turn.
   const int64_t most = int64_t{queue.multiprocessors} * (kIsBackground<Op> ? 1 : 32);
-  const int group_blocks = std::min(grid.groups, kMostGroupBlocks);
+  const int group_blocks = std::min(grid.groups, kMaxGroupBlocks);
   const int64_t item_blocks =
       std::min((grid.items + per_block - 1) / per_block, (most + group_blocks - 1) / group_blocks);
   const NamedRange<Op> range;
@@ -156,17 +156,17 @@ struct WriteRuns {
 void run(const ops::Deduplicate& op, Queue queue) {
   const NamedRange<ops::Deduplicate> range;
   int side = 0;
-  if (op.most > 0) {
-    run(NumberIds{{op.most}, op}, queue);
+  if (op.max_count > 0) {
+    run(NumberIds{{op.max_count}, op}, queue);
     side = sort_pairs(op, static_cast<int>(std::bit_width(op.no_key)), queue.stream);
   }
-  const SortedKeys sorted{op.keys[side], op.most, op.no_key};
+  const SortedKeys sorted{op.keys[side], op.max_count, op.no_key};
   uint32_t* heads = op.positions[1 - side];
-  if (op.most > 0) {
-    run(MarkHeads{{op.most}, sorted, heads}, queue);
-    scan({heads, heads, op.most, op.workspace}, queue.stream);
+  if (op.max_count > 0) {
+    run(MarkHeads{{op.max_count}, sorted, heads}, queue);
+    scan({heads, heads, op.max_count, op.workspace}, queue.stream);
   }
-  run(WriteRuns{{op.most + 1}, sorted, op.positions[side], heads, op.lookups, op.cached_keys},
+  run(WriteRuns{{op.max_count + 1}, sorted, op.positions[side], heads, op.lookups, op.cached_keys},
       queue);
 }
 

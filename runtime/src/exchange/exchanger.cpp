@@ -60,6 +60,15 @@ void Exchanger::receive(int peer, void* data, Bytes bytes) {
   if (bytes > 0) (peer == rank_ ? own_receives_ : receives_).push_back({peer, data, bytes});
 }
 
+void Exchanger::list_all_gather(void* array, Bytes share) {
+  auto* const shares = static_cast<std::byte*>(array);
+  for (int peer = 0; peer < world_size_; ++peer) {
+    if (peer == rank_) continue;
+    send(peer, shares + rank_ * share, share);
+    receive(peer, shares + peer * share, share);
+  }
+}
+
 void Exchanger::flush(Stream entered) {
   for (std::size_t i = 0; i < own_sends_.size(); ++i) {
     device_.copy_async(own_receives_.at(i).data, own_sends_[i].data, own_sends_[i].bytes, entered);
@@ -121,7 +130,7 @@ std::vector<std::string> Exchanger::all_gather(const std::string& bytes) {
   return all;
 }
 
-std::vector<std::int64_t> Exchanger::most_over_ranks(std::vector<std::int64_t> values) {
+std::vector<std::int64_t> Exchanger::max_over_ranks(std::vector<std::int64_t> values) {
   std::vector<std::int64_t> theirs(values.size());
   for (const std::string& bytes :
        all_gather({reinterpret_cast<const char*>(values.data()), 8 * values.size()})) {

@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "arena.hpp"
-#include "handles.hpp"
+#include "memory/arena.hpp"
 #include "rowstow/runtime/collectives.hpp"
+#include "rowstow/runtime/internal/handles.hpp"
 
 namespace rowstow::runtime {
 
@@ -31,6 +31,11 @@ class Exchanger {
   /// Empty messages are dropped, and those to this rank become copies.
   void send(int peer, const void* data, Bytes bytes);
   void receive(int peer, void* data, Bytes bytes);
+  void list(int peer, bool outgoing, void* data, Bytes bytes) {
+    outgoing ? send(peer, data, bytes) : receive(peer, data, bytes);
+  }
+  /// Lists this rank's share of an array to every other rank, and theirs from them.
+  void list_all_gather(void* array, Bytes share);
   /// Exchanges what was listed, on the stream that `enter` returned.
   void flush(Stream entered);
   /// All three.
@@ -38,7 +43,7 @@ class Exchanger {
 
   /// Waits. Throws EnvironmentError if the ranks time out.
   std::vector<std::string> all_gather(const std::string& bytes);
-  std::vector<std::int64_t> most_over_ranks(std::vector<std::int64_t> values);
+  std::vector<std::int64_t> max_over_ranks(std::vector<std::int64_t> values);
   void await(Event event);
   void finish(Stream stream);
   /// Waits for the exchange stream.

@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "exchange/copy_schedule.hpp"
-#include "handles.hpp"
 #include "rowstow/base/internal/text.hpp"
+#include "rowstow/runtime/internal/handles.hpp"
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow {

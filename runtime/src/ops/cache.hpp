@@ -7,21 +7,21 @@
 // finds its set all pinned is used in host memory. If a later batch then gives it a line while the
 // first may still update it, the line is filled late: just before that batch's lookup.
 
-#include "ops/numbers.hpp"
 #include "ops/views.hpp"
+#include "rowstow/runtime/internal/numbers.hpp"
 
 namespace rowstow::ops {
 
 /// Each stretch of `set_count` rows is rotated by its own amount. So neighbours never collide,
 /// strides are spread, and no set has more rows than its share.
-ROWSTOW_SHARED int64_t set_of(const ShardView& shard, int64_t row) {
+ROWSTOW_HOST_DEVICE int64_t set_of(const ShardView& shard, int64_t row) {
   const auto sets = static_cast<uint64_t>(shard.set_count);
   const auto bits = static_cast<uint64_t>(row);
   return static_cast<int64_t>((bits + (mix(bits / sets) >> 8)) % sets);
 }
 
 /// The line that holds the row, or -1.
-ROWSTOW_SHARED int64_t find_line(const ShardView& shard, int64_t set, int64_t row) {
+ROWSTOW_HOST_DEVICE int64_t find_line(const ShardView& shard, int64_t set, int64_t row) {
   struct alignas(16) TagPair {
     int64_t first, second;
   };
@@ -34,13 +34,13 @@ ROWSTOW_SHARED int64_t find_line(const ShardView& shard, int64_t set, int64_t ro
   return found == 0 ? -1 : set * kCacheWays + found - 1;
 }
 
-ROWSTOW_SHARED int64_t find_line(const ShardView& shard, int64_t row) {
+ROWSTOW_HOST_DEVICE int64_t find_line(const ShardView& shard, int64_t row) {
   return shard.set_count == 0 ? -1 : find_line(shard, set_of(shard, row), row);
 }
 
 template <class Lane>
-ROWSTOW_SHARED void copy_line(const ShardView& shard, Store to, int64_t to_index, Store from,
-                              int64_t from_index, Lane lane) {
+ROWSTOW_HOST_DEVICE void copy_line(const ShardView& shard, RowStorage to, int64_t to_index,
+                                   RowStorage from, int64_t from_index, Lane lane) {
   copy_bytes(shard.weights_in(to, to_index), shard.weights_in(from, from_index), shard.row_bytes,
              lane);
   copy_bytes(shard.state_in(to, to_index), shard.state_in(from, from_index), shard.state_floats * 4,
@@ -56,13 +56,13 @@ struct Move {
 };
 
 /// By cached run of a batch that is not yet to be fetched: marks the lines that it will want.
-struct Foresee {
+struct MarkLookahead {
   Grid grid;
   Lookups lookups;
   uint32_t batch;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t r, Lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
     const Run run = lookups.runs[r];
     const ShardView& shard = lookups.shards[run.shard];
     const int64_t line = find_line(shard, run.row);
@@ -82,7 +82,7 @@ struct Probe {
   bool training;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t r, Lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
     const Run run = lookups.runs[r];
     const ShardView& shard = lookups.shards[run.shard];
     const int64_t set = set_of(shard, run.row);
@@ -110,7 +110,7 @@ struct Reserve {
   bool training;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t r, Lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
     if (earlier_miss[r] != kEndOfMisses) return;
     const int s = lookups.runs[r].shard;
     const ShardView& shard = lookups.shards[s];
@@ -132,7 +132,7 @@ struct Reserve {
       first[at] = run;
     }
 
-    Tally counted{};
+    ShardCounters counted{};
     int placed = 0;
     for (; placed < kept; ++placed) {
       const int64_t line = choose_victim(shard, set_index);
@@ -149,22 +149,22 @@ struct Reserve {
     set.misses = 0;
     shard.sets[set_index] = set;
 
-    Tally& tally = lookups.tallies[s];
-    atomic_add(&tally.misses, misses);
-    if (counted.evictions > 0) atomic_add(&tally.evictions, counted.evictions);
-    if (counted.write_backs > 0) atomic_add(&tally.write_backs, counted.write_backs);
+    ShardCounters& counts = lookups.counters[s];
+    atomic_add(&counts.misses, misses);
+    if (counted.evictions > 0) atomic_add(&counts.evictions, counted.evictions);
+    if (counted.write_backs > 0) atomic_add(&counts.write_backs, counted.write_backs);
     if (counted.overflows == 0) return;
-    atomic_add(&tally.overflows, counted.overflows);
-    atomic_add(&tally.overflow_lookups, counted.overflow_lookups);
+    atomic_add(&counts.overflows, counted.overflows);
+    atomic_add(&counts.overflow_lookups, counted.overflow_lookups);
   }
 
  private:
-  ROWSTOW_SHARED static uint32_t filter_bit(int64_t row) { return 1U << (mix(row) & 31); }
+  ROWSTOW_HOST_DEVICE static uint32_t filter_bit(int64_t row) { return 1U << (mix(row) & 31); }
 
   /// An empty line; else the least recently used that no known batch wants; else the least
   /// recently used of all, since a line tells only the last batch that wants it. -1 if all are
   /// pinned.
-  ROWSTOW_SHARED int64_t choose_victim(const ShardView& shard, int64_t set) const {
+  ROWSTOW_HOST_DEVICE int64_t choose_victim(const ShardView& shard, int64_t set) const {
     uint64_t best = 0;
     for (int way = 0; way < kCacheWays; ++way) {
       const LineUse use = shard.line_uses[set * kCacheWays + way];
@@ -180,8 +180,8 @@ struct Reserve {
     return set * kCacheWays + (kCacheWays - 1 - static_cast<int>(best % kCacheWays));
   }
 
-  ROWSTOW_SHARED void take(const ShardView& shard, int64_t line, int32_t run, uint32_t maybe_in_use,
-                           Tally& counted) const {
+  ROWSTOW_HOST_DEVICE void take(const ShardView& shard, int64_t line, int32_t run,
+                                uint32_t maybe_in_use, ShardCounters& counted) const {
     const int64_t row = lookups.runs[run].row;
     const int64_t evicted = shard.tags[line] - 1;
     const bool dirty = shard.line_uses[line].dirty;
@@ -206,7 +206,7 @@ struct MoveLines {
   const Move* moves;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t m, Lane lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t m, Lane lane) const {
     const Move move = moves[m];
     const Run run = lookups.runs[move.run];
     const ShardView& shard = lookups.shards[run.shard];
@@ -224,7 +224,7 @@ struct FindLines {
   bool training;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t r, Lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
     const Run run = lookups.runs[r];
     const ShardView& shard = lookups.shards[run.shard];
     const int64_t line = lookups.lines[r] = find_line(shard, run.row);
@@ -232,10 +232,10 @@ struct FindLines {
       if (training && shard.trains) shard.line_uses[line].dirty = true;
       return;
     }
-    Tally& tally = lookups.tallies[run.shard];
-    atomic_add(&tally.misses, 1U);
-    atomic_add(&tally.overflows, 1U);
-    atomic_add(&tally.overflow_lookups, lookups.runs[r + 1].begin - run.begin);
+    ShardCounters& counts = lookups.counters[run.shard];
+    atomic_add(&counts.misses, 1U);
+    atomic_add(&counts.overflows, 1U);
+    atomic_add(&counts.overflow_lookups, lookups.runs[r + 1].begin - run.begin);
   }
 };
 
@@ -249,7 +249,7 @@ struct FillLate {
   bool back = false;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t i, Lane lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane lane) const {
     const Run run = lookups.runs[late_runs[i]];
     const ShardView& shard = lookups.shards[run.shard];
     const int64_t line = lookups.lines[late_runs[i]];
@@ -267,7 +267,7 @@ struct PointAtLines {
   Lookups lookups;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t position, Lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t position, Lane) const {
     const uint32_t run = lookups.run_of[position];
     const int64_t line = lookups.lines[run];
     const ShardView& shard = lookups.shards[lookups.runs[run].shard];

@@ -2,10 +2,10 @@
 
 #include <variant>
 
-#include "ops/assemble.hpp"
 #include "ops/cache.hpp"
-#include "ops/index.hpp"
-#include "ops/ledger.hpp"
+#include "ops/deduplicate.hpp"
+#include "ops/output_dist.hpp"
+#include "ops/remap.hpp"
 #include "ops/rows.hpp"
 #include "ops/update.hpp"
 
@@ -13,13 +13,14 @@ namespace rowstow::ops {
 
 /// Everything that a device can launch. One launch serves all of a rank's tables.
 struct Operation {
-  std::variant<Concatenate, CheckOffsets, CountIds, RouteIds, MeasurePieces, MeasureArrivals,
-               PlaceParcels, Judge, Scan, DescribeIds, Deduplicate, TallyRuns, Foresee, Probe,
-               Reserve, MoveLines, FindLines, FillLate, PointAtLines, PlaceInMatrix, PlaceFeatures,
-               PlaceSegments, Pool, Gather, MergeBags, MergeSequences, WeighGradients,
-               MergeWeightGradients, SumGroups, FindOverflow, AdoptOverflow, DecideSkip,
-               PrepareRates, Update, SumSlices, Initialise, TransferRows, Checksum, StartLedger,
-               MapPositions, MapIds, CountShared, AddUp, Reassign, DropLines, RenewRows, ListScores>
+  std::variant<Concatenate, CheckOffsets, CountIds, RouteIds, MeasureSendSplits, MeasureRecvSplits,
+               PlacePayloads, ReduceErrors, Scan, DescribeIds, Deduplicate, CountRuns,
+               MarkLookahead, Probe, Reserve, MoveLines, FindLines, FillLate, PointAtLines,
+               PlaceInMatrix, PlaceFeatures, PlaceSegments, Pool, Gather, MergeBags, MergeSequences,
+               WeighGradients, MergeWeightGradients, SumGroups, FindOverflow, AdoptOverflow,
+               DecideSkip, PrepareRates, Update, SumSlices, Initialise, TransferRows, Checksum,
+               StartRemap, MapPositions, MapIds, CountShared, CountReassigned, AddUp, Reassign,
+               DropLines, RenewRows, ListScores>
       value;
 };
 

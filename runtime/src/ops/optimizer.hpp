@@ -5,8 +5,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "ops/numbers.hpp"
 #include "ops/views.hpp"
+#include "rowstow/runtime/internal/numbers.hpp"
 
 namespace rowstow::ops {
 
@@ -17,12 +17,10 @@ inline constexpr bool kGuarded = false;
 inline constexpr bool kGuarded = true;
 #endif
 
-ROWSTOW_SHARED float largest_of(DataType type) {
-  return type == DataType::kFp32 ? FLT_MAX : type == DataType::kFp16 ? 65504.0F : 0x1.FEp127F;
-}
-
 /// False for NaN.
-ROWSTOW_SHARED bool within(float value, float largest = FLT_MAX) { return fabsf(value) <= largest; }
+ROWSTOW_HOST_DEVICE bool within(float value, float largest = FLT_MAX) {
+  return fabsf(value) <= largest;
+}
 
 /// What is done to a row's summed gradient before the optimizer sees it.
 struct Scaling {
@@ -30,7 +28,7 @@ struct Scaling {
   /// Infinite if there is no clipping.
   float limit;
 
-  ROWSTOW_SHARED float operator()(float sum) const {
+  ROWSTOW_HOST_DEVICE float operator()(float sum) const {
     const float gradient = sum * factor;
     const float capped = gradient > limit ? limit : gradient;
     return capped < -limit ? -limit : capped;
@@ -40,60 +38,64 @@ struct Scaling {
 // Each optimizer leaves an element and its state as they are if either would not be finite in its
 // type, and returns whether it did so.
 
-ROWSTOW_SHARED bool rejects(float& weight, float next, const Rule& rule, bool sound_state = true) {
-  const bool sound = !kGuarded || (within(next, rule.largest) & sound_state);
+ROWSTOW_HOST_DEVICE bool rejects(float& weight, float next, const OptimizerConfig& config,
+                                 bool sound_state = true) {
+  const bool sound = !kGuarded || (within(next, config.largest) & sound_state);
   weight = sound ? next : weight;
   return !sound;
 }
 
-ROWSTOW_SHARED bool sgd(float& weight, float gradient, const Rule& rule, const Rates& rates) {
-  return rejects(weight, weight - rates.learning_rate * gradient, rule);
+ROWSTOW_HOST_DEVICE bool sgd(float& weight, float gradient, const OptimizerConfig& config,
+                             const Rates& rates) {
+  return rejects(weight, weight - rates.learning_rate * gradient, config);
 }
 
-ROWSTOW_SHARED bool adagrad(float& weight, float gradient, float& squares, const Rule& rule,
-                            const Rates& rates) {
+ROWSTOW_HOST_DEVICE bool adagrad(float& weight, float gradient, float& squares,
+                                 const OptimizerConfig& config, const Rates& rates) {
   const float sum = squares + gradient * gradient;
-  const float change = rates.learning_rate * gradient / (sqrtf(sum) + rule.epsilon);
-  const bool rejected = rejects(weight, weight - change, rule, sum <= FLT_MAX);
+  const float change = rates.learning_rate * gradient / (sqrtf(sum) + config.epsilon);
+  const bool rejected = rejects(weight, weight - change, config, sum <= FLT_MAX);
   squares = rejected ? squares : sum;
   return rejected;
 }
 
-ROWSTOW_SHARED bool adam(float& weight, float gradient, float& first, float& second,
-                         const Rule& rule, const Rates& rates) {
+ROWSTOW_HOST_DEVICE bool adam(float& weight, float gradient, float& first, float& second,
+                              const OptimizerConfig& config, const Rates& rates) {
   const float mean = rates.beta1 * first + rates.rest1 * gradient;
   const float square = rates.beta2 * second + rates.rest2 * (gradient * gradient);
-  const float direction = mean * rates.unbias1 / (sqrtf(square * rates.unbias2) + rule.epsilon);
-  const float change = rates.learning_rate * (direction + rule.decay * weight);
+  const float direction = mean * rates.unbias1 / (sqrtf(square * rates.unbias2) + config.epsilon);
+  const float change = rates.learning_rate * (direction + config.decay * weight);
   // The mean is finite if the square is.
-  const bool rejected = rejects(weight, weight - change, rule, square <= FLT_MAX);
+  const bool rejected = rejects(weight, weight - change, config, square <= FLT_MAX);
   first = rejected ? first : mean;
   second = rejected ? second : square;
   return rejected;
 }
 
 /// This times the weight is added to the gradient, before the optimizer sees it.
-ROWSTOW_SHARED float l2_decay(const Rule& rule) {
+ROWSTOW_HOST_DEVICE float l2_decay(const OptimizerConfig& config) {
   const bool decoupled =
-      rule.type == OptimizerType::kAdam || (rule.type == OptimizerType::kRowwiseAdagrad &&
-                                            rule.decay_mode == WeightDecayMode::kDecoupled);
-  return decoupled ? 0.0F : rule.decay;
+      config.type == OptimizerType::kAdam || (config.type == OptimizerType::kRowwiseAdagrad &&
+                                              config.decay_mode == WeightDecayMode::kDecoupled);
+  return decoupled ? 0.0F : config.decay;
 }
 
 /// Row-wise Adagrad, once the row's state is known.
 struct RowStep {
   float keep, rate;
 
-  ROWSTOW_SHARED bool operator()(float& weight, float gradient, const Rule& rule) const {
-    return rejects(weight, keep * weight - rate * gradient, rule);
+  ROWSTOW_HOST_DEVICE bool operator()(float& weight, float gradient,
+                                      const OptimizerConfig& config) const {
+    return rejects(weight, keep * weight - rate * gradient, config);
   }
 };
 
 /// If the state is not finite, the step rejects every element.
-ROWSTOW_SHARED RowStep row_step(float state, const Rule& rule, const Rates& rates) {
-  const bool decoupled = rule.decay_mode == WeightDecayMode::kDecoupled;
-  return {decoupled ? 1 - rates.learning_rate * rule.decay : 1.0F,
-          state <= FLT_MAX ? rates.learning_rate / (sqrtf(state) + rule.epsilon) : INFINITY};
+ROWSTOW_HOST_DEVICE RowStep row_step(float state, const OptimizerConfig& config,
+                                     const Rates& rates) {
+  const bool decoupled = config.decay_mode == WeightDecayMode::kDecoupled;
+  return {decoupled ? 1 - rates.learning_rate * config.decay : 1.0F,
+          state <= FLT_MAX ? rates.learning_rate / (sqrtf(state) + config.epsilon) : INFINITY};
 }
 
 /// What loss scaling has skipped.
@@ -115,7 +117,7 @@ struct DecideSkip {
   float* found;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t, Lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t, Lane) const {
     bool any = false;
     for (int r = 0; r < ranks; ++r) any |= overflows[r] != 0;
     overflows[rank] = 0;
@@ -132,7 +134,7 @@ struct AdoptOverflow {
   int32_t* overflow;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t, Lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t, Lane) const {
     if (*found != 0) *overflow = 1;
   }
 };
@@ -153,23 +155,23 @@ struct PrepareRates {
   bool may_skip;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t s, Lane) const {
-    const Rule& rule = shards[s].rule;
-    const double rate = factor * (learning_rate < 0 ? rule.learning_rate : learning_rate);
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t s, Lane) const {
+    const OptimizerConfig& config = shards[s].config;
+    const double rate = factor * (learning_rate < 0 ? config.learning_rate : learning_rate);
     rates[s] = {static_cast<float>(rate),
-                static_cast<float>(rule.beta1),
-                static_cast<float>(rule.beta2),
-                static_cast<float>(1 - rule.beta1),
-                static_cast<float>(1 - rule.beta2),
-                unbias(rule.beta1),
-                unbias(rule.beta2),
+                static_cast<float>(config.beta1),
+                static_cast<float>(config.beta2),
+                static_cast<float>(1 - config.beta1),
+                static_cast<float>(1 - config.beta2),
+                unbias(config.beta1),
+                unbias(config.beta2),
                 static_cast<float>(1 / (divisor * (loss_scale != nullptr ? *loss_scale : 1.0F))),
                 may_skip && skips->last != 0};
   }
 
  private:
   /// By squaring, because `pow` differs between devices.
-  ROWSTOW_SHARED float unbias(double beta) const {
+  ROWSTOW_HOST_DEVICE float unbias(double beta) const {
     double power = 1;
     for (int64_t rest = step - skips->steps; rest > 0; rest /= 2, beta *= beta) {
       if (rest % 2 == 1) power *= beta;

@@ -17,7 +17,8 @@ struct FirstValues {
 
   /// Into its home. `step` is 0, or the one after which the row was reassigned.
   template <class Lane>
-  ROWSTOW_SHARED void write(const ShardView& shard, int64_t row, int64_t step, Lane lane) const {
+  ROWSTOW_HOST_DEVICE void write(const ShardView& shard, int64_t row, int64_t step,
+                                 Lane lane) const {
     const uint64_t key = row_key(shard.table_key, shard.map.id_at(shard.first_row + row), -step);
     std::byte* weights = shard.weights_in(shard.home, row);
     const DataType type = shard.type;
@@ -32,19 +33,19 @@ struct FirstValues {
       store(weights, type, column, row == shard.padding_row ? 0 : shift + scale * x);
     }
     float* state = shard.state_in(shard.home, row);
-    const float first_state = shard.rule.first_state;
+    const float first_state = shard.config.first_state;
     for (int i = lane.index; i < shard.state_floats; i += lane.count) state[i] = first_state;
   }
 
  private:
-  ROWSTOW_SHARED static float unit(uint64_t key, int column) {
+  ROWSTOW_HOST_DEVICE static float unit(uint64_t key, int column) {
     return static_cast<float>(static_cast<int32_t>(noise(key, column) >> 8)) * 0x1p-24F;
   }
 
   // Series, because the devices' own functions differ in the last places.
 
   /// Of a normal number: ln(m × 2^e) = 2 atanh((m - 1) / (m + 1)) + e ln 2, with m near 1.
-  ROWSTOW_SHARED static float logarithm(float value) {
+  ROWSTOW_HOST_DEVICE static float logarithm(float value) {
     constexpr int32_t kRootOfHalf = 0x3F3504F3;
     const int32_t exponent = (same_bits<int32_t>(value) - kRootOfHalf) >> 23;
     const auto m = same_bits<float>(same_bits<int32_t>(value) - exponent * (1 << 23));
@@ -54,7 +55,7 @@ struct FirstValues {
     return 2 * s * series + static_cast<float>(exponent) * 0.69314718F;
   }
   /// Of 0 to 1 turns, as the sine of an angle of at most a quarter turn.
-  ROWSTOW_SHARED static float turn_cosine(float turns) {
+  ROWSTOW_HOST_DEVICE static float turn_cosine(float turns) {
     const float x = 6.2831853F * (fabsf(turns - 0.5F) - 0.25F);
     const float z = x * x;
     const float tail = 1 - z * (1 / 42.0F) * (1 - z * (1 / 72.0F) * (1 - z * (1 / 110.0F)));
@@ -69,7 +70,7 @@ struct Initialise {
   FirstValues values;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t row, Lane lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t row, Lane lane) const {
     const FirstValues own = values;  // a copy, which the stores cannot alias
     own.write(*shard, row, 0, lane);
   }
@@ -83,11 +84,11 @@ struct TransferRows {
   /// Within the shard.
   int first_column, columns;
   /// Laid out as a shard of these columns would be. The state may be null.
-  Store staged;
+  RowStorage staged;
   bool write;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t i, Lane lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane lane) const {
     const int64_t line = find_line(*shard, rows[i]);
     if (line >= 0) transfer(shard->cache, line, i, lane);
     if (line < 0 || write) transfer(shard->home, rows[i], i, lane);
@@ -95,18 +96,18 @@ struct TransferRows {
 
  private:
   template <class Lane>
-  ROWSTOW_SHARED void copy(void* ours, void* theirs, int bytes, Lane lane) const {
+  ROWSTOW_HOST_DEVICE void copy(void* ours, void* theirs, int bytes, Lane lane) const {
     copy_bytes(write ? ours : theirs, write ? theirs : ours, bytes, lane);
   }
 
   template <class Lane>
-  ROWSTOW_SHARED void transfer(Store store, int64_t index, int64_t i, Lane lane) const {
+  ROWSTOW_HOST_DEVICE void transfer(RowStorage store, int64_t index, int64_t i, Lane lane) const {
     const int size = size_of(shard->type);
     copy(shard->weights_in(store, index) + first_column * size, staged.weights + i * columns * size,
          columns * size, lane);
     if (staged.state == nullptr) return;
     float* state = shard->state_in(store, index);
-    if (shard->rule.type == OptimizerType::kRowwiseAdagrad) {
+    if (shard->config.type == OptimizerType::kRowwiseAdagrad) {
       return copy(state, staged.state + i, 4, lane);
     }
     const int planes = shard->state_floats / shard->columns;
@@ -128,10 +129,10 @@ struct Checksum {
   uint64_t* sum;
 
   template <class Lane>
-  ROWSTOW_SHARED void operator()(int, int64_t batch, Lane lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t batch, Lane lane) const {
     const int64_t count = lines ? shard->set_count * kCacheWays : shard->rows;
     uint64_t part = 0;
-    for (int64_t i = batch * kBatch; i < smaller(count, (batch + 1) * kBatch); ++i) {
+    for (int64_t i = batch * kBatch; i < min(count, (batch + 1) * kBatch); ++i) {
       if (!lines) {
         part += hash(shard->home, i, i, lane);
       } else if (shard->line_uses[i].dirty) {
@@ -144,7 +145,7 @@ struct Checksum {
 
  private:
   template <class Lane>
-  ROWSTOW_SHARED uint64_t hash(Store store, int64_t index, int64_t row, Lane lane) const {
+  ROWSTOW_HOST_DEVICE uint64_t hash(RowStorage store, int64_t index, int64_t row, Lane lane) const {
     const uint64_t key = row_key(name_key, shard->map.id_at(shard->first_row + row), 0);
     uint64_t part = 0;
     for (int column = lane.index; column < shard->columns; column += lane.count) {

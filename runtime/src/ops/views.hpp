@@ -2,13 +2,28 @@
 
 // The records that operations read, all trivially copyable and in device memory.
 //
-// A rank is a source, which has a batch, and an owner, which has shards. A piece is what one
-// source sends to one shard. Bags are numbered three ways: in the batch (feature by feature, short
-// features padded), as sent (owner by owner, then piece by piece), and as received (source by
-// source, then piece by piece). With one rank the last two are the same. Within a piece the
-// sequence features come first, so that their ids are a prefix of its ids.
+// Every rank is a *source*, which has a batch, and an *owner*, which has shards. The ids that one
+// source sends to one shard are a *send split* there, and a *receive split* on the owner.
+//
+// Bags are numbered three ways. Take two ranks with two samples each. Table A is whole on rank 1;
+// table B has rows 0-4 on rank 0 and rows 5-9 on rank 1. An id is sent as a row of its shard.
+//
+//   in rank 0's batch     0:[7]  1:[3 3]    2:[8 1]  3:[6]            feature by feature
+//                         A                 B
+//   as rank 0 sends       0:[1]  1:[]       2:[7]  3:[3 3]    4:[3]  5:[1]
+//                         B to rank 0       A to rank 1       B to rank 1
+//   as rank 1 receives    0:[7]  1:[3 3]    2:[3]  3:[1]      4:  5:        6:  7:
+//                         A from rank 0     B from rank 0     A from 1      B from 1
+//
+// Id 8 has the *destination* {block 1, index 0}: the first id of the split for B's second row
+// block. TorchRec calls the list of these the unbucketize permutation. A *segment* is the bags of
+// one feature in one receive split, such as 2 and 3. Sorted by row, the uses of A's row 3 form one
+// *run*, which the cache fetches once and the optimizer updates once.
+//
+// With one rank, bags are received as they are sent. Within a split the sequence features come
+// first, so that their ids are a prefix of its ids. Short features are padded with empty bags.
 
-#include "ops/portable.hpp"
+#include "rowstow/runtime/internal/portable.hpp"
 #include "rowstow/spec/layout.hpp"
 #include "rowstow/spec/row_order.hpp"
 
@@ -27,7 +42,7 @@ struct Rows {
   uint32_t stride;
   uint32_t count;
 
-  ROWSTOW_SHARED std::byte* operator[](int64_t row) const { return data + row * stride; }
+  ROWSTOW_HOST_DEVICE std::byte* operator[](int64_t row) const { return data + row * stride; }
 };
 
 /// Where one pass writes its outputs, or reads its gradients.
@@ -37,7 +52,7 @@ struct Matrices {
   /// What the shards use, by segment: the caller's rows, or some on the wire.
   Rows* segments;
   std::byte* wire;
-  /// Whether all of the caller's rows that shards use start at whole quads.
+  /// Whether all of the caller's rows that shards use start at whole Vec4s.
   bool aligned;
 };
 
@@ -47,14 +62,14 @@ struct TableView {
   int64_t rows;
   /// Into the first positions of row blocks; empty blocks are left out.
   int first_block, blocks;
-  /// The piece for row block r and column block c is `first_piece + r * column_parts + c`.
-  int first_piece, column_parts;
+  /// The send split for row block r and column block c is `first_split + r * column_parts + c`.
+  int first_split, column_parts;
   int end_feature;
   /// In the batch.
   uint32_t first_bag, bags;
   uint32_t id_capacity;
   /// Into the trail, or -1 if the table leaves none.
-  int64_t first_trail;
+  int64_t first_destination;
   /// The padding id, or -1.
   int64_t padding;
   DataType output_type, forward_type, backward_type;
@@ -65,48 +80,49 @@ struct FeatureView {
   /// In the caller's one matrix, which a table's sequence features share from its start.
   Place output;
   int table;
-  /// In the batch, and in each piece.
-  uint32_t first_bag, piece_bag, samples;
+  /// In the batch, and in each send split.
+  uint32_t first_bag, split_bag, samples;
   /// Of ids that bring none.
   float score;
   bool sequence, mean;
 };
 
-/// A piece as its source sees it.
-struct PieceView {
+/// A send split as its source sees it.
+struct SendSplit {
   uint32_t first_bag, bags, sequence_bags;
   int first_column, columns;
 };
 
-/// A piece as its owner sees it.
-struct ArrivalView {
+/// A send split as its owner sees it.
+struct RecvSplit {
   uint32_t first_bag, bags, sequence_bags;
 };
 
-/// The sequence rows of a piece or an arrival on the wire. A peer's lie side by side, with no gap
-/// but alignment, so that they are one message.
-struct Parcel {
+/// The sequence rows of a send split or a receive split on the wire. A peer's lie side by side,
+/// with no gap but alignment, so that they are one message.
+struct Payload {
   static constexpr int kAlignment = 32;
-  /// Into the pieces, which the arrivals follow.
-  int piece;
+  /// Into the send splits, which the receive splits follow.
+  int split;
   int peer;
   /// Of a row: forward, and backward.
   int row_bytes[2];
 
-  ROWSTOW_SHARED int64_t bytes(uint32_t rows, bool backward) const {
+  ROWSTOW_HOST_DEVICE int64_t bytes(uint32_t rows, bool backward) const {
     return (int64_t{rows} * row_bytes[backward] + kAlignment - 1) / kAlignment * kAlignment;
   }
 };
 
-/// The received bags of one piece and feature.
+/// The received bags of one send split and feature.
 struct SegmentView {
   /// Of pooled sums on the wire.
   Place target;
   int shard, feature, source;
   uint32_t first_bag, samples;
-  /// Of sequence rows on the wire: the piece's first bag, and the piece or arrival of its parcel.
-  uint32_t piece_first_bag;
-  int piece;
+  /// Of sequence rows on the wire: the send split's first bag, and the send split or receive split
+  /// of its payload.
+  uint32_t split_first_bag;
+  int split;
   /// `mean` only where the shard sees whole bags.
   bool sequence, mean;
 };
@@ -121,7 +137,7 @@ struct MergeView {
   bool to_caller;
 };
 
-struct Rule {
+struct OptimizerConfig {
   OptimizerType type;
   WeightDecayMode decay_mode;
   double learning_rate, beta1, beta2;
@@ -132,7 +148,9 @@ struct Rule {
   float largest;
 
   /// Whether a gradient of zeros would still change a row.
-  ROWSTOW_SHARED bool moves_by_itself() const { return type == OptimizerType::kAdam || decay != 0; }
+  ROWSTOW_HOST_DEVICE bool moves_by_itself() const {
+    return type == OptimizerType::kAdam || decay != 0;
+  }
 };
 
 /// A rule's constants for one step.
@@ -148,7 +166,7 @@ struct Rates {
 };
 
 /// Weights and optimizer state, a row each. Adam's row is all first moments, then all second.
-struct Store {
+struct RowStorage {
   std::byte* weights;
   float* state;
 };
@@ -170,7 +188,7 @@ struct CacheSet {
 };
 
 struct ShardView {
-  Store home, cache;
+  RowStorage home, cache;
   /// 1 + the row in each line, or 0.
   int64_t* tags;
   LineUse* line_uses;
@@ -191,12 +209,12 @@ struct ShardView {
   int row_bytes, state_floats;
   /// Of the weights, of what lookups write, and of the gradients that updates read.
   DataType type, output_type, gradient_type;
-  Rule rule;
-  /// `packed` if its gradients lie in whole quads, as far as the plan decides that.
+  OptimizerConfig config;
+  /// `packed` if its gradients lie in whole Vec4s, as far as the plan decides that.
   bool direct, weighted, packed, trains;
 
-  /// Its arrivals are `first_arrival` onwards, by source.
-  int first_arrival, sources;
+  /// Its receive splits are `first_recv_split` onwards, by source.
+  int first_recv_split, sources;
   uint32_t id_capacity;
   /// Sums of the groups of long runs.
   float* group_sums;
@@ -206,16 +224,16 @@ struct ShardView {
   /// A replica among several: its dense gradient, and then a count for each row.
   float* dense;
 
-  ROWSTOW_SHARED std::byte* weights_in(Store store, int64_t index) const {
+  ROWSTOW_HOST_DEVICE std::byte* weights_in(RowStorage store, int64_t index) const {
     return store.weights + index * row_bytes;
   }
-  ROWSTOW_SHARED float* state_in(Store store, int64_t index) const {
+  ROWSTOW_HOST_DEVICE float* state_in(RowStorage store, int64_t index) const {
     return store.state + index * state_floats;
   }
 };
 
-/// Where an id went: its row block, and its place in the piece. Dropped padding has block -1.
-struct Trail {
+/// Where an id went: its row block, and its place in the send split. Dropped padding has block -1.
+struct Destination {
   int32_t block;
   uint32_t index;
 };
@@ -236,7 +254,7 @@ struct Run {
 };
 
 /// One shard's figures for one batch.
-struct Tally {
+struct ShardCounters {
   uint32_t first_run, first_position;
   uint32_t lookups, runs;
   uint32_t misses, evictions, write_backs, overflows, overflow_lookups;
@@ -263,7 +281,7 @@ struct Lookups {
   int64_t* lines;
   /// By sorted position of a cached id.
   uint32_t* run_of;
-  Tally* tallies;
+  ShardCounters* counters;
   Totals* totals;
 };
 

@@ -22,13 +22,13 @@ void scan(const ops::Scan& op, cudaStream_t stream) {
 
 int sort_pairs(const ops::Deduplicate& op, int key_bits, cudaStream_t stream) {
   // CUB ends in either buffer, and leaves rubbish in the other.
-  const int side = static_cast<int>(op.most % 2);
+  const int side = static_cast<int>(op.max_count % 2);
   const auto work = [=] {
-    std::vector<std::pair<uint64_t, uint32_t>> pairs(op.most);
-    for (int64_t i = 0; i < op.most; ++i) pairs[i] = {op.keys[0][i], op.positions[0][i]};
+    std::vector<std::pair<uint64_t, uint32_t>> pairs(op.max_count);
+    for (int64_t i = 0; i < op.max_count; ++i) pairs[i] = {op.keys[0][i], op.positions[0][i]};
     const uint64_t mask = (uint64_t{1} << key_bits) - 1;
     std::ranges::stable_sort(pairs, {}, [&](const auto& pair) { return pair.first & mask; });
-    for (int64_t i = 0; i < op.most; ++i) {
+    for (int64_t i = 0; i < op.max_count; ++i) {
       std::tie(op.keys[side][i], op.positions[side][i]) = pairs[i];
       op.keys[1 - side][i] = op.positions[1 - side][i] = ~0U;
     }

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "../emulator/emulator.hpp"
-#include "handles.hpp"
-#include "hash.hpp"
 #include "rowstow/driver/counting_allocator.hpp"
+#include "rowstow/runtime/internal/handles.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
 
 namespace rowstow::testing {
 namespace {

@@ -34,8 +34,8 @@ int sort_pairs(const ops::Deduplicate& op, int key_bits, cudaStream_t stream) {
   cub::DoubleBuffer<std::uint64_t> keys(op.keys[0], op.keys[1]);
   cub::DoubleBuffer<std::uint32_t> positions(op.positions[0], op.positions[1]);
   with_workspace(op.workspace, "cub::DeviceRadixSort", [&](void* data, std::size_t& bytes) {
-    return cub::DeviceRadixSort::SortPairs(data, bytes, keys, positions, static_cast<int>(op.most),
-                                           0, key_bits, stream);
+    return cub::DeviceRadixSort::SortPairs(data, bytes, keys, positions,
+                                           static_cast<int>(op.max_count), 0, key_bits, stream);
   });
   return keys.selector;
 }

@@ -6,7 +6,7 @@
 
 namespace rowstow::driver {
 
-/// Passes calls on, and keeps the peak of each tier.
+/// OutputDist calls on, and keeps the peak of each tier.
 class CountingAllocator final : public Allocator {
  public:
   struct Tier {

@@ -51,8 +51,4 @@ class HostMatrix {
 /// cancel, and comparing weights "to rounding" has a meaning under Adagrad and Adam too.
 HostMatrix made_up_gradient(const BatchLayout& layout, std::uint64_t seed);
 
-/// The values that the runtime starts a row with: at step 0, or on reassigning it after a step.
-void initial_row(const Table& table, const RuntimeOptions& options, std::int64_t id,
-                 std::int64_t step, std::span<float> row);
-
 }  // namespace rowstow::driver

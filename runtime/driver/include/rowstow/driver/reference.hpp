@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "rowstow/driver/host_batch.hpp"
-#include "rowstow/driver/reference_ledger.hpp"
+#include "rowstow/driver/reference_remap.hpp"
 #include "rowstow/runtime/runtime.hpp"
 
 namespace rowstow::driver {
@@ -99,8 +99,8 @@ class Reference {
   BatchLayout layout_;
   std::int64_t step_ = 0, skipped_steps_ = 0;
   std::shared_ptr<const CheckpointRows> checkpoint_;
-  /// By table: if it is pruned, its ledger and the ids that were looked up.
-  std::vector<std::optional<ReferenceLedger>> ledgers_;
+  /// By table: if it is pruned, its remap table and the ids that were looked up.
+  std::vector<std::optional<ReferenceRemap>> remaps_;
   std::vector<std::set<std::int64_t>> used_;
   /// By table and row.
   std::vector<std::unordered_map<std::int64_t, Row>> rows_;

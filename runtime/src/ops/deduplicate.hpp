@@ -1,0 +1,112 @@
+#pragma once
+
+// On the owner: one de-duplication per batch, which the cache and the update both use.
+
+#include "ops/views.hpp"
+
+namespace rowstow::ops {
+
+/// Device memory for CUB.
+struct SortWorkspace {
+  void* data;
+  Bytes bytes;
+};
+
+/// `count` offsets from `count` lengths, starting at 0 and modulo 2^32. Each device has its own.
+struct Scan {
+  const uint32_t* lengths;
+  uint32_t* offsets;
+  int64_t count;
+  SortWorkspace workspace;
+};
+
+/// What the de-duplication sorts.
+struct RowKeys {
+  uint64_t* keys;
+  /// The key and the address of an id that is skipped or refused, whose row is -1.
+  uint64_t no_key;
+  const std::byte* zero_row;
+
+  ROWSTOW_HOST_DEVICE void set(const Lookups& lookups, uint32_t i, const ShardView& shard,
+                               int64_t row) const {
+    keys[i] = row < 0 ? no_key : shard.first_key + row;
+    lookups.addresses[i] = row < 0 ? zero_row : shard.weights_in(shard.home, row);
+  }
+};
+
+/// By segment and sample: each received id's key, use and address in its home.
+struct DescribeIds {
+  Grid grid;
+  Lookups lookups;
+  const SegmentView* segments;
+  const int64_t* rows;
+  const float* weights;
+  const Fault* fault;
+  RowKeys keys;
+  /// On a rank with pruned shards, keeps the ids for MapIds instead.
+  int64_t* positions;
+
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void operator()(int group, int64_t sample, Lane lane) const {
+    const SegmentView segment = segments[group];
+    if (sample >= segment.samples) return;
+    const ShardView& shard = lookups.shards[segment.shard];
+    const uint32_t begin = lookups.offsets[segment.first_bag + sample];
+    const uint32_t end = lookups.offsets[segment.first_bag + sample + 1];
+    const float share = segment.mean && end > begin ? 1.0F / static_cast<float>(end - begin) : 1.0F;
+    // A sequence's rows count from its feature's first id, or on the wire from its send split's.
+    const uint32_t first_id =
+        lookups.offsets[shard.direct ? segment.first_bag : segment.split_first_bag];
+    // After an aborted exchange `rows` holds whatever was there before.
+    const uint64_t limit = fault->kind != FaultKind::kNone ? 0 : shard.positions;
+    for (uint32_t i = begin + lane.index; i < end; i += lane.count) {
+      const int64_t row = limit > 0 && static_cast<uint64_t>(rows[i]) < limit ? rows[i] : -1;
+      if (positions != nullptr) {
+        positions[i] = row;
+      } else {
+        keys.set(lookups, i, shard, row);
+      }
+      lookups.uses[i] = {segment.sequence ? i - first_id : static_cast<uint32_t>(sample), group,
+                         weights != nullptr ? weights[i] * share : share, segment.shard};
+    }
+  }
+};
+
+/// Fills in `order`, `runs` with an end marker, `run_of` and `totals->runs`, leaving out ids that
+/// have no key, and zeroes the other totals. Each device has its own.
+struct Deduplicate {
+  Lookups lookups;
+  /// The number of ids, and what the host knows it to be at most.
+  const uint32_t* count;
+  int64_t max_count;
+  /// Keys are at most `no_key`, and those of cached shards below `cached_keys`.
+  uint64_t no_key, cached_keys;
+  /// The keys are in the first; all four are overwritten.
+  uint64_t* keys[2];
+  uint32_t* positions[2];
+  SortWorkspace workspace;
+  /// The number of shards if the ids come shard by shard, as from a lone source; else 0.
+  int shards_in_order;
+};
+
+/// By shard: where its runs lie.
+struct CountRuns {
+  Grid grid;
+  Lookups lookups;
+  int cached_shards;
+
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t s, Lane) const {
+    const Run* runs = lookups.runs;
+    const uint32_t all = lookups.totals->runs;
+    const uint32_t first = partition_point(all, [&](uint32_t run) { return runs[run].shard < s; });
+    const uint32_t end = partition_point(all, [&](uint32_t run) { return runs[run].shard <= s; });
+    lookups.counters[s] = {first, runs[first].begin, runs[end].begin - runs[first].begin,
+                           end - first};
+    if (s + 1 != cached_shards) return;
+    lookups.totals->cached_runs = end;
+    lookups.totals->cached_ids = runs[end].begin;
+  }
+};
+
+}  // namespace rowstow::ops

@@ -1,0 +1,57 @@
+#include "step/deduplication.hpp"
+
+#include <algorithm>
+
+namespace rowstow::runtime {
+
+using std::int64_t;
+
+Deduplication::Deduplication(Context& context, const Shards& shards, IdMap& id_map)
+    : context_(context),
+      shards_(shards),
+      id_map_(id_map),
+      segments_(context.upload(context.routes.segments)) {
+  Arena& arena = context.arena;
+  const int64_t ids = shards.summary().id_capacity;
+  sort_.shards_in_order = context.plan.world_size == 1 ? shards.count() : 0;
+  sort_.no_key = shards.summary().keys;
+  sort_.cached_keys = shards.summary().cached_keys;
+  for (int i = 0; i < 2; ++i) {
+    sort_.keys[i] = arena.on_device<std::uint64_t>(&TierBytes::workspace, ids);
+    sort_.positions[i] = arena.on_device<std::uint32_t>(&TierBytes::workspace, ids);
+  }
+  const int64_t bags =
+      std::max(context.routes.sent_bags.back(), context.routes.received_bags.back());
+  const Bytes workspace = sort_workspace_bytes(std::max(ids, bags + 1));
+  sort_.workspace = {arena.on_device<std::byte>(&TierBytes::workspace, workspace), workspace};
+  const int64_t widest =
+      std::ranges::max(context.plan.batch.features, {}, &FeatureLayout::columns).columns;
+  keys_ = {sort_.keys[0], sort_.no_key,
+           context.zeroed<std::byte>(&TierBytes::workspace, widest * 4)};
+}
+
+void Deduplication::describe(const Slot& slot, const int64_t* rows, const float* weights) {
+  const ExchangePlan& routes = context_.routes;
+  const ops::Grid bags{routes.max_samples, static_cast<int>(routes.segments.size()),
+                       slot.max_ids / std::max(routes.received_bags.back(), 1U)};
+  context_.launch(ops::DescribeIds{bags, slot.lookups, segments_, rows, weights, slot.inputs.fault,
+                                   keys_, slot.positions},
+                  context_.input_stream);
+  context_.end_stage(Stage::kRoute, context_.input_stream);
+}
+
+void Deduplication::index(const Slot& slot) {
+  Stream stream = context_.input_stream;
+  id_map_.map(slot, keys_);
+  sort_.lookups = slot.lookups;
+  sort_.count = slot.received_ids;
+  sort_.max_count = slot.max_ids;
+  context_.launch(sort_, stream);
+  context_.launch(ops::CountRuns{{shards_.count()}, slot.lookups, shards_.summary().cached_shards},
+                  stream);
+  id_map_.count(slot);
+  context_.device.record(slot.indexed, stream);
+  context_.end_stage(Stage::kRoute, stream);
+}
+
+}  // namespace rowstow::runtime

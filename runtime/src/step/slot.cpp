@@ -1,0 +1,68 @@
+#include "step/slot.hpp"
+
+namespace rowstow::runtime {
+
+Slot::Slot(Context& context, const Shards& shards, const RemapTables& remaps)
+    : copied(make_event(context.device, "batch copied")),
+      routed(make_event(context.device, "batch routed")),
+      indexed(make_event(context.device, "batch indexed")),
+      fetched(make_event(context.device, "batch fetched")),
+      finished(make_event(context.device, "batch finished")) {
+  using std::int64_t;
+  using std::uint32_t;
+  constexpr Item kItem = &TierBytes::pipeline;
+  Arena& arena = context.arena;
+  const RankPlan& plan = context.plan;
+  const ExchangePlan& routes = context.routes;
+  const int64_t weights = plan.weighted ? plan.id_capacity : 0;
+  const int64_t given_scores = plan.scored ? plan.id_capacity : 0;
+  const int64_t features = std::ssize(routes.features);
+  const int64_t send_splits = plan.send_split_count + std::ssize(routes.recv_splits);
+
+  staged = {arena.on_host<int64_t>(kItem, plan.id_capacity),
+            arena.on_host<int64_t>(kItem, plan.bags + 1), arena.on_host<float>(kItem, weights),
+            arena.on_host<float>(kItem, given_scores),
+            arena.on_host<uint32_t>(kItem, features + 1)};
+  given = {arena.on_device<int64_t>(kItem, plan.id_capacity),
+           arena.on_device<int64_t>(kItem, plan.bags + 1), arena.on_device<float>(kItem, weights),
+           arena.on_device<float>(kItem, given_scores),
+           arena.on_device<uint32_t>(kItem, features + 1)};
+  faults = context.zeroed<ops::Fault>(kItem, plan.world_size);
+  host_faults = arena.on_host<ops::Fault>(kItem, plan.world_size);
+  host_counts = arena.on_host<uint32_t>(kItem, 2 * send_splits);
+  host_sequence_counts = host_counts + send_splits;
+  host_shard_counters = arena.on_host<ops::ShardCounters>(kItem, shards.count());
+  host_skips = arena.on_host<ops::Skips>(kItem, 1);
+  output_rows.resize(features);
+
+  inputs.given_bags = given.bags;
+  inputs.offsets = arena.on_device<uint32_t>(kItem, plan.bags + 1);
+  inputs.destinations = arena.on_device<ops::Destination>(kItem, routes.destination_count);
+  inputs.split_starts = arena.on_device<uint32_t>(kItem, plan.send_split_count);
+  inputs.split_counts = arena.on_device<uint32_t>(kItem, 2 * send_splits);
+  inputs.sequence_counts = inputs.split_counts + send_splits;
+  inputs.payload_starts[0] = arena.on_device<int64_t>(kItem, 2 * send_splits);
+  inputs.payload_starts[1] = inputs.payload_starts[0] + send_splits;
+  inputs.fault = faults + plan.rank;
+
+  const int64_t ids = shards.summary().id_capacity;
+  const int64_t cached_ids = shards.summary().cached_id_capacity;
+  lookups = {.shards = shards.on_device(),
+             .offsets = arena.on_device<uint32_t>(kItem, routes.received_bags.back() + 1),
+             .uses = arena.on_device<ops::Use>(kItem, ids),
+             .addresses = arena.on_device<const std::byte*>(kItem, ids),
+             .order = arena.on_device<uint32_t>(kItem, ids),
+             .runs = arena.on_device<ops::Run>(kItem, ids + 1),
+             .lines = arena.on_device<int64_t>(kItem, cached_ids),
+             .run_of = arena.on_device<uint32_t>(kItem, cached_ids),
+             .counters = context.zeroed<ops::ShardCounters>(kItem, shards.count()),
+             .totals = context.zeroed<ops::Totals>(kItem, 1)};
+  received_ids = lookups.offsets + routes.received_bags.back();
+  late_runs = arena.on_device<uint32_t>(kItem, cached_ids);
+  scores = arena.on_device<float>(kItem, plan.scored ? ids : 0);
+  if (!remaps.any()) return;
+  positions = arena.on_device<int64_t>(kItem, ids);
+  added_up = make_event(context.device, "batch added up");
+}
+
+}  // namespace rowstow::runtime

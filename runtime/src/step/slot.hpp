@@ -1,0 +1,52 @@
+#pragma once
+
+#include "id_map/remap_tables.hpp"
+
+namespace rowstow::runtime {
+
+/// The buffers and events of one batch in flight.
+struct Slot {
+  Slot(Context& context, const Shards& shards, const RemapTables& remaps);
+
+  /// The batch as it was given: in pinned memory, and in device memory.
+  struct Given {
+    std::int64_t *ids, *offsets;
+    float *weights, *scores;
+    std::uint32_t* bags;
+  };
+  Given staged{}, given{};
+
+  /// Its fields that differ between batches; the router fills in the rest.
+  ops::Inputs inputs{};
+  ops::Lookups lookups{};
+  std::uint32_t* late_runs = nullptr;
+  /// By received id: its position if this rank has pruned shards, and its score if any table has.
+  std::int64_t* positions = nullptr;
+  float* scores = nullptr;
+  /// By rank.
+  ops::Fault* faults = nullptr;
+
+  // Copies in pinned memory. The last two may be read after `finished`, the others after `routed`.
+  const ops::Fault* host_faults = nullptr;
+  /// Ids of each sent send split and then of each receive split: all, and those in sequences. Only
+  /// with several ranks.
+  const std::uint32_t *host_counts = nullptr, *host_sequence_counts = nullptr;
+  const ops::ShardCounters* host_shard_counters = nullptr;
+  const ops::Skips* host_skips = nullptr;
+
+  OwnedEvent copied, routed, indexed, fetched, finished, added_up;
+
+  /// The most ids that this rank's shards can have received.
+  std::int64_t max_ids = 0;
+  /// In device memory: how many they did receive.
+  const std::uint32_t* received_ids = nullptr;
+  /// Of a batch that was given by feature: the rows of each one's output.
+  std::vector<std::uint32_t> output_rows;
+  bool training = false, looked_up = false, updated = false;
+  /// Whether it only repeats ids that were looked up before, and whether its loss was scaled.
+  bool repeated = false, scaled = false;
+  /// The step count when it became the oldest batch.
+  std::int64_t step_before = 0;
+};
+
+}  // namespace rowstow::runtime
