@@ -1,5 +1,12 @@
 find_package(ZLIB REQUIRED)
-find_package(Iconv REQUIRED)
+# The static libarchive adds only the filters that we call. The shared one would bring libxml2 and
+# ICU, which are too large for the wheel and the GPU kit to carry.
+find_path(ARCHIVE_INCLUDE_DIR archive.h REQUIRED)
+foreach(name archive bz2 lzma zstd)
+  string(REPLACE archive libarchive.a preferred ${name})
+  find_library(${name}_LIBRARY NAMES ${preferred} ${name} REQUIRED)
+  list(APPEND unpackers ${${name}_LIBRARY})
+endforeach()
 
 rowstow_library(profiler
   SOURCES src/array_header.cpp src/array_source.cpp src/columns.cpp src/feature_columns.cpp
@@ -8,5 +15,5 @@ rowstow_library(profiler
           src/reuse_counter.cpp src/row_table.cpp src/text_layout.cpp src/text_source.cpp
           src/trace_reader.cpp
   PUBLIC rowstow::spec
-  PRIVATE ZLIB::ZLIB ${Iconv_LIBRARIES})
-target_include_directories(rowstow_profiler SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  PRIVATE ${unpackers} ZLIB::ZLIB)
+target_include_directories(rowstow_profiler SYSTEM PRIVATE ${ARCHIVE_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})

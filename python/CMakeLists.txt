@@ -28,7 +28,7 @@ if(SKBUILD)
           RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python
           LIBRARY DESTINATION ${SKBUILD_DATA_DIR}/lib/rowstow COMPONENT python)
   # Where Debian and Ubuntu keep the licences of those libraries.
-  foreach(library fmt hwy)
+  foreach(library archive bz2 fmt hwy lzma zstd)
     install(FILES /usr/share/doc/lib${library}-dev/copyright OPTIONAL RENAME ${library}.txt
             DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT python)
   endforeach()

@@ -35,7 +35,7 @@ class ProfileCommand final : public Command {
         "profile",
         "Measure miss curves and pooling factors from a trace of ids",
         "rowstow profile clicks.csv.gz --spec spec.json --column user=uid -o profiled.json",
-        {{"TRACE", "Ids as text, CSV, TSV, .npy or raw integers, plain or gzip; - for stdin",
+        {{"TRACE", "Ids as text, CSV, TSV, .npy or raw integers, plain or compressed; - for stdin",
           &trace_path_, "", true},
          {"--rows", "One table: its number of rows", &rows_, "N"},
          {"--lookups-per-batch", "One table: its ids in a global batch", &lookups_per_batch_, "K"},

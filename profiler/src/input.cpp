@@ -1,7 +1,7 @@
 #include "input.hpp"
 
+#include <archive.h>
 #include <fmt/format.h>
-#include <iconv.h>
 #include <poll.h>
 #include <unistd.h>
 #define ZLIB_CONST
@@ -11,16 +11,19 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <exception>
 #include <system_error>
 #include <utility>
 
 #include "rowstow/base/internal/files.hpp"
+#include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow::profiler {
 namespace {
 
 constexpr std::size_t kBlock = std::size_t{1} << 17;
+constexpr int kGzipOnly = MAX_WBITS + 16;
 
 class FileStream final : public ByteStream {
  public:
@@ -91,111 +94,159 @@ class FileStream final : public ByteStream {
   std::uintmax_t position_ = 0;
 };
 
-class Inflater {
+/// A stream that is made from another's bytes.
+class Filter : public ByteStream {
  public:
-  Inflater() {
-    constexpr int kGzipOnly = 16;
-    if (inflateInit2(&stream_, MAX_WBITS + kGzipOnly) != Z_OK) throw std::bad_alloc();
-  }
-  Inflater(const Inflater&) = delete;
-  Inflater& operator=(const Inflater&) = delete;
-  ~Inflater() { inflateEnd(&stream_); }
+  explicit Filter(Input source) : source_(std::move(source)) {}
+  std::optional<double> share_read() const override { return source_.share_read(); }
 
-  /// Advances both ranges past what it used. False if the data is damaged.
-  bool step(std::string_view& in, std::span<char>& out) {
-    stream_.next_in = reinterpret_cast<const Bytef*>(in.data());
-    stream_.avail_in = static_cast<uInt>(in.size());
+ protected:
+  InputError broken(std::string_view what) const {
+    return InputError(fmt::format("{}: the {}", source_.name(), what),
+                      "copy or save the file again");
+  }
+  Input source_;
+};
+
+/// By zlib, because libarchive's gzip filter skips the checksum and would let damage through.
+class GzipStream final : public Filter {
+ public:
+  explicit GzipStream(Input source) : Filter(std::move(source)) {
+    if (inflateInit2(&stream_, kGzipOnly) != Z_OK) throw std::bad_alloc();
+  }
+  ~GzipStream() override { inflateEnd(&stream_); }
+
+  std::size_t read(std::span<char> out) override {
     stream_.next_out = reinterpret_cast<Bytef*>(out.data());
     stream_.avail_out = static_cast<uInt>(out.size());
-    const int status = inflate(&stream_, Z_NO_FLUSH);
-    in.remove_prefix(in.size() - stream_.avail_in);
-    out = out.last(stream_.avail_out);
-    between_members_ = status == Z_STREAM_END;
-    if (between_members_) inflateReset(&stream_);  // joined files are one valid file
-    return status == Z_OK || status == Z_STREAM_END;
+    while (stream_.avail_out == out.size()) {
+      // Joined files are one valid file, and zeros may pad it.
+      while (status_ == Z_STREAM_END && source_.peek(1).starts_with('\0')) source_.consume(1);
+      const std::string_view in = source_.peek(1);
+      if (status_ == Z_STREAM_END && in.empty()) break;
+      if (status_ == Z_STREAM_END) inflateReset(&stream_);
+      stream_.next_in = reinterpret_cast<const Bytef*>(in.data());
+      stream_.avail_in = static_cast<uInt>(in.size());
+      status_ = inflate(&stream_, Z_NO_FLUSH);
+      if (status_ != Z_OK && status_ != Z_STREAM_END) {
+        throw broken(in.empty() ? "gzip data is cut short" : "gzip data is damaged");
+      }
+      source_.consume(in.size() - stream_.avail_in);
+    }
+    return out.size() - stream_.avail_out;
   }
-  bool between_members() const { return between_members_; }
 
  private:
   z_stream stream_{};
-  bool between_members_ = false;
+  int status_ = Z_OK;
 };
 
-class GzipStream final : public ByteStream {
- public:
-  explicit GzipStream(Input packed) : packed_(std::move(packed)) {}
+using Archive = std::unique_ptr<archive, decltype(&archive_read_free)>;
 
-  std::size_t read(std::span<char> out) override {
-    std::span<char> room = out;
-    while (room.size() == out.size()) {
-      std::string_view in = packed_.peek(1);
-      if (in.empty() && inflater_.between_members()) break;
-      const std::size_t available = in.size();
-      if (!inflater_.step(in, room)) {
-        throw InputError(fmt::format("{}: the gzip data is {}", packed_.name(),
-                                     available == 0 ? "cut short" : "damaged"),
-                         "copy or download the file again");
-      }
-      packed_.consume(available - in.size());
-    }
-    return out.size() - room.size();
+Archive make_unpacker() {
+  Archive unpacker(archive_read_new(), archive_read_free);
+  if (!unpacker) throw std::bad_alloc();
+  for (const auto support : {archive_read_support_filter_bzip2, archive_read_support_filter_xz,
+                             archive_read_support_filter_zstd, archive_read_support_format_empty,
+                             archive_read_support_format_raw}) {
+    support(unpacker.get());
   }
-  std::optional<double> share_read() const override { return packed_.share_read(); }
-
- private:
-  Input packed_;
-  Inflater inflater_;
-};
-
-class Utf16Stream final : public ByteStream {
- public:
-  explicit Utf16Stream(Input wide)
-      : wide_(std::move(wide)), converter_(iconv_open("UTF-8", "UTF-16")) {
-    if (reinterpret_cast<std::intptr_t>(converter_) == -1) {
-      throw EnvironmentError(fmt::format("{}: this system cannot convert UTF-16", wide_.name()),
-                             "save the trace as UTF-8");
-    }
-  }
-  Utf16Stream(const Utf16Stream&) = delete;
-  Utf16Stream& operator=(const Utf16Stream&) = delete;
-  ~Utf16Stream() override { iconv_close(converter_); }
-
-  std::size_t read(std::span<char> out) override {
-    const std::string_view in = wide_.peek(kBlock);
-    if (in.empty()) return 0;
-    char* from = const_cast<char*>(in.data());
-    char* to = out.data();
-    std::size_t unread = in.size();
-    std::size_t room = out.size();
-    iconv(converter_, &from, &unread, &to, &room);
-    if (unread == in.size()) {
-      throw InputError(fmt::format("{}: the UTF-16 text is damaged or cut short", wide_.name()),
-                       "save the trace again, as UTF-8");
-    }
-    wide_.consume(in.size() - unread);
-    return out.size() - room;
-  }
-  std::optional<double> share_read() const override { return wide_.share_read(); }
-
- private:
-  Input wide_;
-  iconv_t converter_;
-};
-
-/// A raw trace may begin with the id that spells gzip's magic number, so the data must inflate too.
-bool is_gzip(Input& input, const std::filesystem::path& path) {
-  std::string_view start = input.peek(kBlock);
-  if (!start.starts_with("\x1f\x8b\x08")) return false;
-  if (path.extension() == ".gz") return true;
-  std::vector<char> scratch(kBlock);
-  std::span<char> room(scratch);
-  return Inflater().step(start, room);
+  return unpacker;
 }
 
-template <typename Stream>
-Input through(Input input) {
+/// zstd, xz or bzip2.
+class ArchiveStream final : public Filter {
+ public:
+  explicit ArchiveStream(Input source) : Filter(std::move(source)) {
+    archive_entry* entry = nullptr;
+    checked(archive_read_open(unpacker_.get(), this, nullptr, next_block, nullptr));
+    empty_ = checked(archive_read_next_header(unpacker_.get(), &entry)) == ARCHIVE_EOF;
+  }
+
+  std::size_t read(std::span<char> out) override {
+    const auto count =
+        empty_ ? 0 : checked(archive_read_data(unpacker_.get(), out.data(), out.size()));
+    // The bzip2 filter takes a damaged header between joined files for the end.
+    if (count == 0 &&
+        (archive_filter_bytes(unpacker_.get(), -1) < given_ || !source_.peek(1).empty()))
+      checked(ARCHIVE_FATAL);
+    return count;
+  }
+
+ private:
+  static la_ssize_t next_block(archive* /*unpacker*/, void* stream, const void** block) {
+    auto& self = *static_cast<ArchiveStream*>(stream);
+    try {
+      const std::string_view in = self.source_.peek(1);
+      self.source_.consume(in.size());
+      self.given_ += std::ssize(in);
+      *block = in.data();
+      return std::ssize(in);
+    } catch (...) {  // it may not pass through C
+      self.failure_ = std::current_exception();
+      return ARCHIVE_FATAL;
+    }
+  }
+
+  la_ssize_t checked(la_ssize_t result) const {
+    if (failure_) std::rethrow_exception(failure_);
+    if (result < 0) throw broken("compressed data is damaged or cut short");
+    return result;
+  }
+
+  Archive unpacker_ = make_unpacker();
+  std::exception_ptr failure_;
+  std::int64_t given_ = 0;
+  bool empty_ = false;
+};
+
+class Utf16Stream final : public Filter {
+ public:
+  Utf16Stream(Input source, std::string encoding)
+      : Filter(std::move(source)), encoding_(std::move(encoding)) {}
+
+  std::size_t read(std::span<char> out) override {
+    const std::string_view in = source_.peek(kBlock).substr(0, out.size() / 3 * 2);
+    std::string_view rest = in;
+    const std::string text = internal::to_utf8(rest, encoding_);
+    if (text.empty() && !in.empty()) throw broken("UTF-16 text is damaged or cut short");
+    source_.consume(in.size() - rest.size());
+    return text.copy(out.data(), out.size());
+  }
+
+ private:
+  std::string encoding_;
+};
+
+// A raw trace may begin with an id that spells a magic number, so its start must unpack too.
+
+bool is_gzip(std::string_view start, const std::filesystem::path& path) {
+  if (!start.starts_with("\x1f\x8b\x08")) return false;
+  std::vector<Bytef> room(kBlock);
+  z_stream trial{.next_in = reinterpret_cast<const Bytef*>(start.data()),
+                 .avail_in = static_cast<uInt>(start.size()),
+                 .next_out = room.data(),
+                 .avail_out = kBlock};
+  if (inflateInit2(&trial, kGzipOnly) != Z_OK) throw std::bad_alloc();
+  const int status = inflate(&trial, Z_NO_FLUSH);
+  inflateEnd(&trial);
+  return status >= Z_OK || path.extension() == ".gz";
+}
+
+bool is_archive(std::string_view start, const std::filesystem::path& path) {
+  const Archive trial = make_unpacker();
+  if (archive_read_open_memory(trial.get(), start.data(), start.size()) == ARCHIVE_OK) {
+    return archive_filter_code(trial.get(), 0) != ARCHIVE_FILTER_NONE;
+  }
+  // Damaged, or a first block longer than `start`; but an ending such as .i32 says that it is raw.
+  const std::string ending = path.extension();
+  return !ending.ends_with("32") && !ending.ends_with("64");
+}
+
+template <typename Stream, typename... Arguments>
+Input through(Input input, Arguments... arguments) {
   std::string name = input.name();
-  return {std::move(name), std::make_unique<Stream>(std::move(input))};
+  return {std::move(name), std::make_unique<Stream>(std::move(input), std::move(arguments)...)};
 }
 
 }  // namespace
@@ -231,17 +282,17 @@ void Input::seek(std::int64_t offset) {
 Input open_input(const std::filesystem::path& path, std::function<bool()> cancelled) {
   const std::string name = internal::source_name(path);
   Input input(name, std::make_unique<FileStream>(path, name, std::move(cancelled)));
-  if (is_gzip(input, path)) return through<GzipStream>(std::move(input));
+  if (is_gzip(input.peek(kBlock), path)) return through<GzipStream>(std::move(input));
+  if (is_archive(input.peek(kBlock), path)) return through<ArchiveStream>(std::move(input));
   return input;
 }
 
 Input as_utf8(Input input) {
-  const std::string_view start = input.peek(3);
-  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) {
-    return through<Utf16Stream>(std::move(input));
-  }
-  if (start.starts_with("\xef\xbb\xbf")) input.consume(3);
-  return input;
+  std::string_view text = input.peek(3);
+  const std::string encoding = internal::take_encoding(text);
+  input.consume(input.peek(3).size() - text.size());
+  if (encoding == "UTF-8") return input;
+  return through<Utf16Stream>(std::move(input), encoding);
 }
 
 }  // namespace rowstow::profiler

@@ -55,7 +55,7 @@ class Input {
   bool exhausted_ = false;
 };
 
-/// Opens a file, or standard input for "-", and inflates it if it is gzip.
+/// Opens a file, or standard input for "-", and decompresses gzip, zstd, xz or bzip2.
 Input open_input(const std::filesystem::path& path, std::function<bool()> cancelled);
 
 /// The text as UTF-8, without its byte-order mark.

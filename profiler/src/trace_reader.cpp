@@ -18,8 +18,10 @@ using profiler::Input;
 TraceFormat infer_format(Input& input, const std::filesystem::path& path) {
   using enum TraceFormat;
   if (input.peek(profiler::kNpyMagic.size()).starts_with(profiler::kNpyMagic)) return kNpy;
+  const std::filesystem::path last = internal::lower_case(path.extension().string());
+  const bool packed = last == ".gz" || last == ".zst" || last == ".xz" || last == ".bz2";
   const std::string extension =
-      internal::lower_case((path.extension() == ".gz" ? path.stem() : path).extension().string());
+      internal::lower_case((packed ? path.stem() : path).extension().string());
   if (extension == ".npy") return kNpy;
   if (extension == ".i32" || extension == ".int32") return kInt32;
   if (extension == ".i64" || extension == ".int64") return kInt64;
@@ -39,9 +41,6 @@ void require_text(Input& input) {
     std::string_view magic, name, hint;
   };
   constexpr Foreign kForeign[] = {
-      {"\x28\xb5\x2f\xfd", "zstd", "pipe it through zstdcat, and give - as the trace"},
-      {"\xfd\x37zXZ", "xz", "pipe it through xzcat, and give - as the trace"},
-      {"BZh91AY", "bzip2", "pipe it through bzcat, and give - as the trace"},
       {"PK\x03\x04", "a zip archive (or .npz, or .xlsx)", "unpack it, or export it as CSV or .npy"},
       {"PAR1\x15", "Parquet", "export its id columns as CSV or .npy"},
   };

@@ -24,6 +24,7 @@ target_include_directories(fuzz_checkpoint PRIVATE ${PROJECT_SOURCE_DIR}/runtime
 
 if(ROWSTOW_BUILD_FUZZERS)
   # Coverage guides them through the readers alone, so that the other tests stay fast.
+  target_compile_options(rowstow_base PRIVATE -fsanitize=fuzzer-no-link)
   target_compile_options(rowstow_spec PRIVATE -fsanitize=fuzzer-no-link)
   target_compile_options(rowstow_profiler PRIVATE -fsanitize=fuzzer-no-link)
   set(folder ${PROJECT_SOURCE_DIR}/runtime/src/checkpoint)

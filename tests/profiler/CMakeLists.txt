@@ -1,5 +1,4 @@
-find_package(ZLIB REQUIRED)
 rowstow_test(profiler
   SOURCES command_test.cpp miss_curve_test.cpp profile_spec_test.cpp trace_reader_test.cpp
-  LIBRARIES rowstow::profiler ZLIB::ZLIB nlohmann_json::nlohmann_json)
+  LIBRARIES rowstow::profiler nlohmann_json::nlohmann_json)
 add_dependencies(test_profiler rowstow)

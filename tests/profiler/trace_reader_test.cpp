@@ -1,7 +1,6 @@
 #include "rowstow/profiler/trace_reader.hpp"
 
 #include <fmt/format.h>
-#include <zlib.h>
 
 #include <random>
 
@@ -39,13 +38,14 @@ std::string samples_of(const Trace& trace) {
   return fmt::format("{}", fmt::join(samples, "/"));
 }
 
-std::string gzipped(const std::string& content) {
-  const testing::ScratchFolder folder;
-  gzFile file = gzopen(folder.path("packed").c_str(), "wb");
-  gzwrite(file, content.data(), content.size());
-  gzclose(file);
-  return testing::read_text(folder.path("packed"));
+std::string compressed(const std::string& program, const std::string& content) {
+  const testing::CommandResult result =
+      testing::run_program("/usr/bin/env", {program, "-c"}, content);
+  REQUIRE(result.status == 0);
+  return result.out;
 }
+
+std::string gzipped(const std::string& content) { return compressed("gzip", content); }
 
 std::string packed(const std::vector<std::int64_t>& values, int bytes, bool big_endian = false) {
   std::string result;
@@ -105,7 +105,6 @@ TEST_CASE("other layouts of text") {
   CHECK(samples_of({"1:2\n3\n", "", {.id_separator = ':'}}) == "1 2/3");
   CHECK(samples_of({"0\n5\n", "", {.header = true}}) == "5");
   CHECK(samples_of({"a,商品\n1,7\n", "商品"}) == "7");
-  CHECK(samples_of({gzipped("1\n2\n") + gzipped("3\n")}) == "1/2/3");
 }
 
 TEST_CASE("hashed ids wrap around the table") {
@@ -137,6 +136,49 @@ TEST_CASE("arrays of integers") {
   // This id is gzip's magic number.
   CHECK(samples_of({packed({0x088b1f, 1, 2, 3, 4}, 4), "", {}, "t.i32", 1'000'000}) ==
         "559903/1/2/3/4");
+  // And this one is zstd's.
+  CHECK(samples_of({packed({0x184d2a50, 9}, 4), "", {}, "t.i32", 1 << 30}) == "407710288/9");
+}
+
+TEST_CASE("a compressed trace is read whole, or refused by name") {
+  const auto [program, ending] = GENERATE(table<std::string, std::string>(
+      {{"gzip", ".gz"}, {"zstd", ".zst"}, {"xz", ".xz"}, {"bzip2", ".bz2"}}));
+  CAPTURE(program);
+  CHECK(samples_of({compressed(program, "1\n2\n") + compressed(program, "3\n")}) == "1/2/3");
+  CHECK_THROWS_WITH(samples_of({compressed(program, "")}), mentions("is empty"));
+
+  // Random ids hardly compress, so they span several blocks, and any 32 bits are a valid id.
+  std::vector<std::int64_t> ids(80'000);
+  std::ranges::generate(ids, std::mt19937(1));
+  const std::string whole = compressed(program, packed(ids, 4));
+  Trace trace{.content = whole, .file = "t.u32" + ending, .rows = std::int64_t{1} << 32};
+  CHECK((samples_of(trace) == fmt::format("{}", fmt::join(ids, "/"))));
+
+  std::string flipped = whole;
+  flipped[whole.size() / 2] ^= 1;
+  for (const std::string& broken :
+       {flipped, whole.substr(0, whole.size() / 2), whole.substr(0, whole.size() - 1),
+        whole + whole.substr(0, 2), whole + "?" + whole}) {
+    trace.content = broken;
+    CAPTURE(broken.size());
+    CHECK_THROWS_AS(samples_of(trace), InputError);
+    CHECK_THROWS_WITH(samples_of(trace), mentions(trace.file + ": the") && mentions(" data is "));
+  }
+}
+
+TEST_CASE("zeros may pad a gzip file") {
+  const std::string zeros(300'000, '\0');
+  CHECK(samples_of({gzipped("1\n2\n") + zeros + gzipped("3\n") + zeros}) == "1/2/3");
+}
+
+TEST_CASE("UTF-16 is converted across blocks") {
+  std::string wide = "\xfe\xff";
+  std::string narrow;
+  for (int line = 0; line < 60'000; ++line) {
+    wide += "\xd8\x3d\xde\x00\x55\x46\x00,\x00"s + static_cast<char>('0' + line % 10) + "\x00\n"s;
+    narrow += fmt::format("😀商,{}\n", line % 10);
+  }
+  CHECK((samples_of({wide, "2"}) == samples_of({narrow, "2"})));
 }
 
 TEST_CASE("a trace longer than every buffer is read whole, in chunks of the size asked for") {
@@ -195,7 +237,7 @@ TEST_CASE("bad input is refused with its place and cause") {
   refused({"\xff\xfe"
            "7\0\n"s},
           "UTF-16 text is damaged");
-  refused({"\x28\xb5\x2f\xfd"}, "is zstd");
+  refused({"PAR1\x15"}, "is Parquet");
   refused({packed({1, 2}, 8)}, "is not text");
   refused({.content = packed({1, 0, 3}, 4), .file = "t.i64"}, "ends with 4 bytes");
   refused({.content = packed({1, -2}, 4), .file = "t.i32"}, "sample 2, column 1: id -2 is outside");
