@@ -7,7 +7,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 planner_benchmarks = $(addprefix benchmark-,ablation host-traffic limits misses native scale step-time)
 runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning)
 
-.PHONY: demo command test test-pages test-torch test-torchrec gpu-kit lint format clean \
+.PHONY: demo command test test-docs test-pages test-torch test-torchrec gpu-kit lint format clean \
   $(planner_benchmarks) $(runtime_benchmarks) \
   $(addprefix benchmark-,cpu guards planner profile profile-accuracy random-models sharders torch whatif)
 
@@ -36,7 +36,7 @@ test-pages:
 	scripts/build dev bin/rowstow $(CMAKE_FLAGS)
 	$$(scripts/venv tests/browser/requirements.txt)/bin/pytest -q -p no:cacheprovider tests/browser
 
-test-torch test-torchrec: test-%:
+test-docs test-torch test-torchrec: test-%:
 	@scripts/install-packages build test
 	scripts/build dev "bin/rowstow rowstow_python benchmark_step" $(with_package) $(CMAKE_FLAGS)
 	PYTHONPATH=$(CURDIR)/build/dev/python \

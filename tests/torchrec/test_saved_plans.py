@@ -74,10 +74,3 @@ def test_a_sharding_plan_of_another_model_is_refused():
         planner().from_sharding_plan(planner().plan(larger), MODEL)
     with pytest.raises(rowstow.InputError, match=r'"sparse\.u": is missing'):
         planner().from_sharding_plan(planner().plan(MODEL), larger)
-
-
-def test_the_manuals_example_runs(tmp_path):
-    manual = (Path(__file__).resolve().parents[2] / "docs/torchrec.md").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert len(blocks) >= 2
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)
