@@ -1,8 +1,3 @@
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from torchrec.distributed.planner import ParameterConstraints
 
