@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/json_node.hpp"
 #include "rowstow/spec/spec.hpp"
 
