@@ -1,4 +1,4 @@
-"""Runs the shell and Python examples of the README and docs/. See docs/contributing.md for marks."""
+"""Runs the examples in the README and docs/. docs/contributing.md describes the marks."""
 
 import os
 import re
