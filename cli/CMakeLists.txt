@@ -11,12 +11,10 @@ rowstow_executable(rowstow
     src/main.cpp
     src/outputs.cpp
     src/profile_command.cpp
-    src/profile_report.cpp
     src/plan_command.cpp
     src/rendering.cpp
     src/report_command.cpp
     src/run_command.cpp
-    src/run_report.cpp
     src/search_arguments.cpp
     src/trace_arguments.cpp
     src/whatif_command.cpp
@@ -24,7 +22,7 @@ rowstow_executable(rowstow
     rowstow::calibration
     rowstow::driver
     rowstow::profiler
-    rowstow::report
+    rowstow::report_measured
     CLI11::CLI11
     nlohmann_json::nlohmann_json)
 set_source_files_properties(src/main.cpp PROPERTIES

@@ -1,7 +1,7 @@
 rowstow_library(cost_model
   SOURCES
     src/cost_model.cpp
-    src/memory_pace.cpp
+    src/memory_slowdown.cpp
     src/miss_curve.cpp
     src/native_model.cpp
     src/shard_traffic.cpp

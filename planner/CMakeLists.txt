@@ -4,7 +4,6 @@ rowstow_library(planner
     src/check.cpp
     src/diagnosis.cpp
     src/diff.cpp
-    src/documents.cpp
     src/enumerator.cpp
     src/explain.cpp
     src/find.cpp

@@ -4,11 +4,11 @@ rowstow_library(proposers
     src/auto.cpp
     src/cache_steps.cpp
     src/dual.cpp
-    src/editor.cpp
     src/exact_search.cpp
     src/greedy.cpp
     src/least_movement.cpp
     src/line_search.cpp
+    src/move_evaluator.cpp
     src/nearest_fit.cpp
     src/parallel.cpp
     src/partitioner.cpp
@@ -22,8 +22,8 @@ rowstow_library(proposers
     src/selection.cpp
     src/shortlist.cpp
     src/side_bound.cpp
+    src/simplify.cpp
     src/smooth_cost.cpp
-    src/tidy.cpp
     src/uniform.cpp
   PUBLIC rowstow::cost_model
   PRIVATE ${ROWSTOW_EIGEN} Threads::Threads)

@@ -26,6 +26,7 @@ rowstow_library(spec
     src/sharding_rules.cpp
     src/simplify_curve.cpp
     src/spec.cpp
+    src/spec_files.cpp
     src/spreadsheet_numbers.cpp
     src/sheet_totals.cpp
     src/table_sheet.cpp

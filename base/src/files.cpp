@@ -13,7 +13,6 @@
 #include <memory>
 #include <random>
 #include <system_error>
-#include <vector>
 
 #include "rowstow/spec/error.hpp"
 
@@ -25,11 +24,6 @@ namespace fs = std::filesystem;
 constexpr std::int64_t kMaxPipedBytes = 128 << 20;
 
 std::string last_error() { return std::generic_category().message(errno); }
-
-std::vector<fs::path>& reserved_outputs() {
-  static std::vector<fs::path> paths;
-  return paths;
-}
 
 bool write_all(int descriptor, std::string_view content) {
   while (!content.empty()) {
@@ -75,14 +69,7 @@ void write_in_place(const fs::path& path, std::string_view content) {
 
 std::string source_name(const fs::path& path) { return path == "-" ? "stdin" : path.string(); }
 
-void reserve_for_output(const fs::path& path) { reserved_outputs().push_back(path); }
-
 std::string read_file(const fs::path& path, std::int64_t limit) {
-  for (const fs::path& output : reserved_outputs()) {
-    if (std::error_code ignored; !fs::equivalent(path, output, ignored)) continue;
-    throw InputError(output.string() + ": the result would replace an input",
-                     "write to another file");
-  }
   const auto unreadable = [&] {
     return InputError(fmt::format("{}: cannot read: {}", source_name(path), last_error()),
                       "check the file's name and permissions");

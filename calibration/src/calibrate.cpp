@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <thread>
 
+#include "rowstow/base/internal/cores.hpp"
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
@@ -21,7 +21,7 @@ using DeviceMaker = std::function<std::shared_ptr<Device>(int rank)>;
 constexpr int kMeasuredSteps = 9;
 /// Each trial is run this often, far apart, because a shared machine has slow spells of seconds.
 constexpr int kPasses = 5;
-constexpr int kLeastTrials = 4;
+constexpr int kMinTrials = 4;
 
 struct Machine {
   int ranks;
@@ -29,11 +29,11 @@ struct Machine {
 };
 
 void check_options(const Options& options) {
-  const auto require = [](const char* name, double value, double least, double most) {
-    if (value >= least && value <= most) return;
-    throw InputError(fmt::format("{} is {}, and must be from {} to {}", name, value, least, most));
+  const auto require = [](const char* name, double value, double low, double high) {
+    if (value >= low && value <= high) return;
+    throw InputError(fmt::format("{} is {}, and must be from {} to {}", name, value, low, high));
   };
-  require("--trials", options.trials, kLeastTrials, 10000);
+  require("--trials", options.trials, kMinTrials, 10000);
   require("--ranks", options.ranks, 0, 64);
   require("--threads", options.threads, 0, 1024);
   require("--scale", options.scale.value_or(1), 0.01, 1000);
@@ -49,7 +49,7 @@ Machine machine_for(const Options& options) {
     }
     return {options.ranks > 0 ? options.ranks : std::max(gpus, 1), make_cuda_device};
   }
-  const int cores = std::max(static_cast<int>(std::thread::hardware_concurrency()), 1);
+  const int cores = internal::usable_cores();
   const int ranks = options.ranks > 0 ? options.ranks : std::min(cores, 2);
   const int threads = options.threads > 0 ? options.threads : std::max(cores / ranks, 1);
   return {ranks, [threads](int /*rank*/) { return make_cpu_device(threads); }};
@@ -101,7 +101,8 @@ Calibration measure_machine(const Options& options, Device& device, int ranks, d
     topology = {.hbm = half / ranks / kMiB * kMiB, .ddr_per_host = half};
     topology.bandwidth.inter_host = 1e9;
     result.sources.emplace_back(
-        "Each tier has half of the memory that was free. The network's rate is an assumption.");
+        "The devices and the host are each given half of the memory that was free. The network's "
+        "rate is an assumption.");
   } else {
     const std::string hardware =
         options.hardware.empty() ? preset_like(device.description()) : options.hardware;
@@ -204,7 +205,7 @@ Calibration calibrate(const Options& options) {
   timing.calibrated_on = (device->is_host() ? "a CPU with " : "") + device->description();
   timing.fit_error = rounded(result.errors[result.errors.size() / 2]);
   result.sources.push_back(fmt::format(
-      "Memory rates are timed copies. The timing is fitted to {} random plans on up to {}.",
+      "Memory rates come from timing copies. The timing is fitted to {} random plans on up to {}.",
       options.trials, internal::counted(machine.ranks, "rank")));
   if (machine.ranks == 1) {
     result.sources.emplace_back("With one rank, nothing about the exchange was measured.");

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "rowstow/cost_model/internal/memory_pace.hpp"
+#include "rowstow/cost_model/internal/memory_slowdown.hpp"
 #include "rowstow/planner/check.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
@@ -80,13 +80,13 @@ class Slopes {
   }
 
   Vector slowest(const std::vector<TimeTerm>& terms, const Vector& at) const {
-    Vector most = Vector::Zero();
+    Vector slowest = Vector::Zero();
     for (const auto& rank : ranks_) {
       Vector sum = Vector::Zero();
       for (TimeTerm term : terms) sum += rank[static_cast<std::size_t>(term)];
-      if (sum.dot(at) >= most.dot(at)) most = sum;
+      if (sum.dot(at) >= slowest.dot(at)) slowest = sum;
     }
-    return most;
+    return slowest;
   }
 
   double touched_bytes_;

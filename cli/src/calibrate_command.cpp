@@ -19,26 +19,27 @@ class CalibrateCommand final : public Command {
             "rowstow calibrate -o this_machine.json",
             {{"-o,--output", "The preset to write (default: stdout)", &output_, "FILE"},
              {"--backend",
-              "By default the GPUs if there are any, else the CPU",
+              "What to time (default: the GPUs if there are any, else the CPU)",
               &backend_,
               "BACKEND",
               false,
               {"auto", "cpu", "cuda"}},
              {"--hardware",
-              "The preset that gives capacities and the network (default: the GPU's namesake)",
+              "Take memory sizes and network rates from this preset (default: the one named like "
+              "the GPU)",
               &options_.hardware, "PRESET"},
              {"--ranks", "The most ranks in a trial (default: every GPU, or 2 on the CPU)",
               &options_.ranks, "N"},
-             {"--threads", "For each rank on the CPU (default: a share of the cores)",
+             {"--threads", "Threads for each CPU rank (default: a share of the cores)",
               &options_.threads, "N"},
              {"--trials", "Random plans to time (default: 80)", &options_.trials, "N"},
-             {"--scale", "Multiplies their rows and batches (default: 1, or 16 on a GPU)",
+             {"--scale", "Multiplies the trials' rows and batch sizes (default: 1, or 16 on a GPU)",
               &options_.scale, "X"},
-             {"--seed", "Of the plans (default: 0)", &seed_, "N"}}};
+             {"--seed", "Seeds the random plans (default: 0)", &seed_, "N"}}};
   }
 
   Exit run(bool json) override {
-    check_outputs({output_}, {}, /*json=*/false, options_.hardware);
+    check_outputs({output_}, {}, /*json=*/false);
     options_.backend = from_name<driver::Backend>(backend_).value_or(driver::Backend::kAuto);
     options_.seed = static_cast<std::uint64_t>(seed_);
     ProgressBar bar;
@@ -53,11 +54,12 @@ class CalibrateCommand final : public Command {
     if (json || output_ == "-") {
       print_json(preset);
     } else {
-      print(fmt::format(
-          "Calibrated on {}.\nOver {} trials the step time is off by {:.1f}% at the median, and by "
-          "at most {:.1f}% in nine of ten.\nUse it with --set topology.hardware={}\n",
-          timing.calibrated_on, result.errors.size(), 100 * timing.fit_error,
-          100 * result.errors[(result.errors.size() - 1) * 9 / 10], output_));
+      print(
+          fmt::format("Calibrated on {}.\nOver {} trials the predicted step time is off by {:.1f}% "
+                      "at the median, and by {:.1f}% at the 90th percentile.\nUse it with --set "
+                      "topology.hardware={}\n",
+                      timing.calibrated_on, result.errors.size(), 100 * timing.fit_error,
+                      100 * result.errors[(result.errors.size() - 1) * 9 / 10], output_));
     }
     if (timing.fit_error > kPoorFit) {
       warn("the fit is poor; calibrate again while the machine is otherwise idle");

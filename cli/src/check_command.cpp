@@ -9,7 +9,7 @@ class CheckCommand final : public Command {
  public:
   Usage usage() override {
     return {"check",
-            "Validate and rate any plan, whoever wrote it",
+            "Validate any plan, and predict its time and memory",
             "rowstow check spec.json plan.json",
             {spec_.file(), plan_file(plan_path_), spec_.set()}};
   }

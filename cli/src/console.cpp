@@ -32,13 +32,14 @@ void print_note(std::string_view label, std::string_view text) {
   std::fputs(fmt::format("{}: {}\n", label, internal::printable(text)).c_str(), stderr);
 }
 
+void print_notes(const std::vector<std::string>& notes, const std::vector<std::string>& warnings) {
+  for (const std::string& note : notes) print_note("note", note);
+  for (const std::string& warning : warnings) warn(warning);
+}
+
 bool uses_color() {
   const char* no_color = std::getenv("NO_COLOR");
   return (no_color == nullptr || *no_color == '\0') && is_terminal(STDOUT_FILENO);
-}
-
-std::string styled(std::string_view text, Tone tone) {
-  return internal::toned(text, tone, uses_color());
 }
 
 ProgressBar::ProgressBar()

@@ -4,15 +4,9 @@
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
-
-#include "rowstow/report/internal/format.hpp"
-#include "rowstow/report/internal/text_table.hpp"
+#include <vector>
 
 namespace rowstow::cli {
-
-using internal::format_ms;
-using internal::TextTable;
-using internal::Tone;
 
 /// Results go to stdout. A failed write throws EnvironmentError.
 void print(std::string_view text);
@@ -21,11 +15,10 @@ void print_json(const nlohmann::ordered_json& document);
 /// One "label: text" line on stderr, with control characters escaped.
 void print_note(std::string_view label, std::string_view text);
 inline void warn(std::string_view text) { print_note("warning", text); }
+void print_notes(const std::vector<std::string>& notes, const std::vector<std::string>& warnings);
 
 /// Whether stdout is a terminal and NO_COLOR is not set.
 bool uses_color();
-/// The text in colour, if colour is used.
-std::string styled(std::string_view text, Tone tone);
 
 /// A bar on stderr, if that is a terminal, for work that lasts long enough to need one.
 class ProgressBar {

@@ -21,7 +21,8 @@ class DiffCommand final : public Command {
 
   Exit run(bool json) override {
     const SpecSource source = read_source(spec_.path);
-    const Spec spec = parse_spec(source.text, {spec_.settings, &spec_.defaults_used}, source.path);
+    const Spec spec =
+        parse_spec(source.text, {spec_.settings, &spec_.defaults_used, &spec_.files}, source.path);
     const Plan old_plan = load_plan(old_plan_);
     const PlanDiff changes =
         diff(spec_of(old_plan, spec, source), old_plan, spec, load_plan(new_plan_));
@@ -31,9 +32,9 @@ class DiffCommand final : public Command {
 
  private:
   /// Without --old-spec: SPEC, and without its settings if the old plan cannot be for them.
-  Spec spec_of(const Plan& old_plan, const Spec& spec, const SpecSource& source) const {
+  Spec spec_of(const Plan& old_plan, const Spec& spec, const SpecSource& source) {
     if (!old_spec_.empty()) {
-      Spec old_spec = load_spec(old_spec_);
+      Spec old_spec = load_spec(old_spec_, {.files = &spec_.files});
       const std::vector<std::string> faults = placement_faults(old_spec, old_plan);
       if (faults.empty()) return old_spec;
       throw InputError(old_plan_ + " is not a plan for " + old_spec_ + ": " + faults.front(),
@@ -41,7 +42,7 @@ class DiffCommand final : public Command {
     }
     if (spec_.settings.empty() || placement_faults(spec, old_plan).empty()) return spec;
     try {
-      return parse_spec(source.text, {}, source.path);
+      return parse_spec(source.text, {.files = &spec_.files}, source.path);
     } catch (const InputError&) {
       return spec;  // the file is a spec only with its settings
     }

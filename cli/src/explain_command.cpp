@@ -9,7 +9,7 @@ class ExplainCommand final : public Command {
  public:
   Usage usage() override {
     return {"explain",
-            "Say what bounds a plan's cost, or why a table's other options lost",
+            "Show what limits a plan's speed, or why a table was sharded as it was",
             "rowstow explain spec.json plan.json user",
             {spec_.file(),
              plan_file(plan_path_),

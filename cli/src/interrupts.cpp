@@ -22,7 +22,8 @@ void end_by(int signal) {
 }
 
 void note_interrupt(int signal) {
-  constexpr std::string_view kNote = "\nnote: saving before the end; Ctrl-C again stops at once\n";
+  constexpr std::string_view kNote =
+      "\nnote: saving a checkpoint before stopping; press Ctrl-C again to stop at once\n";
   // A wrapper such as `timeout` may pass one Ctrl-C on twice.
   constexpr std::chrono::milliseconds kEcho(250);
   const auto now = std::chrono::steady_clock::now();

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "rowstow/base/internal/files.hpp"
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow::cli {
@@ -22,7 +21,7 @@ bool same_file(const std::string& one, const std::string& other) {
 }  // namespace
 
 bool check_outputs(const std::vector<std::string>& outputs, const std::vector<std::string>& inputs,
-                   bool json, const std::string& replaceable) {
+                   bool json) {
   const auto on_stdout = std::ranges::count(outputs, "-");
   if (on_stdout + (json ? 1 : 0) > 1) {
     throw InputError("two results would share stdout", "write one of them to a file");
@@ -42,7 +41,6 @@ bool check_outputs(const std::vector<std::string>& outputs, const std::vector<st
           fmt::format("cannot write {}: there is no folder {}", *output, folder.string()),
           "make the folder first");
     }
-    if (!is_output(replaceable)) internal::reserve_for_output(*output);
   }
   return on_stdout > 0;
 }

@@ -11,19 +11,20 @@ namespace {
 class PlanCommand final : public Command {
  public:
   Usage usage() override {
-    return {
-        "plan", "Decide how each table is split, where it lives and how large its cache is",
-        "rowstow plan spec.json -o plan.json --set topology.world_size=16",
-        search_.after(
-            {spec_.file(),
-             {"-o,--output", "Write the plan to this file; - for stdout", &output_, "PLAN"},
-             {"--html", "Write a page on the plan, or on why there is none", &html_, "FILE"},
-             spec_.set(),
-             {"--from", "Move as few bytes as possible from this plan", &old_plan_, "OLD_PLAN"},
-             {"--tolerance", "With --from: how far above a fresh plan's cost to go; 5 by default",
-              &tolerance_, "PERCENT"},
-             {"--old-spec", "With --from: the spec that the old plan must match", &old_spec_,
-              "OLD"}})};
+    return {"plan", "Decide how each table is split, where it lives and how large its cache is",
+            "rowstow plan spec.json -o plan.json --set topology.world_size=16",
+            search_.after(
+                {spec_.file(),
+                 {"-o,--output", "Write the plan to this file; - for stdout", &output_, "PLAN"},
+                 {"--html", "Write an HTML page that shows the plan, or why there is none", &html_,
+                  "FILE"},
+                 spec_.set(),
+                 {"--from", "Move as few bytes as possible from this plan", &old_plan_, "OLD_PLAN"},
+                 {"--tolerance",
+                  "With --from: how many percent more than a fresh plan it may cost; 5 by default",
+                  &tolerance_, "PERCENT"},
+                 {"--old-spec", "With --from: the spec that the old plan must match", &old_spec_,
+                  "OLD"}})};
   }
 
   Exit run(bool json) override {
@@ -35,9 +36,9 @@ class PlanCommand final : public Command {
     }
     // The JSON holds the plan already. The new plan may replace the old one, but a page may not.
     if (json && output_ == "-") output_.clear();
-    const bool to_stdout =
-        check_outputs({output_, html_}, {spec_.path, old_spec_}, json, old_plan_);
+    const bool to_stdout = check_outputs({output_, html_}, {spec_.path, old_spec_}, json);
     check_outputs({html_}, {old_plan_}, json);
+    spec_.files.outputs = {output_, html_};
     const Spec spec = spec_.load();
     ProgressBar bar;
     const PlanOptions options = search_.options(bar);
@@ -64,10 +65,11 @@ class PlanCommand final : public Command {
   }
 
  private:
-  Plan load_old_plan() const {
+  Plan load_old_plan() {
     Plan old_plan = load_plan(old_plan_);
     if (old_spec_.empty()) return old_plan;
-    const std::vector<std::string> faults = placement_faults(load_spec(old_spec_), old_plan);
+    const std::vector<std::string> faults =
+        placement_faults(load_spec(old_spec_, {.files = &spec_.files}), old_plan);
     if (!faults.empty()) {
       throw InputError(old_plan_ + " is not a plan for " + old_spec_ + ": " + faults.front(),
                        "give the spec that it was made for, or leave --old-spec out");

@@ -5,7 +5,9 @@
 #include "command.hpp"
 #include "console.hpp"
 #include "outputs.hpp"
-#include "profile_report.hpp"
+#include "rendering.hpp"
+#include "rowstow/base/internal/files.hpp"
+#include "rowstow/report/measured.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/field_error.hpp"
 #include "spec_arguments.hpp"
@@ -37,8 +39,9 @@ class ProfileCommand final : public Command {
         "rowstow profile clicks.csv.gz --spec spec.json --column user=uid -o profiled.json",
         {{"TRACE", "Ids as text, CSV, TSV, .npy or raw integers, plain or compressed; - for stdin",
           &trace_path_, "", true},
-         {"--rows", "One table: its number of rows", &rows_, "N"},
-         {"--lookups-per-batch", "One table: its ids in a global batch", &lookups_per_batch_, "K"},
+         {"--rows", "Without --spec: the rows of the one table", &rows_, "N"},
+         {"--lookups-per-batch", "Without --spec: the table's ids in a global batch",
+          &lookups_per_batch_, "K"},
          {"--spec", "Fill in this spec's tables; each line of the trace is a sample", &spec_.path,
           "SPEC"},
          spec_.set(),
@@ -46,17 +49,17 @@ class ProfileCommand final : public Command {
           "A column's name, position (from 1) or range. With --spec: FEATURE=COLUMN, or "
           "'*=15-40' for all features in order; by default, the column named after the feature",
           &columns_, "COLUMN"},
-         {"--samples-per-batch", "With --spec: instead of its global batch size",
+         {"--samples-per-batch", "With --spec: use this batch size instead of its global one",
           &samples_per_batch_, "N"},
          {"-o,--output", "Write the new spec, or one table's access block; - for stdout", &output_,
           "FILE"},
          {"--cold-misses",
-          "Count them (default), or exclude the batches that fill each cache",
+          "Whether misses while a cache first fills are counted (default) or excluded",
           &cold_misses_,
           "HOW",
           false,
           {"count", "exclude"}},
-         {"--tracked-rows", "Beyond this many distinct rows, sample (default: 1.25M)",
+         {"--tracked-rows", "Switch to sampling beyond this many distinct rows (default: 1.25M)",
           &tracked_rows_, "N"},
          {"--exact", "Never sample; memory then grows with the distinct rows", &exact_}}};
     for (Argument& argument : trace_.arguments()) usage.arguments.push_back(std::move(argument));
@@ -64,11 +67,19 @@ class ProfileCommand final : public Command {
   }
 
   Exit run(bool json) override {
-    check_outputs({output_}, {trace_path_}, /*json=*/false, spec_.path);
+    check_outputs({output_}, {trace_path_}, /*json=*/false);
+    spec_.files.outputs = {output_};
     if (spec_.path.empty()) {
-      report_profile(profile_one_table(), output_, json);
+      const TraceProfile profile = profile_one_table();
+      print_notes(profile.notes, profile.table.warnings);
+      if (!output_.empty()) internal::write_file(output_, to_json(profile.table.access));
+      if (output_ != "-") print(json ? to_json(profile) : to_text(profile, text_options(spec_)));
     } else {
-      report_profile(profile_whole_spec(), output_, json);
+      const SpecProfile profile = profile_whole_spec();
+      print_notes(profile.notes, warnings_of(profile));
+      save_spec(profile.spec, output_);
+      if (output_ != "-")
+        print(json ? to_json(profile) : to_text(profile, output_, text_options(spec_)));
     }
     return Exit::kSuccess;
   }

@@ -4,6 +4,7 @@
 
 #include "console.hpp"
 #include "rowstow/base/internal/files.hpp"
+#include "rowstow/report/internal/format.hpp"
 
 namespace rowstow::cli {
 

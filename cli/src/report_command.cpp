@@ -22,6 +22,7 @@ class ReportCommand final : public Command {
 
   Exit run(bool json) override {
     const bool to_stdout = check_outputs({html_, csv_}, {spec_.path, plan_path_}, json);
+    spec_.files.outputs = {html_, csv_};
     const Spec spec = spec_.load();
     const Plan plan = load_plan(plan_path_);
     ProgressBar bar;

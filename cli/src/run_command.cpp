@@ -7,7 +7,8 @@
 #include "failure.hpp"
 #include "interrupts.hpp"
 #include "outputs.hpp"
-#include "run_report.hpp"
+#include "rendering.hpp"
+#include "rowstow/report/measured.hpp"
 #include "spec_arguments.hpp"
 #include "trace_arguments.hpp"
 
@@ -28,19 +29,19 @@ class RunCommand final : public Command {
           &options_.steps, "N"},
          {"--warmup", "Steps to train first (default: 0)", &options_.warmup, "N"},
          {"--backend",
-          "By default the GPUs if there are any, else the CPU",
+          "Where to train (default: the GPUs if there are any, else the CPU)",
           &backend_,
           "BACKEND",
           false,
           {"auto", "cpu", "cuda"}},
          {"--verify", "Compare outputs and weights with a plain reference", &options_.verify},
-         {"--threads", "For each rank on the CPU (default: a share of the cores)",
+         {"--threads", "Threads for each CPU rank (default: a share of the cores)",
           &options_.threads, "N"},
          {"--microbatches", "Slices of a batch, to overlap lookup with exchange (default: 1)",
           &options_.runtime.microbatches, "N"},
          {"--managed-memory", "Keep offloaded tables in managed instead of pinned memory",
           &options_.runtime.managed_memory},
-         {"--time-stages", "Time each stage on a GPU too, which undoes the pipelining",
+         {"--time-stages", "Time each stage on a GPU too, which turns pipelining off",
           &options_.runtime.time_stages},
          {"--timeout", "How long a rank waits for the others (default: 300)", &timeout_, "SECONDS"},
          {"--load", "Resume from this checkpoint", &load_, "DIR"},
@@ -56,17 +57,17 @@ class RunCommand final : public Command {
           &options_.overwrite},
          {"--write-spec", "Write the spec with the pooling factors and skew that were observed",
           &observed_path_, "FILE"},
-         {"--seed", "Of drawn ids and first weights (default: the checkpoint's, or 0)", &seed_,
-          "N"},
+         {"--seed", "Seeds random ids and initial weights (default: the checkpoint's, or 0)",
+          &seed_, "N"},
          {"--sorted-ids", "Draw the most frequent ids from the start of each table",
           &options_.source.sorted_ids},
          {"--trace",
-          "Read ids instead of drawing them, a sample a line. FEATURE=FILE for a file of one "
-          "column",
+          "Read ids from this file, one sample on each line, instead of drawing them at random. "
+          "Give FEATURE=FILE for a file with one column",
           &traces_, "FILE"},
          {"--column", "A feature's column in the trace, if it is not named after it", &columns_,
           "FEATURE=COLUMN"},
-         {"--draw-missing", "Let a run that saves train on random ids where traces are lacking",
+         {"--draw-missing", "Allow --save even though features without a trace train on random ids",
           &options_.draw_missing}}};
     for (Argument& argument : trace_.arguments()) usage.arguments.push_back(std::move(argument));
     return usage;
@@ -94,7 +95,14 @@ class RunCommand final : public Command {
       throw InputError("a checkpoint is a folder, so it cannot be stdin or stdout",
                        "name a folder");
     }
+    std::error_code ignored;
+    for (std::filesystem::recursive_directory_iterator file(load_, ignored); file != end(file);
+         file.increment(ignored)) {
+      if (file.depth() > 0 || file->path().filename() == "manifest.json")
+        inputs.push_back(file->path());
+    }
     const bool spec_to_stdout = check_outputs({observed_path_}, inputs, json);
+    spec_.files.outputs = {observed_path_};
     const Spec spec = spec_.load();
     const Plan plan = load_plan(plan_path_);
     options_.backend = *from_name<driver::Backend>(backend_);
@@ -123,7 +131,10 @@ class RunCommand final : public Command {
         warn(fmt::format("the trace ends after {} steps", report.whole.steps));
       }
       if (report.observed) save_spec(*report.observed, observed_path_);
-      if (!spec_to_stdout) report_run(spec, plan, report, json);
+      print_notes(report.notes, warnings_of(spec, report));
+      if (!spec_to_stdout)
+        print(json ? to_json(spec, plan, report)
+                   : to_text(spec, plan, report, text_options(spec_)));
     }
     return report.deviation && !report.deviation->within_rounding() ? Exit::kNegative
                                                                     : Exit::kSuccess;
@@ -133,7 +144,7 @@ class RunCommand final : public Command {
     report_failure(report.saved
                        ? EnvironmentError(fmt::format("interrupted; step {} is saved in {}",
                                                       report.last_step, save_),
-                                          "go on with --load " + save_)
+                                          "resume with --load " + save_)
                        : EnvironmentError("interrupted before the first step, so nothing is saved"),
                    json);
   }

@@ -27,9 +27,9 @@ std::vector<Argument> SearchArguments::after(std::vector<Argument> arguments,
                                              const std::string& default_effort) {
   arguments.insert(
       arguments.end(),
-      {{"--proposer", "How options are chosen; auto by default", &proposer_, "NAME", false,
-        proposer_names()},
-       {"--effort", "Multiplies the work of auto's local search; by default " + default_effort,
+      {{"--proposer", "The algorithm that chooses each table's sharding; auto by default",
+        &proposer_, "NAME", false, proposer_names()},
+       {"--effort", "Multiplies how long the auto proposer searches; by default " + default_effort,
         &effort_, "X"},
        {"--threads", "Threads to use; all cores by default. It changes no result", &search_.threads,
         "N"},
@@ -40,7 +40,8 @@ std::vector<Argument> SearchArguments::after(std::vector<Argument> arguments,
                           "How the cache budget is searched for; luus_jaakola by default",
                           &budget_search_),
        {"--probes", "Cache budgets to try; 16 by default", &search_.probes, "N"},
-       choice<Technique>("--without", "Switch off a technique of auto; may be repeated",
+       choice<Technique>("--without",
+                         "Switch off a technique of the auto proposer; may be repeated",
                          &disabled_)});
   return arguments;
 }

@@ -13,7 +13,8 @@ struct SpecArguments {
   std::string path;
   std::vector<std::string> settings;
   /// Filled by `load`.
-  std::vector<std::string> defaults_used;
+  std::vector<UsedDefault> defaults_used;
+  SpecFiles files;
 
   Argument file() {
     return {.names = "SPEC",
@@ -27,7 +28,7 @@ struct SpecArguments {
             "'tables[user*].num_embeddings=x2'",
             &settings, "PATH=VALUE"};
   }
-  Spec load() { return load_spec(path, {settings, &defaults_used}); }
+  Spec load() { return load_spec(path, {settings, &defaults_used, &files}); }
 };
 
 /// PLAN, or another name for a plan that is read.

@@ -34,7 +34,9 @@ class WhatIfCommand final : public Command {
   Usage usage() override {
     const auto goals = names_of(Goal{});
     return {
-        "whatif", "Plan variants of a spec: sweep its fields, or search for the least that will do",
+        "whatif",
+        "Plan variants of a spec: sweep its fields, or search for the smallest cluster or the "
+        "largest load",
         "rowstow whatif spec.json --find fewest-devices --vary 'tables[*].num_embeddings=x1,x4'",
         search_.after(
             {spec_.file(),
@@ -53,9 +55,10 @@ class WhatIfCommand final : public Command {
              {"--price", "US dollars per device and hour; may be repeated", &prices_, "PRESET=USD"},
              {"--grow", "What max-growth multiplies; 'tables[*].num_embeddings' by default", &grow_,
               "PATH"},
-             {"--max-devices", "Where fewest-devices and cheapest stop; 1024 by default",
+             {"--max-devices",
+              "The most devices that fewest-devices and cheapest try; 1024 by default",
               &max_devices_, "N"},
-             {"--html", "Write a page; - for stdout", &html_, "FILE"},
+             {"--html", "Write an HTML page; - for stdout", &html_, "FILE"},
              {"--csv", "Write one row for each scenario; - for stdout", &csv_, "FILE"},
              {"--save", "Write each scenario's spec and plan into this folder", &folder_, "DIR"},
              spec_.set()},
@@ -67,7 +70,9 @@ class WhatIfCommand final : public Command {
     complete_question();
     ProgressBar bar;
     const PlanOptions options = search_.options(bar);
-    const Study study = whatif(read_source(spec_.path, spec_.settings), question_, options);
+    SpecSource source = read_source(spec_.path, spec_.settings);
+    source.files.outputs = {html_, csv_};
+    const Study study = whatif(source, question_, options);
     const std::string page =
         html_.empty() ? "" : to_html(study, page_options(*this, spec_, options));
     bar.clear();

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "models.hpp"
-#include "rowstow/cost_model/internal/memory_pace.hpp"
+#include "rowstow/cost_model/internal/memory_slowdown.hpp"
 #include "shard_traffic.hpp"
 
 namespace rowstow::internal {

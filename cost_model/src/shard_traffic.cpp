@@ -7,7 +7,7 @@
 namespace rowstow::internal {
 namespace {
 
-constexpr std::int64_t kMostHotRows = 3;
+constexpr std::int64_t kMaxHotRows = 3;
 /// A row is hot if it adds this much to the ids of a shard of the finest row split.
 constexpr double kHotExcess = 0.1;
 
@@ -25,7 +25,7 @@ TableTraffic::TableTraffic(const Spec& spec, const Table& table, const TableLayo
   const auto leading = [&](std::int64_t ids) {
     return ids == 0 ? 0 : layout.zipf().top_share(static_cast<double>(ids));
   };
-  for (std::int64_t id = 0; id < std::min(kMostHotRows, rows_ - 1); ++id) {
+  for (std::int64_t id = 0; id < std::min(kMaxHotRows, rows_ - 1); ++id) {
     const double share = leading(id + 1) - leading(id);
     if (share - even < kHotExcess / spec.topology.world_size) break;
     std::int64_t position = map.position_of(id);

@@ -186,7 +186,7 @@ class Weigher {
 
   std::string why_it_lost(const Alternative& other) const {
     const double change = other.cost_ms / chosen_.cost_ms - 1;
-    if (change < -kTie) return fmt::format("{:.1f}% faster: this plan misses it", -100 * change);
+    if (change < -kTie) return fmt::format("{:.1f}% faster: the search missed it", -100 * change);
     const auto terms = all_values<TimeTerm>();
     const TimeTerm term = *std::ranges::max_element(
         terms, {}, [&](TimeTerm t) { return other.cost[t] - chosen_.cost[t]; });
@@ -203,7 +203,7 @@ class Weigher {
       return fmt::format("{}: {}",
                          change < 1 ? fmt::format("{:.1f}% slower", 100 * change)
                                     : fmt::format("{:.1f} times as slow", change + 1),
-                         more_work && adds_up ? work : "its shards leave the ranks less even");
+                         more_work && adds_up ? work : "its shards balance the ranks less well");
     }
     if (other.table.shards.size() > planned_.shards.size()) return "as fast, with more shards";
     if (more_work) return "as fast, with " + work;

@@ -187,10 +187,10 @@ class Rater {
       const bool by_estimate = used <= capacity;
       if (by_estimate) used += margin;
       if (used <= capacity) return;
-      result_.faults.push_back(fmt::format("{}: needs {} of {}{} and has {}, short by {}", owner,
-                                           format_bytes(used), memory,
-                                           by_estimate ? " with what TorchRec's estimate adds" : "",
-                                           format_bytes(capacity), format_bytes(used - capacity)));
+      result_.faults.push_back(
+          fmt::format("{}: needs {} of {}{} and has {}, short by {}", owner, format_bytes(used),
+                      memory, by_estimate ? " (including what TorchRec's estimate adds)" : "",
+                      format_bytes(capacity), format_bytes(used - capacity)));
     };
     const int sharing = topology.ddr_per_host ? topology.local_world_size : 1;
     for (int rank = 0; rank < topology.world_size; ++rank) {
@@ -222,16 +222,17 @@ class Rater {
     }
     if (!unprofiled.empty()) {
       result_.notes.push_back(
-          fmt::format("Costed as uniformly accessed, for lack of \"access\": {}.",
+          fmt::format("These offloaded tables have no \"access\", so they are costed as uniformly "
+                      "accessed: {}.",
                       internal::listed(unprofiled)));
     }
     const auto kept =
         std::ranges::max(result_.ranks, {}, [](const auto& rank) { return rank.cost.hbm_margin; });
     if (kept.cost.hbm_margin > kept.usable_hbm / 100) {
-      result_.notes.push_back(fmt::format(
-          "Up to {} of a rank's HBM is left free, for optimizer state that TorchRec's estimate "
-          "puts in caches and FBGEMM does not.",
-          format_bytes(kept.cost.hbm_margin)));
+      result_.notes.push_back(
+          fmt::format("Up to {} of a rank's HBM is left free, because TorchRec's estimate counts "
+                      "optimizer state in caches although FBGEMM keeps none there.",
+                      format_bytes(kept.cost.hbm_margin)));
     }
     if (const auto asked = spec_.training.global_batch_size;
         asked && *asked != global_batch(spec_)) {

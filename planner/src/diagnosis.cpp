@@ -101,14 +101,14 @@ std::optional<Diagnosis> prove_region(const SearchSpace& space, const Region& re
   // What the tables put on ranks outside is at most their largest load on every rank.
   Footprint room = region.room;
   for (int table : region.tables) {
-    Load most;
+    Load largest;
     for (const Candidate& candidate : space.candidates(table)) {
       if (candidate.every_rank.empty()) continue;
-      most.hbm = std::max(most.hbm, candidate.every_rank.front().hbm);
-      most.ddr = std::max(most.ddr, candidate.every_rank.front().ddr);
+      largest.hbm = std::max(largest.hbm, candidate.every_rank.front().hbm);
+      largest.ddr = std::max(largest.ddr, candidate.every_rank.front().ddr);
     }
-    room.hbm += static_cast<double>(most.hbm) * region.outside;
-    room.ddr += static_cast<double>(most.ddr) * region.outside;
+    room.hbm += static_cast<double>(largest.hbm) * region.outside;
+    room.ddr += static_cast<double>(largest.ddr) * region.outside;
   }
   const auto short_of = [&](Resource resource, double excess, std::vector<Need> needs,
                             const std::string& where) {
@@ -185,7 +185,7 @@ std::vector<Region> regions_of(const SearchSpace& space) {
     if (!allowed.empty()) by_ranks[allowed].push_back(table);
     if (const auto& group = space.colocated(table); !group.empty() && group.front() == table) {
       regions.push_back({group, room_on(space, allowed, true), world - 1,
-                         fmt::format("the tables of colocate \"{}\" need at least",
+                         fmt::format("the tables with colocate \"{}\" need at least",
                                      space.spec().tables[table].constraints.colocate),
                          "one rank"});
     }
@@ -193,7 +193,7 @@ std::vector<Region> regions_of(const SearchSpace& space) {
   for (const auto& [ranks, tables] : by_ranks) {
     regions.push_back(
         {tables, room_on(space, ranks, false), world - static_cast<int>(ranks.size()),
-         fmt::format("the tables kept to ranks [{}] need at least", fmt::join(ranks, ", ")),
+         fmt::format("the tables restricted to ranks [{}] need at least", fmt::join(ranks, ", ")),
          "that part of the cluster"});
   }
   regions.push_back(std::move(whole));
@@ -210,7 +210,7 @@ Diagnosis oversized(const SearchSpace& space, int table) {
     const bool pinned = space.site_count(option) == 1;
     const bool stacked = !space.colocated(table).empty() || space.rank_count() == 1;
     Diagnosis worst;
-    double most = -kInfinity;
+    double largest = -kInfinity;
     space.for_each_shard(option, candidate.loads, 0, [&](int rank, const Load& shard) {
       const RankLimits& limits = space.rank(rank);
       for (Resource resource : all_values<Resource>()) {
@@ -221,18 +221,18 @@ Diagnosis oversized(const SearchSpace& space, int table) {
                        .ddr = space.pools()[limits.pool] - limits.fixed.ddr};
         const double available =
             pinned ? static_cast<double>(amount(own, resource)) : amount(room, resource);
-        if (needed - available <= most) continue;
-        most = needed - available;
-        worst =
-            shortage(space, resource, needed, available, {{table, needed}},
-                     qualified_name(space.spec().tables[table]) + " needs",
-                     fmt::format(" on one rank even as {} {}", name_of(option.split.sharding_type),
-                                 name_of(option.split.compute_kernel)),
-                     "a rank");
+        if (needed - available <= largest) continue;
+        largest = needed - available;
+        worst = shortage(
+            space, resource, needed, available, {{table, needed}},
+            qualified_name(space.spec().tables[table]) + " needs",
+            fmt::format(" on one rank even when placed as {} with {}",
+                        name_of(option.split.sharding_type), name_of(option.split.compute_kernel)),
+            "a rank");
       }
     });
-    if (most >= least) continue;
-    least = most;
+    if (largest >= least) continue;
+    least = largest;
     nearest = std::move(worst);
   }
   return nearest;
@@ -318,8 +318,8 @@ PlanResult diagnose_packing(const Search& search, const std::string& proposer) {
       shortage(space, worst.resource, static_cast<double>(worst.used),
                static_cast<double>(worst.capacity), least_needs(space, tables, worst.resource),
                fmt::format("the tables fit in total, but {}; the best packing found puts",
-                           proved ? "no packing of their shards does"
-                                  : "no packing of their shards was found"),
+                           proved ? "no packing of their shards fits the ranks"
+                                  : "no packing of their shards was found that fits the ranks"),
                fmt::format(" on one {}", place), fmt::format("that {}", place));
   return result;
 }

@@ -25,7 +25,7 @@ std::int64_t end_of(std::int64_t offset, std::int64_t size) {
 
 }  // namespace
 
-Holdings::Holdings(const Spec& spec, const Table& table, const TablePlan* old_plan)
+OldPlacement::OldPlacement(const Spec& spec, const Table& table, const TablePlan* old_plan)
     : rows_(physical_rows(table)),
       element_bytes_(size_of(table.data_type)),
       optimizer_(optimizer_of(spec, table).type) {
@@ -41,14 +41,14 @@ Holdings::Holdings(const Spec& spec, const Table& table, const TablePlan* old_pl
   }
 }
 
-double Holdings::bytes_of(Extent size) const {
+double OldPlacement::bytes_of(Extent size) const {
   return static_cast<double>(size.rows) *
          static_cast<double>(size.columns * element_bytes_ +
                              4 * state_floats(optimizer_, size.columns));
 }
 
-Movement Holdings::movement_to(const std::vector<Shard>& shards, ComputeKernel kernel,
-                               RowOrder order) const {
+Movement OldPlacement::movement_to(const std::vector<Shard>& shards, ComputeKernel kernel,
+                                   RowOrder order) const {
   // A scrambled order depends on the number of rows. Between unrelated orders, a block holds
   // its share of any other block's rows.
   const bool same_order =
@@ -112,16 +112,16 @@ PlanDiff diff(const Spec& old_spec, const Plan& old_plan, const Spec& spec, cons
   const auto before = internal::plans_by_table(spec, old_plan);
   const auto after = internal::plans_by_table(spec, plan);
   for (std::size_t i : table_order(spec)) {
-    const internal::Holdings holdings(spec, spec.tables[i], before[i]);
+    const internal::OldPlacement old_placements(spec, spec.tables[i], before[i]);
     for (const Shard& shard : after[i]->shards) {
-      result.total_bytes += std::llround(holdings.bytes_of(shard.size));
+      result.total_bytes += std::llround(old_placements.bytes_of(shard.size));
     }
     if (before[i] != nullptr && *before[i] == *after[i]) {
       ++result.unchanged_tables;
       continue;
     }
     TableChange change{
-        qualified_name(spec.tables[i]), {}, *after[i], holdings.movement_to(*after[i])};
+        qualified_name(spec.tables[i]), {}, *after[i], old_placements.movement_to(*after[i])};
     if (before[i] != nullptr) change.before = *before[i];
     result.movement += change.movement;
     result.tables.push_back(std::move(change));

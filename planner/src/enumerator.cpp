@@ -133,12 +133,12 @@ class Enumerator {
     const std::int64_t step = native_ ? 1 : internal::kTorchRecWidthStep;
     // In our runtime every shard has a price, so several of a table on each rank never pay.
     const int places = type == kGridShard ? topology_.domain_count() : topology_.world_size;
-    const std::int64_t most = native_ ? std::max(2 * places - 1, 1) : whole;
+    const std::int64_t max_parts = native_ ? std::max(2 * places - 1, 1) : whole;
     const std::int64_t narrowest = internal::narrowest_width(spec_, table_);
     const std::int64_t widest = internal::widest_width(spec_, table_);
     if (whole > widest) found.clear();
-    for (std::int64_t parts = 2; (parts <= most || found.empty()) && whole / parts >= narrowest;
-         ++parts) {
+    for (std::int64_t parts = 2;
+         (parts <= max_parts || found.empty()) && whole / parts >= narrowest; ++parts) {
       const std::int64_t width = whole / parts;
       if (whole % parts == 0 && width % step == 0 && width <= widest) found.push_back(width);
     }

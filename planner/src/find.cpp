@@ -17,11 +17,11 @@ namespace {
 using Settings = std::vector<std::string>;
 using Index = std::optional<std::size_t>;
 
-constexpr std::int64_t kMostHostGib = std::int64_t{1} << 20;
-constexpr std::int64_t kMostBatch = std::int64_t{1} << 30;
+constexpr std::int64_t kMaxHostGib = std::int64_t{1} << 20;
+constexpr std::int64_t kMaxBatch = std::int64_t{1} << 30;
 /// Growth is found to a hundredth.
 constexpr std::int64_t kGrowthSteps = 100;
-constexpr std::int64_t kMostGrowth = 1'000'000 * kGrowthSteps;
+constexpr std::int64_t kMaxGrowth = 1'000'000 * kGrowthSteps;
 
 Settings joined(Settings first, const Settings& second) {
   first.insert(first.end(), second.begin(), second.end());
@@ -82,11 +82,12 @@ class Finder {
     try {
       scenario.spec = maker_.make(scenario.settings);
     } catch (const InputError& error) {
+      scenario.has_spec = false;
       scenario.result.status = Status::kInfeasible;
       scenario.failure = scenario.result.diagnosis.reason = error.what();
       scenario.failure_proved = true;
     }
-    if (scenario.passes()) {
+    if (scenario.has_spec) {
       plan_scenario(scenario, question_.max_cost_ms, quick_);
       if (!scenario.passes() && !scenario.failure_proved) {
         plan_scenario(scenario, question_.max_cost_ms, full_);
@@ -222,7 +223,7 @@ class Finder {
     const Topology& topology = start_.spec.topology;
     const char* owner = topology.ddr_per_host ? "host" : "rank";
     const Bytes present = topology.ddr_per_host.value_or(topology.ddr_per_rank.value_or(0));
-    const auto gib = bisect(kMostHostGib, present / kGiB, 0, [&](std::int64_t value) {
+    const auto gib = bisect(kMaxHostGib, present / kGiB, 0, [&](std::int64_t value) {
       return fmt::format("topology.ddr_per_{}={}GiB", owner, value);
     });
     answer_.summary =
@@ -232,7 +233,7 @@ class Finder {
   void largest_batch() {
     const Spec& spec = start_.spec;
     const std::int64_t world = spec.topology.world_size;
-    const auto batch = bisect(1, batch_per_rank(spec), kMostBatch, [&](std::int64_t value) {
+    const auto batch = bisect(1, batch_per_rank(spec), kMaxBatch, [&](std::int64_t value) {
       return spec.training.batch_size ? fmt::format("training.batch_size={}", value)
                                       : fmt::format("training.global_batch_size={}", value * world);
     });
@@ -245,12 +246,12 @@ class Finder {
     const auto factor = [](std::int64_t steps) {
       return static_cast<double>(steps) / kGrowthSteps;
     };
-    const auto steps = bisect(1, kGrowthSteps, kMostGrowth, [&](std::int64_t value) {
+    const auto steps = bisect(1, kGrowthSteps, kMaxGrowth, [&](std::int64_t value) {
       return fmt::format("{}=x{}", question_.grow, factor(value));
     });
     answer_.summary = steps
                           ? fmt::format("{} times {}{}", factor(*steps), question_.grow, or_more())
-                          : "no size, down to a hundredth";
+                          : "no size passes, even a hundredth of the present one";
   }
 
   const SpecMaker& maker_;

@@ -13,9 +13,9 @@ namespace {
 
 using Settings = std::vector<std::string>;
 
-constexpr std::size_t kMostFixes = 3;
+constexpr std::size_t kMaxFixes = 3;
 /// Beyond this many tables, one setting for all of them is offered.
-constexpr std::size_t kMostNamedTables = 4;
+constexpr std::size_t kMaxNamedTables = 4;
 
 class FixFinder {
  public:
@@ -39,7 +39,7 @@ class FixFinder {
     for (auto kind :
          {&FixFinder::lift_a_constraint, &FixFinder::add_host_memory, &FixFinder::add_devices,
           &FixFinder::shrink_optimizer, &FixFinder::shrink_type, &FixFinder::add_hbm}) {
-      if (fixes_.size() < kMostFixes) (this->*kind)();
+      if (fixes_.size() < kMaxFixes) (this->*kind)();
     }
     if (fixes_.empty()) {
       offer("lift all the tables' constraints", {"tables[*].constraints=null"});
@@ -66,14 +66,14 @@ class FixFinder {
 
   /// The least amount above `present`, to 2%, whose settings give a plan.
   template <class SettingsFor>
-  std::optional<std::int64_t> least_amount(std::int64_t present, std::int64_t most,
+  std::optional<std::int64_t> least_amount(std::int64_t present, std::int64_t limit,
                                            SettingsFor settings_for) const {
     std::int64_t fails = present;
     std::int64_t works = present;
     do {
-      if (works >= most) return std::nullopt;
+      if (works >= limit) return std::nullopt;
       fails = works;
-      works = std::min(most, std::max<std::int64_t>(2 * works, 1));
+      works = std::min(limit, std::max<std::int64_t>(2 * works, 1));
     } while (!cost_with(settings_for(works)));
     while (works - fails > std::max<std::int64_t>(1, works / 50)) {
       const std::int64_t middle = (fails + works) / 2;
@@ -103,7 +103,7 @@ class FixFinder {
       return offer(fmt::format("{} for {}", action, which), settings);
     };
     if (names.empty()) return false;
-    const bool few = names.size() <= kMostNamedTables;
+    const bool few = names.size() <= kMaxNamedTables;
     return (few && names.size() > 1 && offer_for({names.front()}, names.front())) ||
            (few && offer_for(names, listed(names))) || offer_for({"*"}, "all tables");
   }
@@ -130,25 +130,25 @@ class FixFinder {
     offer_constraint("min_partition", "4", "allow narrower column shards");
   }
 
-  void add_memory(const char* key, Bytes present, std::int64_t most_gib, const char* what) {
+  void add_memory(const char* key, Bytes present, std::int64_t max_gib, const char* what) {
     const auto settings_for = [&](std::int64_t gib) {
       return Settings{fmt::format("topology.{}={}GiB", key, gib)};
     };
-    if (!cost_with(settings_for(most_gib))) return;
-    if (const auto gib = least_amount(present / kGiB, most_gib, settings_for)) {
-      offer(fmt::format("have {} GiB of {}, not {}", *gib, what, format_bytes(present)),
+    if (!cost_with(settings_for(max_gib))) return;
+    if (const auto gib = least_amount(present / kGiB, max_gib, settings_for)) {
+      offer(fmt::format("provide {} GiB of {} instead of {}", *gib, what, format_bytes(present)),
             settings_for(*gib));
     }
   }
 
   void add_host_memory() {
     const Topology& topology = spec_.topology;
-    constexpr std::int64_t kMostGib = std::int64_t{1} << 20;
+    constexpr std::int64_t kMaxGib = std::int64_t{1} << 20;
     if (topology.ddr_per_host) {
-      add_memory("ddr_per_host", *topology.ddr_per_host, kMostGib, "host memory per host");
+      add_memory("ddr_per_host", *topology.ddr_per_host, kMaxGib, "host memory per host");
     } else {
       add_memory("ddr_per_rank", topology.ddr_per_rank.value_or(0),
-                 kMostGib / topology.local_world_size, "host memory per rank");
+                 kMaxGib / topology.local_world_size, "host memory per rank");
     }
   }
 
@@ -158,7 +158,7 @@ class FixFinder {
   }
 
   void add_devices() {
-    constexpr int kMostRanks = 4096;
+    constexpr int kMaxRanks = 4096;
     const Topology& topology = spec_.topology;
     const int world = topology.world_size;
     const bool may_grow = topology.host_count() == 1 && topology.full_host_size == 0;
@@ -178,8 +178,8 @@ class FixFinder {
       return Settings{fmt::format("topology.world_size={}", hosts * local),
                       fmt::format("topology.local_world_size={}", local)};
     };
-    const int most = std::min(kMostRanks / local, 16 * topology.host_count());
-    if (const auto hosts = least_amount(topology.host_count(), most, settings_for)) {
+    const int limit = std::min(kMaxRanks / local, 16 * topology.host_count());
+    if (const auto hosts = least_amount(topology.host_count(), limit, settings_for)) {
       offer_world(static_cast<int>(*hosts) * local, settings_for(*hosts));
     }
   }

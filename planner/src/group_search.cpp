@@ -180,8 +180,8 @@ class GroupSearch {
       // The margin keeps a search from creeping towards the limit.
       const auto largest = std::ranges::max(cache.members, {}, &SharedCache::Member::lines);
       const double share = largest.lines * cache.max_lines / cache.lines;
-      double& most = capped.max_lines.try_emplace(largest.table, HUGE_VAL).first->second;
-      most = std::min(most, share * (cache.members.size() > 1 ? 0.9 : 1));
+      double& cap = capped.max_lines.try_emplace(largest.table, HUGE_VAL).first->second;
+      cap = std::min(cap, share * (cache.members.size() > 1 ? 0.9 : 1));
     }
     // Four ways to pay for padding: all of a family's tables, just those that have it, every rank,
     // or none, as the widest shards are not cached.
@@ -201,8 +201,8 @@ class GroupSearch {
       for (std::size_t table = 0; table < families_.size(); ++table) {
         if (families_[table] != families_[padded.table]) continue;
         widen(family, table);
-        std::int64_t& most = narrower.max_cached_width.try_emplace(table, 1 << 30).first->second;
-        most = std::min(most, cache.width - 1);
+        std::int64_t& cap = narrower.max_cached_width.try_emplace(table, 1 << 30).first->second;
+        cap = std::min(cap, cache.width - 1);
       }
       spare.spare_hbm = std::max(spare.spare_hbm, limits.spare_hbm + excess);
     }
@@ -233,12 +233,13 @@ PlanResult settle_groups(const Problem& problem, const Proposal& proposal, const
     plan.tables = GroupSearch(problem, proposer, options).run(plan, rated);
     if (plan.tables.empty()) {
       const auto worst = std::ranges::max(rated.ranks, {}, excess_hbm);
-      return {.status = Status::kNotFound,
-              .diagnosis = {.reason = "each shard fits, but no plan was found that TorchRec can "
-                                      "build from them; in the nearest, " +
-                                      rated.faults.front(),
-                            .needed = worst.usable_hbm + std::max<Bytes>(excess_hbm(worst), 0),
-                            .available = worst.usable_hbm}};
+      return {
+          .status = Status::kNotFound,
+          .diagnosis = {.reason = "each shard fits, but no plan was found that TorchRec can "
+                                  "build from them; the closest attempt fails because of this: " +
+                                  rated.faults.front(),
+                        .needed = worst.usable_hbm + std::max<Bytes>(excess_hbm(worst), 0),
+                        .available = worst.usable_hbm}};
     }
     rated = check(problem.spec, plan, *problem.model);
   }

@@ -7,10 +7,10 @@
 namespace rowstow::internal {
 
 /// Where one table's rows lie now, from which the way to any other placement is measured.
-class Holdings {
+class OldPlacement {
  public:
   /// `old_plan` is null for a new table.
-  Holdings(const Spec& spec, const Table& table, const TablePlan* old_plan);
+  OldPlacement(const Spec& spec, const Table& table, const TablePlan* old_plan);
 
   Movement movement_to(const std::vector<Shard>& shards, ComputeKernel kernel,
                        RowOrder order) const;

@@ -18,15 +18,15 @@ class Replanner {
       : problem_(spec, options, old_plan),
         old_plans_(internal::plans_by_table(problem_.spec, old_plan)) {
     for (std::size_t i = 0; i < old_plans_.size(); ++i) {
-      holdings_.emplace_back(problem_.spec, problem_.spec.tables[i], old_plans_[i]);
+      old_placements_.emplace_back(problem_.spec, problem_.spec.tables[i], old_plans_[i]);
     }
   }
 
   /// The tables must be in plan order.
   Movement movement_to(const Plan& plan) const {
     Movement movement;
-    for (std::size_t i = 0; i < holdings_.size(); ++i) {
-      movement += holdings_[i].movement_to(plan.tables[i]);
+    for (std::size_t i = 0; i < old_placements_.size(); ++i) {
+      movement += old_placements_[i].movement_to(plan.tables[i]);
     }
     return movement;
   }
@@ -45,7 +45,7 @@ class Replanner {
     internal::MovementProblem task{.limit_ms = limit_ms};
     task.moved = [&](int table, const Choice& choice) {
       const ShardingOption& option = space.candidate(table, choice).option;
-      const Movement movement = holdings_[table].movement_to(
+      const Movement movement = old_placements_[table].movement_to(
           option.shards(choice.ranks), option.split.compute_kernel, option.split.row_order);
       return static_cast<double>(movement.moved) +
              kRetieringWeight * static_cast<double>(movement.retiered);
@@ -93,7 +93,7 @@ class Replanner {
  private:
   internal::Problem problem_;
   std::vector<const TablePlan*> old_plans_;
-  std::vector<internal::Holdings> holdings_;
+  std::vector<internal::OldPlacement> old_placements_;
 };
 
 }  // namespace

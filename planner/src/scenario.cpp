@@ -2,9 +2,8 @@
 
 #include <fmt/format.h>
 
-#include <set>
-
 #include <algorithm>
+#include <set>
 
 namespace rowstow {
 namespace internal {
@@ -86,7 +85,7 @@ void save_scenarios(const Study& study, const std::filesystem::path& folder) {
     const auto file = [&](const char* kind) {
       return folder / *written.emplace(fmt::format("scenario-{}.{}.json", i + 1, kind)).first;
     };
-    if (scenario.spec.tables.empty()) continue;
+    if (!scenario.has_spec) continue;
     save_spec(scenario.spec, file("spec"));
     if (scenario.feasible()) save_plan(scenario.result.plan, file("plan"));
   }

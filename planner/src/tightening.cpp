@@ -30,8 +30,8 @@ class TightenedModel final : public CostModel {
       cost.hbm_margin = std::max(
           cost.hbm_margin, static_cast<Bytes>(std::ceil(lines * static_cast<double>(unused))));
     }
-    if (const auto most = limits_.max_lines.find(shard.table);
-        most != limits_.max_lines.end() && lines > most->second) {
+    if (const auto cap = limits_.max_lines.find(shard.table);
+        cap != limits_.max_lines.end() && lines > cap->second) {
       cost.hbm_margin += largest_hbm_;  // so that it fits nowhere
     }
     return cost;
@@ -69,9 +69,9 @@ void Tightening::filter(std::size_t table, std::vector<ShardingOption>& options)
              option.width != width->second;
     });
   }
-  if (const auto most = max_cached_width.find(table); most != max_cached_width.end()) {
+  if (const auto cap = max_cached_width.find(table); cap != max_cached_width.end()) {
     const auto too_wide = [&](const ShardingOption& option) {
-      return option.cached() && option.width > most->second;
+      return option.cached() && option.width > cap->second;
     };
     if (!std::ranges::all_of(options, too_wide)) std::erase_if(options, too_wide);
   }

@@ -17,7 +17,7 @@ namespace rowstow {
 namespace internal {
 namespace {
 
-constexpr std::size_t kMostScenarios = 10000;
+constexpr std::size_t kMaxScenarios = 10000;
 
 /// Splits at the commas that lie outside JSON lists, objects and strings.
 std::vector<std::string> split_values(std::string_view text) {
@@ -89,8 +89,8 @@ std::vector<Variant> combinations(const std::vector<Variant>& variants,
                                   const std::vector<std::string>& variations) {
   std::vector<Variant> all = variants.empty() ? std::vector<Variant>(1) : variants;
   const auto require_few = [](std::size_t count) {
-    if (count <= kMostScenarios) return;
-    throw InputError(fmt::format("that makes more than {} scenarios", kMostScenarios),
+    if (count <= kMaxScenarios) return;
+    throw InputError(fmt::format("that makes more than {} scenarios", kMaxScenarios),
                      "vary fewer values at once");
   };
   require_few(all.size());
@@ -109,9 +109,9 @@ std::vector<Variant> combinations(const std::vector<Variant>& variants,
 }
 
 SpecMaker::SpecMaker(const SpecSource& source, const std::map<std::string, double>& prices)
-    : source_(source) {
-  batch_per_rank_ =
-      batch_per_rank(parse_spec(source.text, {source.settings, &defaults_used_}, source.path));
+    : source_(source), files_(source.files) {
+  batch_per_rank_ = batch_per_rank(
+      parse_spec(source.text, {source.settings, &defaults_used_, &files_}, source.path));
   for (const auto& [preset, price] : prices) {
     if (!(price > 0 && price < 1e9)) {
       throw InputError(fmt::format("the price of {} is {}: must be above 0", preset, price),
@@ -122,7 +122,7 @@ SpecMaker::SpecMaker(const SpecSource& source, const std::map<std::string, doubl
 }
 
 Spec SpecMaker::read(const std::vector<std::string>& settings) const {
-  SpecOptions options{source_.settings};
+  SpecOptions options{.settings = source_.settings, .files = &files_};
   options.settings.insert(options.settings.end(), settings.begin(), settings.end());
   return parse_spec(source_.text, options, source_.path);
 }

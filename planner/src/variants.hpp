@@ -24,14 +24,15 @@ class SpecMaker {
   Spec make(const std::vector<std::string>& settings) const;
   /// By each preset's own spelling.
   const std::map<std::string, double>& prices() const { return prices_; }
-  const std::vector<std::string>& defaults_used() const { return defaults_used_; }
+  const std::vector<UsedDefault>& defaults_used() const { return defaults_used_; }
 
  private:
   Spec read(const std::vector<std::string>& settings) const;
 
   const SpecSource& source_;
+  mutable SpecFiles files_;
   std::map<std::string, double> prices_;
-  std::vector<std::string> defaults_used_;
+  std::vector<UsedDefault> defaults_used_;
   std::int64_t batch_per_rank_ = 0;
 };
 

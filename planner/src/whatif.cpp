@@ -48,7 +48,8 @@ std::vector<std::string> variations_of(const Question& question, const SpecMaker
     }
     if (!std::ranges::equal(presets, maker.prices(), {}, {}, [](auto& p) { return p.first; })) {
       throw InputError(
-          "cheapest compares the presets that have a price, and the varied ones differ",
+          "cheapest compares the presets that have a price, and those are not the ones being "
+          "varied",
           "give --price PRESET=USD for each preset to compare");
     }
   }
@@ -82,9 +83,10 @@ std::set<std::string> paths_in(const std::vector<Scenario>& scenarios) {
 }
 
 /// Whether `matters(scenario, its spec without the path's settings)` holds for any scenario.
+/// `if_invalid` is the answer for one where either spec is invalid.
 template <class Matters>
 bool path_matters(const std::string& path, const std::vector<Scenario>& scenarios,
-                  const SpecMaker& maker, Matters matters) {
+                  const SpecMaker& maker, Matters matters, bool if_invalid = true) {
   // From the last, since the first value is often the spec's own.
   return std::any_of(scenarios.rbegin(), scenarios.rend(), [&](const Scenario& scenario) {
     std::vector<std::string> others = scenario.settings;
@@ -92,9 +94,9 @@ bool path_matters(const std::string& path, const std::vector<Scenario>& scenario
       return false;
     }
     try {
-      return scenario.spec.tables.empty() || matters(scenario, maker.make(others));
+      return scenario.has_spec ? matters(scenario, maker.make(others)) : if_invalid;
     } catch (const InputError&) {
-      return true;  // the spec is not even valid without it
+      return if_invalid;
     }
   });
 }
@@ -139,6 +141,26 @@ bool changes_a_figure(const Scenario& scenario, const Spec& other, const PlanOpt
                              &PoolEstimate::capacity);
 }
 
+/// The tables that stay as they are although the path changes the training's optimizer.
+std::vector<std::string> unreached_tables(const std::string& path,
+                                          const std::vector<Scenario>& scenarios,
+                                          const SpecMaker& maker) {
+  std::vector<std::string> names;
+  const auto collect = [&](const Scenario& scenario, const Spec& without) {
+    const Spec& spec = scenario.spec;
+    if (spec.training.optimizer == without.training.optimizer) return false;
+    for (std::size_t i = 0; i < spec.tables.size(); ++i) {
+      if (optimizer_of(spec, spec.tables[i]) != optimizer_of(without, without.tables.at(i)))
+        continue;
+      names.push_back(qualified_name(spec.tables[i]));
+    }
+    return true;
+  };
+  if (path.starts_with("training.optimizer"))
+    path_matters(path, scenarios, maker, collect, /*if_invalid=*/false);
+  return names;
+}
+
 void add_warnings(Study& study, const std::set<std::string>& varied, const SpecMaker& maker,
                   const PlanOptions& options) {
   const auto& scenarios = study.scenarios;
@@ -149,10 +171,10 @@ void add_warnings(Study& study, const std::set<std::string>& varied, const SpecM
       study.warnings.push_back(fmt::format(
           "{} changed nothing: the spec has that value already, or no plan here depends on it",
           path));
-    } else if (path.starts_with("training.optimizer") &&
-               std::ranges::any_of(scenarios.back().spec.tables,
-                                   [](const Table& t) { return t.optimizer.has_value(); })) {
-      study.warnings.push_back(path + " does not reach the tables that name their own optimizer");
+    } else if (const auto names = unreached_tables(path, scenarios, maker); !names.empty()) {
+      study.warnings.push_back(
+          fmt::format("{} does not change these tables, which set it themselves: {}", path,
+                      internal::listed(names)));
     }
   }
   for (const auto& price : maker.prices()) {
@@ -240,13 +262,13 @@ void mark_pareto_front(Study& study) {
   }
 }
 
-/// Keeps the spec's defaults that every scenario has too. Each line starts with its key.
+/// Keeps the spec's defaults that every scenario has too.
 void drop_varied_defaults(Study& study) {
   const std::set<std::string> paths = paths_in(study.scenarios);
-  std::erase_if(study.defaults_used, [&](const std::string& line) {
-    const std::string key = line.substr(0, line.find(' '));
+  std::erase_if(study.defaults_used, [&](const UsedDefault& used) {
+    const std::string& key = used.key;
     const auto other_hosts = [&](const Scenario& s) {
-      return line != fmt::format("{} {}", key, s.spec.topology.local_world_size);
+      return s.has_spec && used.value != fmt::to_string(s.spec.topology.local_world_size);
     };
     const auto sets_it = [&](const std::string& p) { return p == key || p.ends_with("." + key); };
     return std::ranges::any_of(paths, sets_it) ||
@@ -259,11 +281,11 @@ void suggest_fixes(Study& study, const PlanOptions& options) {
   if (std::ranges::any_of(study.scenarios, &Scenario::feasible)) return;
   Scenario& nearest = *std::ranges::min_element(study.scenarios, {}, [](const Scenario& scenario) {
     const Diagnosis& diagnosis = scenario.result.diagnosis;
-    return scenario.spec.tables.empty() ? HUGE_VAL
-                                        : static_cast<double>(diagnosis.needed) /
-                                              static_cast<double>(diagnosis.available + 1);
+    return !scenario.has_spec ? HUGE_VAL
+                              : static_cast<double>(diagnosis.needed) /
+                                    static_cast<double>(diagnosis.available + 1);
   });
-  if (nearest.spec.tables.empty()) return;
+  if (!nearest.has_spec) return;
   nearest.result.diagnosis.fixes = plan(nearest.spec, options).diagnosis.fixes;
 }
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cache_steps.hpp"
-#include "editor.hpp"
+#include "move_evaluator.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -34,8 +34,8 @@ class Annealer {
         run_(run),
         scale_ms_(search.relaxation.lower_bound_ms),
         per_table_ms_(scale_ms_ * space_.rank_count() / space_.table_count()),
-        editor_(space_, start, search.relaxation.prices, scale_ms_),
-        cost_(editor_.cost()),
+        evaluator_(space_, start, search.relaxation.prices, scale_ms_),
+        cost_(evaluator_.cost()),
         random_(run.seed),
         changes_options_(search.options.uses(Technique::kOptionChanges)),
         sizes_caches_(search.options.uses(Technique::kCacheSizing)) {
@@ -77,7 +77,7 @@ class Annealer {
     const double cost = cost_.loads().cost();
     if (cost >= best_cost_ || !cost_.loads().fits()) return;
     best_cost_ = cost;
-    best_ = editor_.assignment();
+    best_ = evaluator_.assignment();
   }
 
   void step() {
@@ -87,10 +87,11 @@ class Annealer {
                         : kind < kOptionChanges + kResizes
                             ? stage_resize()
                             : stage_move(/*swap=*/kind >= kOptionChanges + kResizes + kMoves);
-    if (staged && is_accepted(cost_.staged_change() + shard_tax_ * editor_.staged_shard_change())) {
-      editor_.commit();
+    if (staged &&
+        is_accepted(cost_.staged_change() + shard_tax_ * evaluator_.staged_shard_change())) {
+      evaluator_.commit();
     } else {
-      editor_.rollback();
+      evaluator_.rollback();
     }
   }
 
@@ -105,21 +106,21 @@ class Annealer {
   int strained_rank() {
     int rank = any_rank();
     if (random_.below(2) == 0) return rank;
-    double most = cost_.energy(rank);
+    double highest = cost_.energy(rank);
     const int draws = std::min(6, space_.rank_count() / 4 + 1);
     cost_.count_work(draws / 4);
     for (int i = 0; i < draws; ++i) {
       const int other = any_rank();
       const double energy = cost_.energy(other);
-      if (energy <= most) continue;
-      most = energy;
+      if (energy <= highest) continue;
+      highest = energy;
       rank = other;
     }
     return rank;
   }
 
   std::optional<Unit> resident_of(int rank) {
-    const std::vector<Unit>& units = editor_.residents(rank);
+    const std::vector<Unit>& units = evaluator_.residents(rank);
     if (units.empty()) return std::nullopt;
     return units[random_.below(units.size())];
   }
@@ -142,10 +143,10 @@ class Annealer {
     const auto unit = resident_of(from);
     if (!unit) return false;
     const int to = rank_for(unit->table);
-    if (!swap) return editor_.stage_move(*unit, to);
+    if (!swap) return evaluator_.stage_move(*unit, to);
 
     // Of a few partners the most alike, since only small differences can even two ranks out.
-    const Load& own = editor_.first_load(unit->table);
+    const Load& own = evaluator_.first_load(unit->table);
     // Shards that send the same can trade any amount of other work.
     const bool by_exchange = own.ms[kExchangePhase] > 0 && random_.below(2) == 0;
     std::optional<Unit> partner;
@@ -155,13 +156,13 @@ class Annealer {
     for (int i = 0; i < draws; ++i) {
       const auto other = resident_of(to);
       if (!other) break;
-      const Load& theirs = editor_.first_load(other->table);
+      const Load& theirs = evaluator_.first_load(other->table);
       const double apart = distance(own, theirs, by_exchange);
       if (apart >= nearest || own == theirs) continue;
       nearest = apart;
       partner = other;
     }
-    return editor_.stage_move(*unit, to) && (!partner || editor_.stage_move(*partner, from));
+    return evaluator_.stage_move(*unit, to) && (!partner || evaluator_.stage_move(*partner, from));
   }
 
   bool stage_option_change() {
@@ -170,8 +171,8 @@ class Annealer {
     const int table = unit ? unit->table : shortlist_.draw_table(random_);
     const Shortlist::Entry* entry = shortlist_.draw(table, random_);
     if (entry == nullptr) return false;
-    const Choice& choice = editor_.assignment()[table];
-    const Candidate& present = editor_.candidate(table);
+    const Choice& choice = evaluator_.assignment()[table];
+    const Candidate& present = evaluator_.candidate(table);
     const Candidate& next = space_.candidates(table)[entry->candidate];
     if (&next == &present && (next.option.units() == 1 || random_.below(4) > 0)) return false;
 
@@ -182,14 +183,14 @@ class Annealer {
     constexpr std::size_t kOffersPerUnit = 3;
     offered_.resize(next.option.units() * kOffersPerUnit);
     for (int& rank : offered_) rank = rank_for(table);
-    return editor_.stage_choice(table, entry->candidate, cache, offered_);
+    return evaluator_.stage_choice(table, entry->candidate, cache, offered_);
   }
 
   bool stage_resize() {
-    if (!sizes_caches_ || editor_.resizable().empty()) return false;
-    const int table = editor_.resizable()[random_.below(editor_.resizable().size())];
-    const Choice& choice = editor_.assignment()[table];
-    const Candidate& candidate = editor_.candidate(table);
+    if (!sizes_caches_ || evaluator_.resizable().empty()) return false;
+    const int table = evaluator_.resizable()[random_.below(evaluator_.resizable().size())];
+    const Choice& choice = evaluator_.assignment()[table];
+    const Candidate& candidate = evaluator_.candidate(table);
     const double now = choice.cache_load_factor;
     // Steps of every size from a thousandth to a doubling.
     const double step = 1 + std::ldexp(1 + random_.uniform(), -1 - random_.below(10));
@@ -197,14 +198,14 @@ class Annealer {
     if (cost_.is_hard() && random_.below(2) == 0) next = size_that_fills(table);
     next = std::clamp(next, candidate.smallest_cache(), candidate.largest_cache());
     if (next == now) return false;
-    editor_.stage_in_place(table, choice.candidate, next);
+    evaluator_.stage_in_place(table, choice.candidate, next);
     return true;
   }
 
   /// The cache size at which the table's fullest rank is just full.
   double size_that_fills(int table) {
-    const Choice& choice = editor_.assignment()[table];
-    const Candidate& candidate = editor_.candidate(table);
+    const Choice& choice = evaluator_.assignment()[table];
+    const Candidate& candidate = evaluator_.candidate(table);
     const ShardingOption& option = candidate.option;
     double room = std::numeric_limits<double>::infinity();
     for (int first : choice.ranks) {
@@ -228,7 +229,7 @@ class Annealer {
   double scale_ms_;
   /// The mean table's time over all ranks: the unit of temperature.
   double per_table_ms_;
-  Editor editor_;
+  MoveEvaluator evaluator_;
   SmoothCost& cost_;
   Random random_;
   bool changes_options_;

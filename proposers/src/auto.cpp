@@ -9,7 +9,7 @@
 #include "rowstow/proposers/internal/nearest_fit.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
 #include "selection.hpp"
-#include "tidy.hpp"
+#include "simplify.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -156,7 +156,7 @@ Proposal propose_auto(const Search& search) {
   proposal.assignment = best.get();
   if (proposal.assignment && options.uses(Technique::kTidying)) {
     const double limit = std::min(best.cost() * (1 + kTieTolerance), others_ms * (1 + 1e-12));
-    proposal.assignment = tidy(search, *proposal.assignment, limit);
+    proposal.assignment = simplify(search, *proposal.assignment, limit);
   }
   return proposal;
 }

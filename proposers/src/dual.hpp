@@ -12,22 +12,28 @@ namespace rowstow::internal {
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// A linear function of three prices and 1; or three prices and 1.
-using Plane = Eigen::Vector4d;
+/// {a, b, c, d} is the function a x + b y + c z + d of the prices x, y and z.
+using Affine = Eigen::Vector4d;
+/// {x, y, z, 1}, so that its dot product with an Affine is that function's value.
+using PricePoint = Eigen::Vector4d;
 
-/// A Lagrangian dual: a plane plus, for each table, the least of its planes. It is concave and
-/// piecewise linear in the prices, each of which lies between 0 and its highest.
+/// A Lagrangian dual, maximised one price at a time by intersecting tangents. Each option of a
+/// table is a plane over the prices, and the dual is an offset plus each table's lowest plane.
+///
+/// With 5 GB of HBM at a price of y ms per GB, the offset is -5y. A table that takes 1 ms and 10
+/// GB, or 3 ms and none, adds min(1 + 10y, 3). The sum peaks at y = 0.2: no plan costs under 2 ms.
 class Dual {
  public:
   struct Maximum {
     double value = -kInfinity;
-    Plane prices{0, 0, 0, 1};
+    PricePoint prices{0, 0, 0, 1};
   };
 
-  Dual(const Plane& offset, const Plane& highest) : offset_(offset), highest_(highest) {}
+  /// Each price lies between 0 and its `highest`.
+  Dual(const Affine& offset, const PricePoint& highest) : offset_(offset), highest_(highest) {}
 
   /// Adds a plane to the current table.
-  void add(const Plane& plane);
+  void add(const Affine& plane);
   void end_table();
 
   /// Infinite if some table has no plane.
@@ -38,22 +44,22 @@ class Dual {
  private:
   static constexpr int kConstant = 3;
 
-  bool dominates(const Plane& a, const Plane& b) const;
-  Plane tangent();
-  Plane maximise(int axis);
+  bool dominates(const Affine& a, const Affine& b) const;
+  Affine tangent();
+  Affine maximise(int axis);
 
-  Plane offset_;
-  Plane highest_;
+  Affine offset_;
+  PricePoint highest_;
   /// Each table's undominated planes, one table after another.
-  std::vector<Plane> planes_;
+  std::vector<Affine> planes_;
   std::vector<std::ptrdiff_t> table_ends_{0};
-  Plane at_{0, 0, 0, 1};
+  PricePoint at_{0, 0, 0, 1};
   Maximum best_;
   std::int64_t work_ = 0;
 };
 
-/// Calls `visit` with the corners of all that a candidate can do with no shard slower than
-/// `target`.
+/// Calls `visit` with each of the candidate's footprints that has no shard slower than `target`,
+/// lowered so that straight lines between them lie under the cache sizes in between.
 template <class Visit>
 void for_each_corner(const Candidate& candidate, const CacheSizes& sizes, double target,
                      Visit visit) {

@@ -10,10 +10,13 @@ namespace {
 
 class Prober {
  public:
-  Prober(const std::function<double(double)>& function, double first, int most)
-      : function_(function), most_(most), best_{first, function(first)}, probes_{best_} {}
+  Prober(const std::function<double(double)>& function, double first, int max_probes)
+      : function_(function),
+        max_probes_(max_probes),
+        best_{first, function(first)},
+        probes_{best_} {}
 
-  bool done() const { return std::ssize(probes_) >= most_; }
+  bool done() const { return std::ssize(probes_) >= max_probes_; }
   const Probe& best() const { return best_; }
   const std::vector<Probe>& probes() const { return probes_; }
 
@@ -26,7 +29,7 @@ class Prober {
 
  private:
   const std::function<double(double)>& function_;
-  int most_;
+  int max_probes_;
   Probe best_;
   std::vector<Probe> probes_;
 };

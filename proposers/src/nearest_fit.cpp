@@ -12,7 +12,7 @@ namespace rowstow::internal {
 namespace {
 
 /// In tables and ranks packed.
-constexpr double kMostPacking = 1e5;
+constexpr double kMaxPacking = 1e5;
 
 /// Packs the assignment, and returns the bytes by which it is over.
 Bytes overflow_of(const SearchSpace& space, Assignment& assignment) {
@@ -54,7 +54,7 @@ Assignment nearest_fit(const Search& search) {
   });
 
   Bytes least = overflow_of(space, nearest);
-  double trials = kMostPacking / (space.table_count() + space.rank_count());
+  double trials = kMaxPacking / (space.table_count() + space.rank_count());
   for (Bytes before = least + 1; least < before;) {
     before = least;
     for (int table : largest_first) {

@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
-#include <thread>
 #include <vector>
+
+#include "rowstow/base/internal/cores.hpp"
 
 namespace rowstow::internal {
 
-int thread_count(int threads) {
-  return threads > 0 ? threads : std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
+int thread_count(int threads) { return threads > 0 ? threads : usable_cores(); }
 
 void parallel_for(int count, int threads, const std::function<void(int)>& work) {
   // The caller starts with item 0, so that work which reports progress can be put there.

@@ -259,13 +259,13 @@ class Packer {
 /// Bisects on the share of HBM that the packer may use.
 void balance_memory(Packer& packer, Assignment& assignment) {
   constexpr double kTolerance = 1.02;
-  const double most_ms = packer.loads().cost() * kTolerance;
+  const double max_ms = packer.loads().cost() * kTolerance;
   Assignment best = assignment;
   double too_tight = 0;
   double enough = 1;
   for (int i = 0; i < 8; ++i) {
     const double share = (too_tight + enough) / 2;
-    const bool works = packer.pack(share) && packer.loads().cost() <= most_ms;
+    const bool works = packer.pack(share) && packer.loads().cost() <= max_ms;
     (works ? enough : too_tight) = share;
     if (works) best = assignment;
   }

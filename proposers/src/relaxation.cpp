@@ -14,34 +14,36 @@
 namespace rowstow {
 namespace {
 
+using internal::Affine;
 using internal::Dual;
 using internal::kInfinity;
-using internal::Plane;
+using internal::PricePoint;
 
 /// In the weight of the overlapped phase and the prices of HBM and host memory.
-Plane plane_of(const Footprint& footprint) {
+Affine plane_of(const Footprint& footprint) {
   return {footprint.overlapped_ms - footprint.exposed_ms, footprint.hbm, footprint.ddr,
           footprint.exposed_ms};
 }
 
 /// At these prices a ten-thousandth of the memory outweighs all the time there is.
-Plane highest_prices(const SearchSpace& space) {
+PricePoint highest_prices(const SearchSpace& space) {
   double slowest = space.fixed().exposed_ms;
   for (int table = 0; table < space.table_count(); ++table) {
-    double most = 0;
+    double max_ms = 0;
     for (const Candidate& candidate : space.candidates(table)) {
       const Footprint& footprint = candidate.footprints.front();
-      if (footprint.fits) most = std::max({most, footprint.exposed_ms, footprint.overlapped_ms});
+      if (footprint.fits)
+        max_ms = std::max({max_ms, footprint.exposed_ms, footprint.overlapped_ms});
     }
-    slowest += most;
+    slowest += max_ms;
   }
   return {1, 1e4 * slowest / std::max(1.0, space.capacity().hbm),
           1e4 * slowest / std::max(1.0, space.capacity().ddr), 1};
 }
 
 /// f(target).
-Relaxation mean_bound(const SearchSpace& space, const Plane& highest, double target) {
-  Plane offset = plane_of(space.fixed()) - plane_of(space.capacity());
+Relaxation mean_bound(const SearchSpace& space, const PricePoint& highest, double target) {
+  Affine offset = plane_of(space.fixed()) - plane_of(space.capacity());
   offset[0] -= space.model().rating().cover_ms * space.rank_count();
   Dual dual(offset, highest);
   for (int table = 0; table < space.table_count(); ++table) {
@@ -106,7 +108,7 @@ double confinement_bound(const SearchSpace& space) {
 Relaxation relax(const SearchSpace& space) {
   double low = std::max(slowest_shard_bound(space), confinement_bound(space));
   if (low == kInfinity) return {kInfinity, {}};
-  const Plane highest = highest_prices(space);
+  const PricePoint highest = highest_prices(space);
   const Relaxation widest = mean_bound(space, highest, kInfinity);
   low = std::max(low, widest.lower_bound_ms);
 

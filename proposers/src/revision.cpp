@@ -87,17 +87,18 @@ BudgetCurve trace_budgets(const Search& search, int steps,
   const double least_hbm = total_footprint(space, start).hbm;
   double useful = 0;
   for (const CacheStep& step : growth) useful += step.hbm;
-  const double most = std::min(useful, space.capacity().hbm - least_hbm);
+  const double max_budget = std::min(useful, space.capacity().hbm - least_hbm);
   BudgetCurve curve{.least_hbm = static_cast<Bytes>(least_hbm)};
-  if (most < 1) return curve;
+  if (max_budget < 1) return curve;
 
   curve.probes = propose_scaleup(search).probes;
   std::set<Bytes> budgets;
   for (const BudgetProbe& probe : curve.probes) budgets.insert(probe.budget);
-  for (int step = 0; step < steps; ++step) budgets.insert(static_cast<Bytes>(most * step / steps));
-  budgets.insert(std::max(static_cast<Bytes>(most * (1 - 1e-6)), *budgets.rbegin()));
+  for (int step = 0; step < steps; ++step)
+    budgets.insert(static_cast<Bytes>(max_budget * step / steps));
+  budgets.insert(std::max(static_cast<Bytes>(max_budget * (1 - 1e-6)), *budgets.rbegin()));
   for (Bytes budget : budgets) {
-    search.report("cache trade-off", 0.15 + 0.5 * static_cast<double>(budget) / most);
+    search.report("cache trade-off", 0.15 + 0.5 * static_cast<double>(budget) / max_budget);
     Assignment assignment = spend_budget(space, start, growth, static_cast<double>(budget));
     visit(budget, partition(space, assignment, search.options.partitioner) ? &assignment : nullptr);
   }

@@ -131,8 +131,8 @@ void SearchSpace::add_candidates(int table, std::vector<ShardingOption> options)
   for (int rank = 0; rank < (equal_ranks_ ? 1 : rank_count()); ++rank) {
     if (!equal_ranks_ && !allows(table, {}, rank)) continue;
     const RankLimits& limits = ranks_[rank];
-    space.most_hbm = std::max(space.most_hbm, limits.hbm - limits.fixed.hbm);
-    space.most_ddr = std::max(space.most_ddr, pools_[limits.pool] - limits.fixed.ddr);
+    space.max_hbm = std::max(space.max_hbm, limits.hbm - limits.fixed.hbm);
+    space.max_ddr = std::max(space.max_ddr, pools_[limits.pool] - limits.fixed.ddr);
   }
 
   std::ranges::stable_sort(options, {}, &ShardingOption::shard_count);
@@ -273,8 +273,8 @@ Footprint SearchSpace::footprint(int table, const Candidate& candidate,
         }
         least.overlapped_ms = std::min(least.overlapped_ms, shard.ms[kOverlappedPhase] * weight);
         least.peak_ms = std::min(least.peak_ms, rating(load.ms));
-        least.fits = least.fits || (load.hbm - limits.fixed.hbm <= tables_[table].most_hbm &&
-                                    load.ddr - limits.fixed.ddr <= tables_[table].most_ddr);
+        least.fits = least.fits || (load.hbm - limits.fixed.hbm <= tables_[table].max_hbm &&
+                                    load.ddr - limits.fixed.ddr <= tables_[table].max_ddr);
       }
       const double copies = static_cast<double>(option.runs[run].count) * option.units();
       add(total, loads[run * classes_.size()], copies, 0);

@@ -9,8 +9,8 @@
 
 namespace rowstow::internal {
 
-/// How large a shard may be, as a share of the bound on cost and of a rank's memory. Coarse
-/// shards cost less in total, and fine ones pack better.
+/// A *grain* limits a shard: at 0.25, to a quarter of the bound on cost and of a rank's memory.
+/// Coarse shards cost less in total, and fine ones pack better.
 inline constexpr std::array kGrains{1.0, 0.5, 0.25};
 
 /// The least share of a rank that the largest shard of this footprint takes, in time or memory.

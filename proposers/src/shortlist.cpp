@@ -44,9 +44,9 @@ Shortlist::Shortlist(const Search& search, double cost_to_beat, double cap)
     std::vector<Entry>& entries = entries_[table];
     std::vector<double> price_of;
     const std::vector<Candidate>& candidates = space.candidates(table);
-    const double most_excess = cap > 0 ? cap_for(search, table, cap) : 0;
+    const double max_excess = cap > 0 ? cap_for(search, table, cap) : 0;
     for (int index = 0; index < std::ssize(candidates); ++index) {
-      if (cap > 0 && excess_of(search, candidates[index]) > most_excess) continue;
+      if (cap > 0 && excess_of(search, candidates[index]) > max_excess) continue;
       const Footprint* cheapest = nullptr;
       for (const Footprint& footprint : candidates[index].footprints) {
         if (!is_usable(search, candidates[index], footprint)) break;

@@ -1,6 +1,7 @@
 // A side takes at least its mean over the ranks. It also takes at least what all tables put on
 // every rank, plus the largest excess of one shard over that. Branching on the two largest excesses
-// rules out the options that are cheap in total only because one shard is huge.
+// rules out the options that are cheap in total only because one shard is huge. Times of 9, 1, 1
+// and 1 ms have a mean of 3, but a floor of 1 and an excess of 8.
 
 #include "side_bound.hpp"
 
@@ -11,14 +12,14 @@
 namespace rowstow::internal {
 namespace {
 
-constexpr std::int64_t kMostWork = 30'000'000;
-constexpr std::size_t kMostBoxes = 300;
+constexpr std::int64_t kMaxWork = 30'000'000;
+constexpr std::size_t kMaxBoxes = 300;
 /// As a share of the bound.
 constexpr double kResolution = 0.003;
 
 struct Option {
   /// In each side's weight, which moves it from its mean to its peak.
-  Plane plane;
+  Affine plane;
   SideTimes excess_ms;
 };
 
@@ -36,7 +37,7 @@ struct Box {
 
 class SideBound {
  public:
-  SideBound(const SearchSpace& space, const Prices& prices, double most_ms)
+  SideBound(const SearchSpace& space, const Prices& prices, double max_ms)
       : prices_(prices), ranks_(space.rank_count()), tables_(space.table_count()) {
     offset_ = plane_of(space.fixed(), space.fixed_floor_ms());
     offset_[3] -=
@@ -44,7 +45,7 @@ class SideBound {
     for (int table = 0; table < space.table_count(); ++table) {
       for (const Candidate& candidate : space.candidates(table)) {
         const std::size_t first = tables_[table].size();
-        for_each_corner(candidate, space.cache_sizes(table), most_ms, [&](const Footprint& corner) {
+        for_each_corner(candidate, space.cache_sizes(table), max_ms, [&](const Footprint& corner) {
           add(tables_[table], first, {plane_of(corner, candidate.floor_ms), candidate.excess_ms});
         });
       }
@@ -53,7 +54,7 @@ class SideBound {
 
   double bound_in(const Box& box) {
     const double weight = 1 - prices_.overlap;
-    Dual dual(offset_ + ranks_ * Plane(box.low[0], box.low[1], 0, 0), {weight, weight, 0, 1});
+    Dual dual(offset_ + ranks_ * Affine(box.low[0], box.low[1], 0, 0), {weight, weight, 0, 1});
     for (const std::vector<Option>& options : tables_) {
       for (const auto& [plane, excess] : options) {
         if (excess[0] <= box.high[0] && excess[1] <= box.high[1]) dual.add(plane);
@@ -68,7 +69,7 @@ class SideBound {
   std::int64_t work() const { return work_; }
 
  private:
-  Plane plane_of(const Footprint& footprint, const SideTimes& floor_ms) const {
+  Affine plane_of(const Footprint& footprint, const SideTimes& floor_ms) const {
     return {ranks_ * floor_ms[0] - (footprint.exposed_ms - footprint.exchange_ms),
             ranks_ * floor_ms[1] - footprint.exchange_ms, 0, prices_.of(footprint)};
   }
@@ -84,7 +85,7 @@ class SideBound {
 
   Prices prices_;
   double ranks_;
-  Plane offset_;
+  Affine offset_;
   std::vector<std::vector<Option>> tables_;
   std::int64_t work_ = 0;
 };
@@ -93,14 +94,14 @@ class SideBound {
 
 Relaxation bound_by_sides(const SearchSpace& space, Relaxation whole) {
   // Plans outside the first box cost more than this.
-  const double most = 4 * whole.lower_bound_ms;
-  SideBound sides(space, whole.prices, most);
+  const double max_ms = 4 * whole.lower_bound_ms;
+  SideBound sides(space, whole.prices, max_ms);
   std::priority_queue<Box> boxes;
-  boxes.push({{}, {most, most}});
-  while (sides.work() < kMostWork && boxes.size() < kMostBoxes) {
+  boxes.push({{}, {max_ms, max_ms}});
+  while (sides.work() < kMaxWork && boxes.size() < kMaxBoxes) {
     const Box box = boxes.top();
     const std::size_t side = box.width(0) >= box.width(1) ? 0 : 1;
-    if (box.bound >= most || box.width(side) < kResolution * whole.lower_bound_ms) break;
+    if (box.bound >= max_ms || box.width(side) < kResolution * whole.lower_bound_ms) break;
     boxes.pop();
     for (SideTimes Box::*end : {&Box::low, &Box::high}) {
       Box half = box;
@@ -110,7 +111,7 @@ Relaxation bound_by_sides(const SearchSpace& space, Relaxation whole) {
     }
   }
   whole.excess_ms = boxes.top().high;
-  double least = most;
+  double least = max_ms;
   for (; !boxes.empty(); boxes.pop()) least = std::min(least, boxes.top().bound);
   whole.lower_bound_ms = std::max(whole.lower_bound_ms, least);
   return whole;

@@ -10,7 +10,7 @@ namespace {
 /// Per byte: more than any time can outweigh.
 constexpr double kWall = 1e30;
 /// The exposed phases keep some weight, so that they do not drift up to the overlapped one.
-constexpr double kMostOverlap = 0.98;
+constexpr double kMaxOverlap = 0.98;
 /// Where the relaxation leaves memory free of charge, all of it weighs this share of all time.
 constexpr double kFullMemoryCost = 0.25;
 
@@ -21,7 +21,7 @@ SmoothCost::SmoothCost(const SearchSpace& space, const Assignment& assignment, c
     : space_(space),
       loads_(space, assignment),
       scale_ms_(scale_ms),
-      overlap_(std::min(prices.overlap, kMostOverlap)),
+      overlap_(std::min(prices.overlap, kMaxOverlap)),
       hbm_limits_(space.rank_count(), {.price = prices.per_hbm_byte}),
       ddr_limits_(space.pools().size(), {.price = prices.per_ddr_byte}),
       rank_stamps_(space.rank_count()),
@@ -65,7 +65,7 @@ void SmoothCost::retarget_time() {
   const double hidden = exposed_ms(targets_) + space_.model().rating().cover_ms;
   double& overlapped = targets_[kOverlappedPhase];
   if (fall > 0) {
-    overlap_ = std::clamp(overlap_ + 0.5 * (overlapped - hidden) / fall, 0.0, kMostOverlap);
+    overlap_ = std::clamp(overlap_ + 0.5 * (overlapped - hidden) / fall, 0.0, kMaxOverlap);
   }
   overlapped = std::max(overlapped, hidden);
 }

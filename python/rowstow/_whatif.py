@@ -38,7 +38,7 @@ class Scenario:
 
     @cached_property
     def spec(self) -> Spec | None:
-        """None where a search stepped outside what a spec may say."""
+        """None if a search tried settings that no valid spec has."""
         handle = self._study.spec(self._index)
         return None if handle is None else Spec._of(handle)
 

@@ -126,9 +126,9 @@ void bind_study(nb::module_& module) {
       .def(
           "spec",
           [](const Study& self, std::size_t index) -> std::optional<SourcedSpec> {
-            const Spec& spec = self.scenarios.at(index).spec;
-            if (spec.tables.empty()) return std::nullopt;
-            return SourcedSpec{source_of(spec), spec};
+            const Scenario& scenario = self.scenarios.at(index);
+            if (!scenario.has_spec) return std::nullopt;
+            return SourcedSpec{source_of(scenario.spec), scenario.spec};
           },
           "index"_a, WithoutGil())
       .def(

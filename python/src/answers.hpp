@@ -19,7 +19,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 struct SourcedSpec {
   SpecSource source;
   Spec spec;
-  std::vector<std::string> defaults_used;
+  std::vector<UsedDefault> defaults_used;
 };
 
 /// Adds the planner's questions, and their answers as JSON, text and HTML.

@@ -10,6 +10,7 @@
 #include "rowstow/base/internal/files.hpp"
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/profiler/profiler.hpp"
+#include "rowstow/report/text.hpp"
 #include "rowstow/runtime/batch.hpp"
 
 namespace rowstow::python {
@@ -44,7 +45,8 @@ void translate(const std::exception_ptr& thrown, void*) {
 
 SourcedSpec read(SpecSource source) {
   SourcedSpec result{std::move(source)};
-  result.spec = parse_spec(result.source.text, {result.source.settings, &result.defaults_used},
+  result.spec = parse_spec(result.source.text,
+                           {result.source.settings, &result.defaults_used, &result.source.files},
                            result.source.path);
   return result;
 }
@@ -65,7 +67,8 @@ void bind_spec(nb::module_& module) {
             return read(std::move(source));
           },
           "settings"_a, WithoutGil())
-      .def_ro("defaults_used", &SourcedSpec::defaults_used)
+      .def_prop_ro("defaults_used",
+                   [](const SourcedSpec& self) { return to_lines(self.defaults_used); })
       .def(
           "to_json", [](const SourcedSpec& self) { return to_json(self.spec); }, WithoutGil());
 }

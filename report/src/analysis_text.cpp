@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "rowstow/report/internal/text_table.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 #include "text_parts.hpp"
 
 namespace rowstow {
@@ -11,8 +11,8 @@ namespace {
 
 using namespace internal;
 
-constexpr std::size_t kMostRunnersUp = 8;
-constexpr std::size_t kMostChanges = 15;
+constexpr std::size_t kMaxRunnersUp = 8;
+constexpr std::size_t kMaxChanges = 15;
 constexpr std::size_t kCurveRows = 8;
 
 std::string heading(const std::string& text, bool color) {
@@ -36,7 +36,7 @@ std::string tradeoff_section(const CacheTradeoff& tradeoff, bool color) {
   if (tradeoff.curve.empty()) return text + "\n" + another_gib_sentence(tradeoff) + "\n";
   TextTable table({">budget", ">cost", ">prefetch delay", ">imbalance", ""});
   const auto add = [&](Bytes budget, const std::optional<CostParts>& parts, const char* remark) {
-    if (!parts) return table.add_row({format_bytes(budget), "", "", "", "does not pack"});
+    if (!parts) return table.add_row({format_bytes(budget), "", "", "", "the shards do not fit"});
     table.add_row({format_bytes(budget), format_ms(parts->cost_ms()),
                    fmt::format("{:.3f} ms", parts->prefetch_delay_ms),
                    fmt::format("{:.3f} ms", parts->imbalance_ms), remark});
@@ -44,17 +44,17 @@ std::string tradeoff_section(const CacheTradeoff& tradeoff, bool color) {
   const auto best = std::ranges::min_element(tradeoff.probes, {}, [](const BudgetProbe& probe) {
     return std::pair(!probe.cost_ms, probe.cost_ms);
   });
-  const auto most = static_cast<double>(tradeoff.curve.back().budget);
+  const auto max_budget = static_cast<double>(tradeoff.curve.back().budget);
   double next = 0;
   for (const CachePoint& point : tradeoff.curve) {
     const bool is_best = best != tradeoff.probes.end() && point.budget == best->budget;
     const bool due = static_cast<double>(point.budget) >= next * (1 - 1e-4);
-    if (due) next += most / kCurveRows;
-    if (due || is_best) add(point.budget, point.parts, is_best ? "the best probe" : "");
+    if (due) next += max_budget / kCurveRows;
+    if (due || is_best) add(point.budget, point.parts, is_best ? "the best budget tried" : "");
   }
   add(tradeoff.chosen_budget, tradeoff.chosen, "this plan");
-  return text + " (HBM above the smallest caches, over all ranks)\n" + table.render() +
-         another_gib_sentence(tradeoff) + "\n";
+  return text + " (budget: the HBM given to caches beyond their minimum, over all ranks)\n" +
+         table.render() + another_gib_sentence(tradeoff) + "\n";
 }
 
 std::string table_section(const TableExplanation& explanation, bool color) {
@@ -73,7 +73,7 @@ std::string table_section(const TableExplanation& explanation, bool color) {
     const bool is_new =
         std::ranges::count(shown, option.table.sharding_type, &TablePlan::sharding_type) == 0 ||
         std::ranges::count(shown, option.table.compute_kernel, &TablePlan::compute_kernel) == 0;
-    if (shown.size() > kMostRunnersUp && !is_new) continue;
+    if (shown.size() > kMaxRunnersUp && !is_new) continue;
     add(option, option.reason);
     shown.push_back(&option.table);
   }
@@ -83,7 +83,7 @@ std::string table_section(const TableExplanation& explanation, bool color) {
     text += fmt::format("  and {} more; --json lists all\n", hidden);
   }
   if (!explanation.constraints.empty()) {
-    text += fmt::format("Only options within its constraints are weighed: {}.\n",
+    text += fmt::format("Its constraints rule out other options: {}.\n",
                         fmt::join(explanation.constraints, ", "));
   }
   return text;
@@ -124,7 +124,7 @@ std::string change_section(const PlanDiff& diff, bool color) {
   const auto words = [](const std::optional<TablePlan>& plan) {
     return plan ? fmt::format("{} on {}", option_in_words(*plan), ranks_in_words(*plan)) : "none";
   };
-  for (std::size_t i = 0; i < std::min(diff.tables.size(), kMostChanges); ++i) {
+  for (std::size_t i = 0; i < std::min(diff.tables.size(), kMaxChanges); ++i) {
     const TableChange& change = diff.tables[i];
     const bool alike = words(change.before) == words(change.after);
     table.add_row({change.name, format_bytes(change.movement.moved), words(change.before),
@@ -133,8 +133,8 @@ std::string change_section(const PlanDiff& diff, bool color) {
                                                  : "the same, with other shards"});
   }
   std::string text = heading("Changed tables", color) + "\n" + table.render();
-  if (diff.tables.size() > kMostChanges) {
-    text += fmt::format("  and {} more; --json lists all\n", diff.tables.size() - kMostChanges);
+  if (diff.tables.size() > kMaxChanges) {
+    text += fmt::format("  and {} more; --json lists all\n", diff.tables.size() - kMaxChanges);
   }
   return text;
 }
@@ -158,14 +158,15 @@ std::string to_text(const PlanDiff& diff, const TextOptions& options) {
   const Movement& movement = diff.movement;
   std::string text = diff.after.valid() ? "" : fault_list(diff.after.faults, options.color) + "\n";
   text +=
-      fmt::format("{} {}{} between ranks, of {} in weights and optimizer state\n",
+      fmt::format("{} {}{} between ranks, out of {} of weights and optimizer state\n",
                   toned("Moves:", Tone::kStrong, options.color), movement.estimated ? "about " : "",
                   format_bytes(movement.moved), format_bytes(diff.total_bytes));
   if (movement.retiered > 0) {
-    text += fmt::format("Between HBM and host memory, within a rank: {}\n",
+    text += fmt::format("Moves between HBM and host memory on the same rank: {}\n",
                         format_bytes(movement.retiered));
   }
-  if (movement.created > 0) text += fmt::format("New: {}\n", format_bytes(movement.created));
+  if (movement.created > 0)
+    text += fmt::format("Newly created: {}\n", format_bytes(movement.created));
   text +=
       fmt::format("Tables: {} changed, {} unchanged\n", diff.tables.size(), diff.unchanged_tables);
   return text + before_and_after(diff) + change_section(diff, options.color) +

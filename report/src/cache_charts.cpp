@@ -7,12 +7,12 @@
 #include "chart.hpp"
 #include "figures.hpp"
 #include "page.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow::internal {
 namespace {
 
-constexpr std::size_t kMostCurves = 8;
+constexpr std::size_t kMaxCurves = 8;
 constexpr int kCurvePoints = 48;
 
 std::string share_label(double share) { return fmt::format("{:g}%", 100 * share); }
@@ -39,7 +39,7 @@ std::string miss_chart(const Spec& spec, const Table& table, double load_factor,
   return chart.svg(name + ": " + chosen);
 }
 
-/// A line that breaks where the shards did not pack.
+/// A line that breaks where the shards did not fit on the ranks.
 template <class Height>
 void draw_curve(Chart& chart, const std::vector<CachePoint>& curve, const char* look,
                 Height height) {
@@ -61,7 +61,7 @@ std::string miss_curve_figure(const Spec& spec, const Plan& plan, const Evaluati
   const std::vector<std::size_t> order = table_order(spec);
   std::vector<std::pair<const Table*, double>> shown;
   std::vector<std::string> names;
-  for (std::size_t index : largest(evaluation.tables, kMostCurves, [](const TableEstimate& table) {
+  for (std::size_t index : largest(evaluation.tables, kMaxCurves, [](const TableEstimate& table) {
          return std::pair(table.misses.has_value(), table.cost[TimeTerm::kPrefetch]);
        })) {
     const Table& table = spec.tables[order[index]];
@@ -81,9 +81,9 @@ std::string miss_curve_figure(const Spec& spec, const Plan& plan, const Evaluati
   std::string caption =
       "The share of a batch's distinct rows that miss, against the cache's share of the table's "
       "rows.";
-  if (cached > kMostCurves) {
+  if (cached > kMaxCurves) {
     caption +=
-        fmt::format(" These {} of {} cached tables take longest to prefetch.", kMostCurves, cached);
+        fmt::format(" These {} of {} cached tables take longest to prefetch.", kMaxCurves, cached);
   }
   return figure("Miss curves", {{"line c0", "misses under LRU"}, {"dot c3", "the chosen size"}},
                 "<div class=\"multiples\">" + charts + "</div>", caption);
@@ -99,7 +99,7 @@ std::string tradeoff_figure(const CacheTradeoff& tradeoff) {
   const Axis y = linear_axis(1.1 * slowest, "time (ms)");
   Chart chart({.height = 290, .right = 24},
               bytes_axis(std::max(chosen_budget, static_cast<double>(tradeoff.curve.back().budget)),
-                         "HBM above the smallest caches, over all ranks"),
+                         "HBM for caches beyond their minimum, over all ranks"),
               y);
   draw_curve(chart, tradeoff.curve, "line c4", [](const CostParts& p) { return p.imbalance_ms; });
   draw_curve(chart, tradeoff.curve, "line c3",
@@ -111,16 +111,16 @@ std::string tradeoff_figure(const CacheTradeoff& tradeoff) {
                                   {"ring c0", "Luus-Jaakola probe"},
                                   {"dot c2", "this plan"}};
   std::string caption =
-      "The curve sizes the caches of one set of splits and packs them greedily. The plan can lie "
-      "below it, because the search then also changes splits and ranks.";
+      "Along the curve only cache sizes change, and shards are placed greedily. The plan can lie "
+      "below it, because the search also changes splits and ranks.";
   bool unpacked = false;
   for (const CachePoint& point : tradeoff.curve) {
     if (point.parts) continue;
     chart.cross({static_cast<double>(point.budget), y.high}, "red",
-                format_bytes(point.budget) + ": does not pack");
+                format_bytes(point.budget) + ": the shards do not fit");
     unpacked = true;
   }
-  if (unpacked) caption += " At a cross, the shards did not pack.";
+  if (unpacked) caption += " At a cross, the shards did not fit on the ranks.";
   for (const BudgetProbe& probe : tradeoff.probes) {
     if (!probe.cost_ms) continue;
     chart.dot({static_cast<double>(probe.budget), *probe.cost_ms}, 3.5, "ring c0",

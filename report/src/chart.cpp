@@ -19,14 +19,14 @@ double Axis::share(double value) const {
   return std::log(std::max(value, low) / low) / std::log(high / low);
 }
 
-Axis linear_axis(double most, std::string title, const TickLabel& label, int ticks) {
-  if (!(most > 0) || !std::isfinite(most)) most = 1;
-  const double power = std::pow(10, std::floor(std::log10(most / ticks)));
+Axis linear_axis(double high, std::string title, const TickLabel& label, int ticks) {
+  if (!(high > 0) || !std::isfinite(high)) high = 1;
+  const double power = std::pow(10, std::floor(std::log10(high / ticks)));
   double step = power;
   for (double multiple : {2, 5, 10}) {
-    if (most / step > ticks + 1) step = multiple * power;
+    if (high / step > ticks + 1) step = multiple * power;
   }
-  const int steps = static_cast<int>(std::ceil(most / step - 1e-9));
+  const int steps = static_cast<int>(std::ceil(high / step - 1e-9));
   Axis axis{.high = steps * step, .title = std::move(title)};
   for (int i = 0; i <= steps; ++i) {
     axis.ticks.push_back({i * step, label ? label(i * step) : fmt::format("{:g}", i * step)});
@@ -34,15 +34,15 @@ Axis linear_axis(double most, std::string title, const TickLabel& label, int tic
   return axis;
 }
 
-Axis bytes_axis(double most, const std::string& title) {
+Axis bytes_axis(double high, const std::string& title) {
   double unit = 1;
   const char* name = "bytes";
   for (const char* larger : {"KiB", "MiB", "GiB", "TiB"}) {
-    if (most < 2048 * unit) break;
+    if (high < 2048 * unit) break;
     unit *= 1024;
     name = larger;
   }
-  Axis axis = linear_axis(most / unit, fmt::format("{} ({})", title, name));
+  Axis axis = linear_axis(high / unit, fmt::format("{} ({})", title, name));
   axis.high *= unit;
   for (Tick& tick : axis.ticks) tick.at *= unit;
   return axis;

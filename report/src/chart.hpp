@@ -34,10 +34,10 @@ struct Axis {
 
 using TickLabel = std::function<std::string(double)>;
 
-/// From 0 to a round number that is at least `most`.
-Axis linear_axis(double most, std::string title, const TickLabel& label = {}, int ticks = 5);
+/// From 0 to a round number that is at least `high`.
+Axis linear_axis(double high, std::string title, const TickLabel& label = {}, int ticks = 5);
 /// The same, labelled in the binary unit that suits.
-Axis bytes_axis(double most, const std::string& title);
+Axis bytes_axis(double high, const std::string& title);
 /// Covers `low` to `high`, both above 0, with ticks at round numbers.
 Axis log_axis(double low, double high, std::string title, const TickLabel& label, int ticks = 8);
 /// One place for each of `count` items, from 0 to `count`.

@@ -1,10 +1,9 @@
 #include "rowstow/spec/internal/json.hpp"
 
-#include "rowstow/planner/internal/documents.hpp"
 #include "rowstow/report/data.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/settings.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow {
 namespace {
@@ -14,6 +13,72 @@ using namespace internal;
 template <class Value>
 Json or_null(const std::optional<Value>& value) {
   return value ? Json(*value) : Json();
+}
+
+Json items_value(const TierBytes& bytes) {
+  Json value;
+  for (const auto& [name, item] : kMemoryItems) value[name] = bytes.*item;
+  return value;
+}
+
+Json times_value(const Cost& cost) {
+  Json value;
+  for (TimeTerm term : all_values<TimeTerm>()) value[std::string(name_of(term))] = cost[term];
+  return value;
+}
+
+Json evaluation_document(const Evaluation& evaluation) {
+  Json document{{"valid", evaluation.valid()}, {"faults", evaluation.faults}, {"cost_ms", nullptr}};
+  if (evaluation.ranks.empty()) return document;
+  document["cost_ms"] = evaluation.cost_ms;
+  document["slowest_rank"] = evaluation.slowest_rank;
+  document["prefetch_delay_ms"] = evaluation.prefetch_delay_ms;
+  document["basis"] = evaluation.basis;
+  document["notes"] = evaluation.notes;
+  for (const RankEstimate& rank : evaluation.ranks) {
+    document["ranks"].push_back({{"rank", &rank - evaluation.ranks.data()},
+                                 {"cost_ms", rank.ms},
+                                 {"shards", rank.shards},
+                                 {"hbm_bytes", rank.cost.memory.hbm.total()},
+                                 {"usable_hbm_bytes", rank.usable_hbm},
+                                 {"ddr_bytes", rank.cost.memory.host.total()},
+                                 {"time_ms", times_value(rank.cost)},
+                                 {"hbm", items_value(rank.cost.memory.hbm)},
+                                 {"ddr", items_value(rank.cost.memory.host)}});
+  }
+  for (const PoolEstimate& pool : evaluation.pools) {
+    document["host_memory"].push_back({{"first_rank", pool.first_rank},
+                                       {"ranks", pool.ranks},
+                                       {"ddr_bytes", pool.used.total()},
+                                       {"capacity_bytes", pool.capacity},
+                                       {"ddr", items_value(pool.used)}});
+  }
+  return document;
+}
+
+Json result_document(const PlanResult& result) {
+  Json document{{"status", name_of(result.status)}};
+  if (result.found()) {
+    document["basis"] = result.evaluation.basis;
+    document["notes"] = result.evaluation.notes;
+    document.update(plan_document(result.plan));
+    return document;
+  }
+  const Diagnosis& diagnosis = result.diagnosis;
+  document["reason"] = diagnosis.reason;
+  if (diagnosis.shortfall() > 0) {
+    document["resource"] = name_of(diagnosis.resource);
+    document["needed_bytes"] = diagnosis.needed;
+    document["available_bytes"] = diagnosis.available;
+    document["shortfall_bytes"] = diagnosis.shortfall();
+  }
+  document["conflict"] = {{"tables", diagnosis.tables}, {"constraints", diagnosis.constraints}};
+  document["fixes"] = Json::array();
+  for (const Fix& fix : diagnosis.fixes) {
+    document["fixes"].push_back(
+        {{"description", fix.description}, {"settings", fix.settings}, {"cost_ms", fix.cost_ms}});
+  }
+  return document;
 }
 
 Json table_value(const std::optional<TablePlan>& table) {
@@ -117,7 +182,7 @@ Json scenario_value(const Study& study, std::size_t index) {
   value["status"] = name_of(result.status);
   value["cost_ms"] = nullptr;
   value["samples_per_s"] = scenario.feasible() ? Json(scenario.samples_per_s()) : Json();
-  if (!scenario.spec.tables.empty()) {
+  if (scenario.has_spec) {
     value["world_size"] = scenario.spec.topology.world_size;
     value["global_batch_size"] = global_batch(scenario.spec);
     value["dense_ms"] = scenario.spec.training.dense_ms;

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow::internal {
 namespace {

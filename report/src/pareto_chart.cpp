@@ -7,19 +7,19 @@
 #include "figures.hpp"
 #include "page.hpp"
 #include "rowstow/spec/internal/settings.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow::internal {
 namespace {
 
 constexpr std::array kColours{"c0", "c5", "c2", "c4", "c3", "c1"};
 /// Up to this many points all get a label; beyond it, those on the front.
-constexpr std::size_t kMostLabelled = 24;
+constexpr std::size_t kMaxLabelled = 24;
 
 Axis axis_for(const std::vector<double>& values, const std::string& title, const TickLabel& label) {
-  const auto [least, most] = std::ranges::minmax(values);
-  if (least > 0 && most > 20 * least) return log_axis(least / 1.4, most * 1.4, title, label);
-  return linear_axis(1.08 * most, title, label);
+  const auto [low, high] = std::ranges::minmax(values);
+  if (low > 0 && high > 20 * low) return log_axis(low / 1.4, high * 1.4, title, label);
+  return linear_axis(1.08 * high, title, label);
 }
 
 /// The scenario's number and, on the front, what neither its place nor its colour tells.
@@ -93,7 +93,7 @@ std::string pareto_figure(const Study& study) {
   }
   for (bool on_front : {true, false}) {
     for (const Scenario* scenario : planned) {
-      if (scenario->pareto != on_front || (!on_front && planned.size() > kMostLabelled)) continue;
+      if (scenario->pareto != on_front || (!on_front && planned.size() > kMaxLabelled)) continue;
       chart.label(place(scenario), point_label(study, *scenario));
     }
   }
@@ -103,9 +103,9 @@ std::string pareto_figure(const Study& study) {
     legend.push_back({"ring" + plain, study.question.max_cost_ms ? "beaten, or over the limit"
                                                                  : "beaten by another"});
   }
-  std::string caption =
-      fmt::format("Up and to the left is better: on the front, nothing is faster {}.",
-                  study.priced ? "at the same price or less" : "on as few devices");
+  std::string caption = fmt::format(
+      "Up and to the left is better: for a scenario on the front, no other is faster {}.",
+      study.priced ? "at the same price or less" : "on as few devices");
   if (by_model.size() > 1) caption += " Each size of the model has its own front.";
   if (planned.size() < study.scenarios.size())
     caption += " Scenarios without a plan are only in the table.";

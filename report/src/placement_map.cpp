@@ -3,12 +3,12 @@
 #include "chart.hpp"
 #include "figures.hpp"
 #include "page.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow::internal {
 namespace {
 
-constexpr std::size_t kMostTables = 32;
+constexpr std::size_t kMaxTables = 32;
 constexpr double kRowHeight = 16;
 constexpr double kLabelWidth = 190;
 
@@ -25,7 +25,7 @@ std::vector<std::size_t> weightiest(const Evaluation& evaluation) {
   };
   Cost total;
   for (const TableEstimate& table : evaluation.tables) total += table.cost;
-  return largest(evaluation.tables, kMostTables, [&](const TableEstimate& table) {
+  return largest(evaluation.tables, kMaxTables, [&](const TableEstimate& table) {
     return std::max(table.cost.total_ms() * bytes(total), bytes(table.cost) * total.total_ms());
   });
 }
@@ -85,21 +85,22 @@ std::string placement_figure(const Spec& spec, const Plan& plan, const Evaluatio
     if (used[kernel]) legend.push_back(kKernels[kernel]);
   }
   std::string caption =
-      "Each row is a table, by falling share of work or memory, with a cell on every rank that "
-      "holds part of it.";
+      "Each row is a table, with a cell on every rank that holds part of it. Those with the most "
+      "work or memory come first.";
   if (topology.host_count() > 1) caption += " The stripes are hosts.";
   if (others > 0) {
-    const int most = std::max(1, std::ranges::max(other_shards));
+    const int max_shards = std::max(1, std::ranges::max(other_shards));
     std::vector<std::pair<Point, Point>> bars;
     bars.reserve(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      bars.push_back({{rank + gap, 0}, {rank + 1 - gap, (base - 0.4) * other_shards[rank] / most}});
+      bars.push_back(
+          {{rank + gap, 0}, {rank + 1 - gap, (base - 0.4) * other_shards[rank] / max_shards}});
     }
     chart.boxes(bars, "solid c6");
     chart.text({kLabelWidth - 8, chart.pixel({0, 1}).y}, counted(others, "other table"), "end",
                "strong");
     legend.push_back(
-        {"solid c6", fmt::format("shards of the other tables, up to {} on a rank", most)});
+        {"solid c6", fmt::format("shards of the other tables, up to {} on a rank", max_shards)});
   }
   return figure("", legend, chart.svg("Which ranks hold which tables"), caption);
 }

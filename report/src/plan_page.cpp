@@ -2,19 +2,19 @@
 
 #include "figures.hpp"
 #include "page.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow {
 namespace internal {
 namespace {
 
-constexpr std::size_t kMostFaults = 12;
+constexpr std::size_t kMaxFaults = 12;
 
 std::string faults_html(std::vector<std::string> faults) {
-  if (const std::size_t count = faults.size(); count > kMostFaults) {
-    faults.resize(kMostFaults);
+  if (const std::size_t count = faults.size(); count > kMaxFaults) {
+    faults.resize(kMaxFaults);
     faults.push_back(
-        fmt::format("and {} more, which rowstow check --json lists", count - kMostFaults));
+        fmt::format("and {} more, which rowstow check --json lists", count - kMaxFaults));
   }
   return bullet_list(faults);
 }
@@ -49,7 +49,8 @@ std::vector<std::string> plan_assumptions(const Spec& spec, const Evaluation& ev
     lines.insert(lines.end(), more.begin(), more.end());
   }
   if (!options.defaults_used.empty()) {
-    lines.push_back(fmt::format("Defaults used: {}.", fmt::join(options.defaults_used, ", ")));
+    lines.push_back(
+        fmt::format("Defaults used: {}.", fmt::join(to_lines(options.defaults_used), ", ")));
   }
   return lines;
 }

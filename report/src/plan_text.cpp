@@ -1,16 +1,16 @@
 #include <fmt/format.h>
 
 #include "rowstow/report/internal/text_table.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 #include "text_parts.hpp"
 
 namespace rowstow {
 namespace internal {
 namespace {
 
-constexpr std::size_t kMostRanks = 16;
-constexpr std::size_t kMostTablesInText = 10;
-constexpr std::size_t kMostFaultsInText = 20;
+constexpr std::size_t kMaxRanks = 16;
+constexpr std::size_t kMaxTablesInText = 10;
+constexpr std::size_t kMaxFaultsInText = 20;
 
 std::string prefetch_line(const Evaluation& evaluation) {
   if (std::ranges::none_of(evaluation.tables,
@@ -22,8 +22,8 @@ std::string prefetch_line(const Evaluation& evaluation) {
     free += std::max<Bytes>(0, rank.usable_hbm - rank.cost.memory.hbm.total());
   }
   const std::string delay = evaluation.prefetch_delay_ms > 1e-9 * evaluation.cost_ms
-                                ? format_ms(evaluation.prefetch_delay_ms) + " of that cost"
-                                : "none, it is all hidden";
+                                ? format_ms(evaluation.prefetch_delay_ms) + " of each step"
+                                : "none, since other work hides all prefetching";
   return fmt::format("Prefetch delay: {}; HBM left free: {}\n", delay, format_bytes(free));
 }
 
@@ -33,7 +33,7 @@ std::string rank_section(const Evaluation& evaluation, bool color) {
     return r.usable_hbm - r.cost.memory.hbm.total();
   };
   std::vector<std::size_t> shown =
-      largest(ranks, ranks.size() > kMostRanks ? 4 : kMostRanks, &RankEstimate::ms);
+      largest(ranks, ranks.size() > kMaxRanks ? 4 : kMaxRanks, &RankEstimate::ms);
   for (std::size_t rank : largest(ranks, 4, [&](const RankEstimate& r) { return -free_hbm(r); })) {
     if (std::ranges::count(shown, rank) == 0) shown.push_back(rank);
   }
@@ -53,7 +53,7 @@ std::string rank_section(const Evaluation& evaluation, bool color) {
   }
   std::string text = "\n" + toned("Memory per rank", Tone::kStrong, color);
   if (shown.size() < ranks.size())
-    text += fmt::format(" (the slowest and the fullest of {})", ranks.size());
+    text += fmt::format(" (the slowest and the fullest of {} ranks)", ranks.size());
   text += "\n" + table.render();
 
   const RankEstimate& fullest = *std::ranges::min_element(ranks, {}, free_hbm);
@@ -62,11 +62,13 @@ std::string rank_section(const Evaluation& evaluation, bool color) {
     const Bytes bytes = fullest.cost.memory.hbm.*item;
     if (bytes > 0) items.push_back(spaced(name) + " " + format_bytes(bytes));
   }
-  if (!items.empty()) text += fmt::format("  Fullest HBM: {}\n", listed(items, items.size()));
+  if (!items.empty())
+    text += fmt::format("  HBM of the fullest rank: {}\n", listed(items, items.size()));
   if (pooled) {
     const auto& host = *std::ranges::max_element(
         evaluation.pools, {}, [](const PoolEstimate& p) { return p.used.total(); });
-    text += fmt::format("  Fullest host: {}\n", usage(host.used.total(), host.capacity));
+    text +=
+        fmt::format("  Memory of the fullest host: {}\n", usage(host.used.total(), host.capacity));
   }
   return text;
 }
@@ -77,7 +79,7 @@ std::string table_section(const Plan& plan, const Evaluation& evaluation, bool c
   TextTable text({"table", "sharding", ">shards", "kernel", ">cache", ">misses", ">HBM",
                   ">host memory", ">work"});
   const auto time_of = [](const TableEstimate& table) { return table.cost.total_ms(); };
-  for (std::size_t index : largest(evaluation.tables, kMostTablesInText, time_of)) {
+  for (std::size_t index : largest(evaluation.tables, kMaxTablesInText, time_of)) {
     const TableEstimate& table = evaluation.tables[index];
     const TablePlan& planned = *find_table(plan, table.name, table.module);
     const auto factor = planned.cache_load_factor;
@@ -144,11 +146,11 @@ std::string lines_of(const std::vector<std::string>& lines) {
 std::string fault_list(const std::vector<std::string>& faults, bool color) {
   std::string text =
       toned("Invalid:", Tone::kBad, color) + " " + counted(faults.size(), "fault") + "\n";
-  for (std::size_t i = 0; i < std::min(faults.size(), kMostFaultsInText); ++i) {
+  for (std::size_t i = 0; i < std::min(faults.size(), kMaxFaultsInText); ++i) {
     text += "  " + printable(faults[i]) + "\n";
   }
-  if (faults.size() > kMostFaultsInText)
-    text += fmt::format("  and {} more; --json lists all\n", faults.size() - kMostFaultsInText);
+  if (faults.size() > kMaxFaultsInText)
+    text += fmt::format("  and {} more; --json lists all\n", faults.size() - kMaxFaultsInText);
   return text;
 }
 
@@ -177,7 +179,7 @@ std::string verdict_line(const Spec& spec, const Evaluation& evaluation, const s
 std::string assumption_lines(const Evaluation& evaluation, const TextOptions& options) {
   std::string text = lines_of(basis_lines({&evaluation})) + lines_of(evaluation.notes);
   if (!options.defaults_used.empty()) {
-    text += fmt::format("Defaults used: {}.\n", fmt::join(options.defaults_used, ", "));
+    text += fmt::format("Defaults used: {}.\n", fmt::join(to_lines(options.defaults_used), ", "));
   }
   return text.empty() ? text : "\n" + text;
 }
@@ -185,6 +187,13 @@ std::string assumption_lines(const Evaluation& evaluation, const TextOptions& op
 }  // namespace internal
 
 using namespace internal;
+
+std::vector<std::string> to_lines(const std::vector<UsedDefault>& defaults) {
+  std::vector<std::string> lines;
+  lines.reserve(defaults.size());
+  for (const auto& [key, value] : defaults) lines.push_back(fmt::format("{} {}", key, value));
+  return lines;
+}
 
 std::string to_text(const Spec& spec, const PlanResult& result, const TextOptions& options) {
   if (!result.found()) return failure_summary(result, options.color);
@@ -196,7 +205,7 @@ std::string to_text(const Spec& spec, const ReplanResult& replanned, const TextO
   const PlanResult& result = replanned.result;
   if (!result.found()) return failure_summary(result, options.color);
   const std::string moves = fmt::format(
-      "{} {}{}, for {:+.1f}% on a fresh plan's cost (tolerance {:g}%); that one would move {}\n",
+      "{} {}{}. The cost is {:+.1f}% against a fresh plan (tolerance {:g}%), which would move {}\n",
       toned("Moves:", Tone::kStrong, options.color), replanned.movement.estimated ? "about " : "",
       format_bytes(replanned.movement.moved),
       100 * (result.evaluation.cost_ms / replanned.fresh_cost_ms - 1), 100 * replanned.tolerance,

@@ -4,7 +4,7 @@
 
 #include "chart.hpp"
 #include "figures.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -30,11 +30,11 @@ struct Columns {
     return height;
   }
   double tallest() const {
-    double most = 0;
+    double high = 0;
     for (std::size_t i = 0; i < limits.size(); ++i) {
-      most = std::max({most, height_of(i), limits[i], beside ? beside->values[i] : 0});
+      high = std::max({high, height_of(i), limits[i], beside ? beside->values[i] : 0});
     }
-    return most;
+    return high;
   }
 };
 
@@ -165,7 +165,9 @@ std::string time_figure(const Explanation& explanation) {
   }
   std::string caption = slowest_rank_sentence(evaluation) + ".";
   if (std::ranges::count(phases, false, &PhaseBound::overlapped) > 1) {
-    caption += " Each phase waits for its own slowest rank, so a step can outlast every column.";
+    caption +=
+        " Each phase waits for its own slowest rank, so a step can take longer than the tallest "
+        "column.";
   }
   return column_figure(columns, "", "rank", linear_axis(columns.tallest() * 1.02, "time (ms)"),
                        "the step: " + format_ms(evaluation.cost_ms), caption, 220);

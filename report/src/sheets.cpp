@@ -6,7 +6,7 @@
 
 #include "rowstow/report/data.hpp"
 #include "rowstow/spec/internal/settings.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow {
 namespace internal {

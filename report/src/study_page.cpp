@@ -2,7 +2,7 @@
 
 #include "figures.hpp"
 #include "page.hpp"
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow {
 namespace {

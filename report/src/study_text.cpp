@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
 #include "rowstow/report/internal/text_table.hpp"
-#include "sentences.hpp"
 #include "sheets.hpp"
+#include "summary_text.hpp"
 #include "text_parts.hpp"
 
 namespace rowstow {

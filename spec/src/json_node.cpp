@@ -33,12 +33,8 @@ std::string own_spelling(std::string_view written) {
 }  // namespace
 
 void Node::fail(const std::string& rule, const std::string& hint) const {
-  if (path_.empty()) throw InputError("the document " + rule, hint);
+  if (path_.text().empty()) throw InputError("the document " + rule, hint);
   throw FieldError(path_, shortened(dump_inline(*value_)), rule, hint);
-}
-
-std::string Node::path_of(std::string_view key) const {
-  return (path_.empty() ? "" : path_ + ".") + std::string(key);
 }
 
 bool Node::is_object() const { return value_->is_object(); }
@@ -47,7 +43,7 @@ bool Node::is_text() const { return value_->is_string(); }
 std::optional<Node> Node::find(std::string_view key) const {
   if (!is_object()) fail("must be an object, in { }");
   for (const auto& [name, member] : value_->get_ref<const Json::object_t&>()) {
-    if (name == key && !member.is_null()) return Node(member, path_of(key));
+    if (name == key && !member.is_null()) return Node(member, path_.member(key));
   }
   return std::nullopt;
 }
@@ -60,7 +56,7 @@ bool Node::is_null(std::string_view key) const {
 
 Node Node::require(std::string_view key, const std::string& hint) const {
   if (auto member = find(key)) return *std::move(member);
-  throw FieldError(path_of(key), "", "is required",
+  throw FieldError(path_.member(key), "", "is required",
                    hint.empty() ? fmt::format("add \"{}\"", key) : hint);
 }
 
@@ -68,13 +64,14 @@ void Node::allow_only(const std::vector<std::string_view>& keys) const {
   if (!is_object()) fail("must be an object, in { }");
   for (const auto& [name, member] : value_->get_ref<const Json::object_t&>()) {
     if (std::ranges::find(keys, name) != keys.end()) continue;
-    Node(member, path_of(shortened(name))).fail("unknown key", suggestion(name, keys));
+    Node(member, path_.member(shortened(name))).fail("unknown key", suggestion(name, keys));
   }
 }
 
 void Node::allow_either(std::string_view first, std::string_view second) const {
   if (const auto member = find(second); member && find(first)) {
-    member->fail("cannot be given together with " + path_of(first), "keep one of the two");
+    member->fail("cannot be given together with " + path_.member(first).text(),
+                 "keep one of the two");
   }
 }
 
@@ -93,7 +90,7 @@ std::vector<Node> Node::elements() const {
   std::vector<Node> nodes;
   nodes.reserve(value_->size());
   for (const Json& element : *value_) {
-    nodes.emplace_back(element, path_ + '[' + std::to_string(nodes.size()) + ']');
+    nodes.emplace_back(element, path_.element(nodes.size()));
   }
   return nodes;
 }

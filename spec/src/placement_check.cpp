@@ -59,7 +59,7 @@ class TableChecker {
   void check_kernel() {
     const ComputeKernel kernel = plan_.compute_kernel;
     require((kernel == ComputeKernel::kDense) == (plan_.sharding_type == kDataParallel),
-            "kernel dense and sharding type data_parallel go only with each other");
+            "kernel dense needs sharding type data_parallel, and data_parallel needs dense");
     require(spec_.topology.compute_device == ComputeDevice::kCuda ||
                 kernel == ComputeKernel::kDense || kernel == ComputeKernel::kFused,
             "the UVM kernels need compute_device cuda");
@@ -187,7 +187,7 @@ class TableChecker {
     const ShardingType type = plan_.sharding_type;
     const bool by_domain = type == kTableRowWise || type == kGridShard;
     const bool sequence = pooling_of(table_, features_of(table_).front()) == Pooling::kNone;
-    require(plan_.row_order == RowOrder::kIdentity, "TorchRec has no row order but identity");
+    require(plan_.row_order == RowOrder::kIdentity, "TorchRec supports only row_order identity");
     require(type != kGridShard || !table_.constraints.sharding_types.empty(),
             "TorchRec uses grid_shard only where sharding_types names it");
     require(!sequence || !(by_domain || type == kTableColumnWise),

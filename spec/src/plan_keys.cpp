@@ -58,7 +58,7 @@ void refuse_slips(const Json& object, KnownKeys known, Path path) {
       return is_near_miss(key, candidate) || stands_in_for(key, candidate, object);
     };
     if (const auto meant = std::ranges::find_if(known, is_near); meant != known.end()) {
-      throw FieldError(path() + key, "", "unknown key, too like a known one to be ignored",
+      throw FieldError(path() + key, "", "unknown key that looks like a misspelling",
                        fmt::format("did you mean \"{}\"?", *meant));
     }
     if (std::ranges::count(kOptionalTableKeys, key) > 0) {

@@ -6,7 +6,7 @@
 namespace rowstow::internal {
 
 /// A memory up to this size is written with its unit: a bare 80 is more likely GiB than bytes.
-inline constexpr int kMostBytesNeedingUnit = 16384;
+inline constexpr int kMaxBytesNeedingUnit = 16384;
 
 struct Quantity {
   double number = 0;

@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "readers.hpp"
@@ -55,13 +53,9 @@ void validate_as_written(const Spec& spec, const Node& root) {
     validate(spec);
   } catch (const FieldError& error) {
     const auto defaults = root.find("defaults");
-    const std::size_t end = error.path.find("].");
-    if (!defaults || !error.path.starts_with("tables[") || end == std::string::npos) throw;
-    const std::size_t index = std::stoul(error.path.substr(error.path.find('[') + 1));
-    const std::string field = error.path.substr(end + 2);
-    if (has_path(root.require("tables").elements()[index], field) || !has_path(*defaults, field)) {
-      throw;
-    }
+    const auto& [field, table] = error.path;
+    if (!defaults || !table || !has_path(*defaults, field)) throw;
+    if (has_path(root.require("tables").elements()[*table], field)) throw;
     throw FieldError("defaults." + field, error.value, error.rule, error.hint());
   }
 }
@@ -73,7 +67,7 @@ void note_table_defaults(const Node& root, ReadContext& context) {
   const auto note = [&](std::string_view key, std::string_view alternative, const char* value) {
     const auto lacks = [&](const Node& node) { return !node.find(key) && !node.find(alternative); };
     if ((!defaults || lacks(*defaults)) && std::ranges::any_of(tables, lacks)) {
-      context.defaults_used.push_back(fmt::format("{} {}", key, value));
+      context.defaults_used.push_back({std::string(key), value});
     }
   };
   note("data_type", "", "fp32");
@@ -84,16 +78,16 @@ void note_table_defaults(const Node& root, ReadContext& context) {
 void note_defaults(const Spec& spec, const Node& root, ReadContext& context) {
   auto& used = context.defaults_used;
   const Node training = root.require("training");
-  if (!root.find("cost_model")) used.emplace_back("cost_model native");
+  if (!root.find("cost_model")) used.push_back({"cost_model", "native"});
   if (!spec.training.pipeline)
-    used.push_back(fmt::format("pipeline {}", name_of(pipeline_of(spec))));
+    used.push_back({"pipeline", std::string(name_of(pipeline_of(spec)))});
   if (spec.cost_model == CostModelKind::kNative) {
-    if (!training.find("prefetch_depth")) used.emplace_back("prefetch_depth 1");
-    if (!training.find("id_headroom")) used.emplace_back("id_headroom 1.5");
-    if (!training.find("dense_ms")) used.emplace_back("dense_ms 0");
+    if (!training.find("prefetch_depth")) used.push_back({"prefetch_depth", "1"});
+    if (!training.find("id_headroom")) used.push_back({"id_headroom", "1.5"});
+    if (!training.find("dense_ms")) used.push_back({"dense_ms", "0"});
   } else if (std::ranges::any_of(spec.tables,
                                  [](const Table& t) { return !t.constraints.min_partition; })) {
-    used.emplace_back("min_partition 128");
+    used.push_back({"min_partition", "128"});
   }
   note_table_defaults(root, context);
 }
@@ -106,7 +100,7 @@ Spec read_with_sheet(Json& document, std::vector<std::string> settings, ReadCont
     const std::string value = setting_value(setting);
     const Json parsed = Json::parse(value, nullptr, /*allow_exceptions=*/false);
     document["tables"] = parsed.is_discarded() ? Json(value) : parsed;
-    folder = folder_for(document["tables"], context.folder);
+    folder = folder_for(document["tables"], context);
     return true;
   });
   const auto tables = Node(document).find("tables");
@@ -114,7 +108,7 @@ Spec read_with_sheet(Json& document, std::vector<std::string> settings, ReadCont
     return read_spec_with(document, settings, context);
   }
   Node(document).allow_version(kFormatVersion);
-  TableSheet sheet = load_table_sheet(*tables, folder);
+  TableSheet sheet = load_table_sheet(*tables, folder, context.files);
   document["tables"] = std::move(sheet.tables);
   try {
     return read_spec_with(document, settings, context);
@@ -152,7 +146,9 @@ Spec parse_spec(std::string_view text, const SpecOptions& options,
                 const std::filesystem::path& source) {
   const std::string name = internal::source_name(source);
   auto document = internal::naming_source(name, [&] { return internal::parse_json(text); });
-  internal::ReadContext context{.folder = source.parent_path()};
+  SpecFiles own_files;
+  internal::ReadContext context{options.files != nullptr ? *options.files : own_files,
+                                source.parent_path()};
   const std::string edits =
       options.settings.empty() ? "" : " with " + internal::listed(options.settings);
   Spec spec = internal::naming_source(
@@ -166,7 +162,8 @@ Spec load_spec(const std::filesystem::path& path, const SpecOptions& options) {
 }
 
 Spec with_settings(const Spec& spec, const std::vector<std::string>& settings) {
-  internal::ReadContext context;
+  SpecFiles files;
+  internal::ReadContext context{files};
   return read_spec_with(internal::spec_document(spec), settings, context);
 }
 

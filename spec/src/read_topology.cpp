@@ -6,7 +6,6 @@
 #include "presets.hpp"
 #include "quantity.hpp"
 #include "readers.hpp"
-#include "rowstow/base/internal/files.hpp"
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
 #include "rowstow/spec/internal/documents.hpp"
@@ -38,7 +37,7 @@ bool has_unit(const Node& node) {
 /// `"hbm": 80` means GiB to whoever wrote it.
 Bytes read_memory(const Node& node) {
   const Bytes bytes = node.bytes();
-  if (bytes > 0 && bytes <= kMostBytesNeedingUnit && !has_unit(node)) {
+  if (bytes > 0 && bytes <= kMaxBytesNeedingUnit && !has_unit(node)) {
     node.fail("needs a unit", fmt::format(R"(write "{0} GiB", or "{0} B" for bytes)", bytes));
   }
   return bytes;
@@ -72,9 +71,9 @@ void read_bandwidths(const Node& node, Bandwidths& bandwidth) {
 void read_timing(const Node& node, Timing& timing) {
   std::vector<std::string_view> keys{"overlaps", "calibrated_on", "fit_error"};
   for (const TimingField& field : kTimingFields) keys.emplace_back(field.key);
-  for (const TimingField& field : kPaceFields) keys.emplace_back(field.key);
+  for (const TimingField& field : kSlowdownFields) keys.emplace_back(field.key);
   node.allow_only(keys);
-  for (const auto& [key, coefficient] : kPaceFields) node.read(key, timing.*coefficient);
+  for (const auto& [key, coefficient] : kSlowdownFields) node.read(key, timing.*coefficient);
   for (const auto& [key, coefficient] : kTimingFields) node.read(key, timing.*coefficient);
   node.read("overlaps", timing.overlaps);
   node.read("calibrated_on", timing.calibrated_on);
@@ -103,20 +102,19 @@ void read_figures(const Node& node, Topology& topology) {
   if (const auto timing = node.find("timing")) read_timing(*timing, topology.timing);
 }
 
-void read_preset(const Node& hardware, const std::filesystem::path& folder, Topology& topology) {
+void read_preset(const Node& hardware, const ReadContext& context, Topology& topology) {
   topology.hardware = hardware.text();
   const auto presets = embedded_presets();
   const auto built_in =
       std::ranges::find(presets, lower_case(trimmed(topology.hardware)), &EmbeddedPreset::name);
-  const std::filesystem::path file = folder / topology.hardware;
-  std::error_code ignored;
+  const std::filesystem::path file = context.folder / topology.hardware;
   if (built_in != presets.end()) {
     topology.hardware = built_in->name;
-  } else if (!std::filesystem::is_regular_file(file, ignored)) {
+  } else if (!context.files.exists(file)) {
     hardware.fail("neither a preset nor a file", suggestion(topology.hardware, preset_names()));
   }
   const std::string text =
-      built_in != presets.end() ? std::string(built_in->json) : read_file(file, kMiB);
+      built_in != presets.end() ? std::string(built_in->json) : context.files.read(file, kMiB);
   naming_source("preset " + topology.hardware, [&] {
     const Json document = parse_json(text);
     const Node root(document);
@@ -145,7 +143,7 @@ Topology read_topology(const Node& node, ReadContext& context) {
   node.allow_only(hardware_keys({"world_size", "hardware", "devices"}));
   Topology topology{.world_size = node.require("world_size").small_count(),
                     .local_world_size = kDefaultLocalWorldSize};
-  if (const auto hardware = node.find("hardware")) read_preset(*hardware, context.folder, topology);
+  if (const auto hardware = node.find("hardware")) read_preset(*hardware, context, topology);
   read_figures(node, topology);
   if (topology.local_world_size > topology.world_size) {
     topology.full_host_size = std::exchange(topology.local_world_size, topology.world_size);
@@ -155,12 +153,13 @@ Topology read_topology(const Node& node, ReadContext& context) {
   }
 
   if (!node.find("local_world_size")) {
-    context.defaults_used.push_back(fmt::format("local_world_size {}", topology.local_world_size));
+    context.defaults_used.push_back(
+        {"local_world_size", fmt::to_string(topology.local_world_size)});
   }
   if (topology.compute_device == ComputeDevice::kCuda) {
     if (topology.hbm == 0) node.require("hbm", R"(add "hbm", or name a preset in "hardware")");
     if (!node.find("reserved_hbm") && topology.reserved_hbm == Topology{}.reserved_hbm) {
-      context.defaults_used.emplace_back("reserved_hbm 15%");
+      context.defaults_used.push_back({"reserved_hbm", "15%"});
     }
   }
   return topology;
@@ -170,8 +169,9 @@ Topology read_topology(const Node& node, ReadContext& context) {
 
 Topology make_topology(const std::string& hardware, int world_size) {
   const internal::Json document{{"hardware", hardware}, {"world_size", world_size}};
-  internal::ReadContext context;
-  return read_topology(internal::Node(document, "topology"), context);
+  SpecFiles files;
+  internal::ReadContext context{files};
+  return read_topology(internal::Node(document, {"topology"}), context);
 }
 
 int default_host_size(const std::string& hardware) {

@@ -7,14 +7,15 @@
 
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/json_node.hpp"
-#include "rowstow/spec/spec.hpp"
+#include "rowstow/spec/io.hpp"
 
 namespace rowstow::internal {
 
 struct ReadContext {
+  SpecFiles& files;
   /// Where files that the spec names are looked for.
   std::filesystem::path folder;
-  std::vector<std::string> defaults_used;
+  std::vector<UsedDefault> defaults_used;
   /// Whether a setting names an optimizer's type, which may leave the old type's keys idle.
   bool retypes_optimizer = false;
   /// The keys of optimizers that settings name.
@@ -36,6 +37,6 @@ Spec read_spec_with(const nlohmann::ordered_json& document,
                     const std::vector<std::string>& settings, ReadContext& context);
 
 /// Where a file that a setting names lies: in the working folder, or else beside the spec.
-std::filesystem::path folder_for(const Json& value, const std::filesystem::path& of_spec);
+std::filesystem::path folder_for(const Json& value, const ReadContext& context);
 
 }  // namespace rowstow::internal

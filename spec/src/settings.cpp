@@ -280,10 +280,8 @@ std::string setting_value(const std::string& setting) {
   return setting.substr(std::min(setting.size(), setting_path(setting).size() + 1));
 }
 
-std::filesystem::path folder_for(const Json& value, const std::filesystem::path& of_spec) {
-  std::error_code ignored;
-  const bool here = value.is_string() && std::filesystem::exists(value.get<std::string>(), ignored);
-  return here ? "" : of_spec;
+std::filesystem::path folder_for(const Json& value, const ReadContext& context) {
+  return value.is_string() && context.files.exists(value.get<std::string>()) ? "" : context.folder;
 }
 
 Spec read_spec_with(const Json& document, const std::vector<std::string>& settings,
@@ -298,7 +296,7 @@ Spec read_spec_with(const Json& document, const std::vector<std::string>& settin
 
   const std::optional<Spec> before = read_if_valid(document, context);
   if (const Setting& first = parsed.front(); first.keys.back() == "hardware") {
-    context.folder = folder_for(first.value, context.folder);
+    context.folder = folder_for(first.value, context);
   }
   Json edited = document;
   for (const Setting& setting : parsed) {

@@ -23,8 +23,10 @@ std::optional<std::string_view> rule_against_width(const Spec& spec, const Table
   for (std::int64_t width = narrowest_width(spec, table); width <= widest; ++width) {
     if (table.embedding_dim % width == 0 && width % step == 0) return std::nullopt;
   }
-  return asked ? "has no width that divides the table's, from min_partition to max_partition"
-               : "has no width that divides the table's, from min_partition to FBGEMM's 2048";
+  return asked
+             ? "finds no shard width from min_partition to max_partition that divides embedding_dim"
+             : "finds no shard width from min_partition to FBGEMM's 2048 that divides "
+               "embedding_dim";
 }
 
 }  // namespace
@@ -43,11 +45,11 @@ std::optional<std::string_view> rule_against(const Spec& spec, const Table& tabl
   const bool by_domain = type == kTableRowWise || type == kGridShard;
   const bool by_row = by_domain || type == kRowWise;
   if (torchrec && is_sequence_table(table) && (by_domain || type == kTableColumnWise)) {
-    return "is not one that TorchRec has for sequence tables (pooling none)";
+    return "is not offered by TorchRec for sequence tables (pooling none)";
   }
   if (torchrec && by_row && !is_sequence_table(table) &&
       topology.compute_device == ComputeDevice::kCpu) {
-    return "is not one that TorchRec has for pooled tables on compute_device cpu";
+    return "is not offered by TorchRec for pooled tables on compute_device cpu";
   }
   if (torchrec && type == kDataParallel && is_sequence_table(table) &&
       topology.compute_device == ComputeDevice::kCpu) {
@@ -58,7 +60,7 @@ std::optional<std::string_view> rule_against(const Spec& spec, const Table& tabl
   }
   if (const auto rule = rule_against_width(spec, table, type)) return rule;
   if (table.pruning && type == kDataParallel) {
-    return "gives no rank all of a row's ids, which pruning must count";
+    return "cannot be pruned, since no one rank sees all lookups of a row";
   }
   if (!table.constraints.colocate.empty() && topology.world_size > 1 &&
       (by_row || type == kDataParallel)) {

@@ -144,7 +144,7 @@ Rows find_header(std::string_view text) {
   }
   if (header) return *header;
   throw InputError(fmt::format("no header in the first {} lines", kMaxPreamble),
-                   "head the columns name, num_embeddings and embedding_dim");
+                   "add a header row with name, num_embeddings and embedding_dim");
 }
 
 std::vector<const Column*> read_header(const Rows& header) {
@@ -271,7 +271,8 @@ Json read_row(const Rows& row, const std::vector<const Column*>& columns, Decima
     if (i >= columns.size() || columns[i]->key.empty()) {
       throw InputError(
           fmt::format("line {}: \"{}\" stands in a column without a heading", row.line, cell),
-          fmt::format("head the column, or quote the cells that hold a '{}'", row.separator()));
+          fmt::format("give the column a heading, or quote the cells that hold a '{}'",
+                      row.separator()));
     }
     if (may_be_spilled(row, columns, i)) {
       throw InputError(fmt::format("line {}: \"{},{}\" may be one number, or a number and a note",
@@ -294,13 +295,9 @@ Json read_row(const Rows& row, const std::vector<const Column*>& columns, Decima
 }  // namespace
 
 FieldError TableSheet::located(const FieldError& error) const {
-  constexpr std::string_view kPrefix = "tables[";
-  if (!error.path.starts_with(kPrefix)) return error;
-  std::size_t index = lines.size();
-  const char* end = error.path.data() + error.path.size();
-  const char* rest = std::from_chars(error.path.data() + kPrefix.size(), end, index).ptr;
-  if (index >= lines.size() || !std::string_view(rest).starts_with("].")) return error;
-  return {fmt::format("{}: line {}, {}", name, lines[index], rest + 2), error.value, error.rule,
+  const auto& [field, table] = error.path;
+  if (!table || *table >= lines.size() || field.empty()) return error;
+  return {fmt::format("{}: line {}, {}", name, lines[*table], field), error.value, error.rule,
           error.hint()};
 }
 
@@ -334,7 +331,8 @@ TableSheet parse_table_sheet(std::string_view bytes, const std::string& name,
   });
 }
 
-TableSheet load_table_sheet(const Node& reference, const std::filesystem::path& folder) {
+TableSheet load_table_sheet(const Node& reference, const std::filesystem::path& folder,
+                            SpecFiles& files) {
   std::optional<char> mark;
   if (reference.is_object()) {
     if (!reference.find("file")) {
@@ -347,7 +345,7 @@ TableSheet load_table_sheet(const Node& reference, const std::filesystem::path& 
     }
   }
   const auto path = folder / (reference.is_object() ? reference.require("file") : reference).text();
-  return parse_table_sheet(read_file(path, kMaxSpecBytes), source_name(path), mark);
+  return parse_table_sheet(files.read(path, kMaxSpecBytes), source_name(path), mark);
 }
 
 }  // namespace rowstow::internal

@@ -9,6 +9,7 @@
 #include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/json_node.hpp"
+#include "rowstow/spec/spec_files.hpp"
 
 namespace rowstow::internal {
 
@@ -29,6 +30,7 @@ TableSheet parse_table_sheet(std::string_view bytes, const std::string& name,
                              std::optional<char> decimal_mark = {});
 
 /// `reference` is the file's name, or `{"file", "decimal_mark"}`.
-TableSheet load_table_sheet(const Node& reference, const std::filesystem::path& folder);
+TableSheet load_table_sheet(const Node& reference, const std::filesystem::path& folder,
+                            SpecFiles& files);
 
 }  // namespace rowstow::internal

@@ -93,7 +93,8 @@ std::int64_t parse_count(std::string_view text) {
     throw InputError("not a count", R"(write 40000000, 4e7 or "40M"; K, M, B and T are known)");
   }
   if (internal::trimmed(text).ends_with(".000") && number >= 1 && number < 1000) {
-    throw InputError("the point may part thousands or decimals", "write the digits alone");
+    throw InputError("the point could be a thousands separator or a decimal point",
+                     "write the digits alone");
   }
   const double value = number * *factor;
   if (std::abs(value - std::round(value)) > 1e-15 * std::abs(value)) {

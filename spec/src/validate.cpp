@@ -56,9 +56,10 @@ void validate_devices(const Topology& topology, const Fields& fields) {
     inner.within("ddr_per_rank", device.ddr_per_rank, 0, kMaxMemory);
     if (device.reserved_hbm) validate_reserve(*device.reserved_hbm, inner);
     if (device.ddr_per_rank && topology.ddr_per_host) {
-      inner.fail("ddr_per_rank", fmt::to_string(*device.ddr_per_rank),
-                 "host memory is a pool (topology.ddr_per_host), so a rank has no share of its own",
-                 "give topology.ddr_per_rank instead");
+      inner.fail(
+          "ddr_per_rank", fmt::to_string(*device.ddr_per_rank),
+          "cannot be set for one rank, since topology.ddr_per_host makes ranks share host memory",
+          "give topology.ddr_per_rank instead");
     }
     for (const auto& [key, rate] : kBandwidthFields) {
       if (device.bandwidth.*rate != 0) validate_rate(key, device.bandwidth.*rate, inner);
@@ -67,7 +68,7 @@ void validate_devices(const Topology& topology, const Fields& fields) {
 }
 
 void validate_topology(const Topology& topology) {
-  const Fields fields("topology");
+  const Fields fields(FieldPath{"topology"});
   fields.within("world_size", topology.world_size, 1, kMaxRanks);
   fields.within("local_world_size", topology.local_world_size, 1, topology.world_size);
   if (topology.world_size % topology.local_world_size != 0) {
@@ -100,7 +101,7 @@ void validate_topology(const Topology& topology) {
 
 void validate_training(const Spec& spec) {
   const Training& training = spec.training;
-  const Fields fields("training");
+  const Fields fields(FieldPath{"training"});
   if (training.batch_size.has_value() == training.global_batch_size.has_value()) {
     fields.fail("batch_size", training.batch_size ? fmt::to_string(*training.batch_size) : "",
                 "exactly one of batch_size and global_batch_size is required",
@@ -123,7 +124,7 @@ void validate_reserve_leaves_room(const Spec& spec) {
     const Bytes usable = usable_hbm(spec, rank);
     if (usable > 0) continue;
     const Bytes hbm = device_figures(spec.topology, rank).hbm;
-    Fields("topology")
+    Fields(FieldPath{"topology"})
         .fail("reserved_hbm", '"' + format_bytes(hbm - usable) + '"',
               fmt::format("leaves nothing of rank {}'s hbm ({})", rank, format_bytes(hbm)),
               "lower reserved_hbm or reserved_hbm_per_sample; a size without a unit is in bytes");

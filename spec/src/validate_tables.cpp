@@ -14,7 +14,7 @@ constexpr std::size_t kMaxCurvePoints = 4096;
 
 Fields fields_of(const Spec& spec, std::size_t index) {
   const std::string name = qualified_name(spec.tables[index]).substr(0, kMaxNameBytes);
-  return Fields(fmt::format("tables[{}]", index), fmt::format(" (table \"{}\")", name));
+  return Fields(FieldPath{.table = index}, fmt::format(" (table \"{}\")", name));
 }
 
 void validate_name(std::string_view key, const std::string& name, const Fields& fields) {
@@ -67,7 +67,8 @@ void validate_access(const Access& access, const Table& table, const Fields& fie
     fields.within("zipf", access.zipf, 0, 10);
     if (access != Access{.zipf = access.zipf}) {
       fields.fail("zipf", fmt::to_string(*access.zipf),
-                  "holds at any size, so it takes no other key", "keep \"zipf\" alone");
+                  "describes the table at any size, so no other key may stand beside it",
+                  "keep \"zipf\" alone");
     }
     return;
   }
@@ -99,13 +100,13 @@ void validate_access(const Access& access, const Table& table, const Fields& fie
 
 void validate_pruning(const Spec& spec, const Table& table, const Pruning& pruning,
                       const Fields& fields) {
-  constexpr std::int64_t kMostBatches = std::int64_t{1} << 40;
+  constexpr std::int64_t kMaxBatches = std::int64_t{1} << 40;
   if (spec.cost_model != CostModelKind::kNative) {
     fields.fail("physical_rows", fmt::to_string(pruning.physical_rows),
                 "only rowstow's own runtime prunes tables", "set cost_model to native");
   }
   fields.within("physical_rows", pruning.physical_rows, 1, table.num_embeddings);
-  fields.within("interval", pruning.interval, 1, kMostBatches);
+  fields.within("interval", pruning.interval, 1, kMaxBatches);
   fields.within("sample_interval", pruning.sample_interval, 1, pruning.interval);
   fields.within("decay", pruning.decay, 0, 1);
   fields.within("bucket_rows", pruning.bucket_rows, 2, 256);
@@ -130,7 +131,8 @@ void validate_torchrec(const Spec& spec, const TorchRecSettings& settings, const
 void validate_load_factors(const Constraints& constraints, const Fields& fields) {
   const auto floor = constraints.min_cache_load_factor;
   const auto exact = constraints.cache_load_factor;
-  const std::string hint = "it is the cache's share of the rows; kernel fused holds them all";
+  const std::string hint =
+      "it is the share of the rows that are cached; to keep all rows in HBM, use kernel fused";
   if (floor && !(*floor >= 0 && *floor < 1)) {
     fields.fail("min_cache_load_factor", fmt::to_string(*floor), "must be at least 0 and below 1",
                 hint);
@@ -231,7 +233,7 @@ void validate_unique_names(const Spec& spec) {
     const Table& table = spec.tables[i];
     const auto [first, is_new] = first_use.try_emplace({table.module, table.name}, i);
     if (is_new) continue;
-    Fields(fmt::format("tables[{}]", i))
+    Fields(FieldPath{.table = i})
         .fail("name", '"' + table.name + '"',
               fmt::format("duplicate: tables[{}] has the same name", first->second),
               "rename one, or tell them apart with \"module\"");

@@ -25,14 +25,14 @@ inline constexpr Bytes kMaxModelBytes = 4096 * kTiB;
 class Fields {
  public:
   /// `subject` ends each message, to name the table behind an index.
-  explicit Fields(std::string path, std::string subject = {})
+  explicit Fields(FieldPath path, std::string subject = {})
       : path_(std::move(path)), subject_(std::move(subject)) {}
 
-  Fields inside(std::string_view key) const { return Fields(path_of(key), subject_); }
+  Fields inside(std::string_view key) const { return Fields(path_.member(key), subject_); }
 
   [[noreturn]] void fail(std::string_view key, const std::string& value, const std::string& rule,
                          const std::string& hint = {}) const {
-    throw FieldError(path_of(key), value, rule + subject_, hint);
+    throw FieldError(path_.member(key), value, rule + subject_, hint);
   }
 
   /// Both ends are allowed.
@@ -52,9 +52,7 @@ class Fields {
   }
 
  private:
-  std::string path_of(std::string_view key) const { return fmt::format("{}.{}", path_, key); }
-
-  std::string path_;
+  FieldPath path_;
   std::string subject_;
 };
 

@@ -16,7 +16,7 @@ namespace {
 Json bytes_value(Bytes bytes) {
   if (bytes % kGiB == 0) return fmt::format("{} GiB", bytes / kGiB);
   if (bytes % kMiB == 0) return fmt::format("{} MiB", bytes / kMiB);
-  if (bytes <= kMostBytesNeedingUnit) return fmt::format("{} B", bytes);
+  if (bytes <= kMaxBytesNeedingUnit) return fmt::format("{} B", bytes);
   return bytes;
 }
 
@@ -52,7 +52,7 @@ Json timing_value(const Timing& timing) {
              {"fit_error", timing.fit_error},
              {"overlaps", timing.overlaps}};
   for (const auto& [key, coefficient] : kTimingFields) value[key] = timing.*coefficient;
-  for (const auto& [key, coefficient] : kPaceFields) value[key] = timing.*coefficient;
+  for (const auto& [key, coefficient] : kSlowdownFields) value[key] = timing.*coefficient;
   return value;
 }
 

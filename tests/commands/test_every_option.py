@@ -48,7 +48,7 @@ CHANGES = [
     (PLAN, "--output=out", "out"),
     (PLAN, "--html=out", "out"),
     (PLAN, SLOW, "estimate.cost_ms"),
-    (PLAN, "--from=greedy.json", "tables"),
+    (PLAN, "--from=mirrored.json", "tables"),
     (REPLAN, "--tolerance=1000", "tables"),
     (REPLAN, "--old-spec=tiny.json", "error"),
     ("plan spec.json", "--proposer=greedy", "search.proposer"),
@@ -179,10 +179,18 @@ def inputs(command, tmp_path_factory):
     (folder / "many.i32").write_bytes(struct.pack("<1500000i", *range(1_500_000)))
     for line in [
         "plan spec.json --proposer=greedy -o greedy.json",
+        f"{PLAN} -o mirrored.json",
         "plan tiny.json -o tiny.plan",
         f"{STEPS} --trace=t.csv --save=saved",
     ]:
         subprocess.run([command, *shlex.split(line)], cwd=folder, capture_output=True, check=True)
+    # As good as a fresh plan, but on other ranks.
+    plan = json.loads((folder / "mirrored.json").read_text())
+    shards = [shard for table in plan["tables"] for shard in table["shards"]]
+    last = max(shard["rank"] for shard in shards)
+    for shard in shards:
+        shard["rank"] = last - shard["rank"]
+    (folder / "mirrored.json").write_text(json.dumps(plan))
     return folder
 
 

@@ -6,6 +6,7 @@
 
 #include "fixtures.hpp"
 #include "support/catch.hpp"
+#include "support/files.hpp"
 #include "support/specs.hpp"
 
 using namespace rowstow;
@@ -175,6 +176,40 @@ TEST_CASE("scenarios come from JSON, and values may hold commas") {
   REQUIRE(study.scenarios.size() == 4);
   CHECK(study.scenarios[0].spec.tables[1].constraints.ranks == std::vector{0, 1});
   CHECK(study.scenarios[3].spec.training.optimizer.type == OptimizerType::kAdam);
+}
+
+TEST_CASE("a varied optimizer key is said to miss only the tables that set that key") {
+  const SpecSource source{R"({"topology": {"hardware": "h100-80gb", "world_size": 2},
+    "training": {"batch_size": 64, "optimizer": {"type": "sgd"}},
+    "defaults": {"num_embeddings": 1000, "embedding_dim": 8},
+    "tables": [{"name": "plain"}, {"name": "typed", "optimizer": "adagrad"},
+               {"name": "rated", "optimizer": {"learning_rate": 0.5}}]})"};
+  const Study study = whatif(source, {.vary = {"training.optimizer.type=sgd,adam"}});
+  REQUIRE(study.warnings.size() == 1);
+  CHECK(study.warnings[0].ends_with("themselves: typed"));
+  SpecSource untyped = source;
+  untyped.settings = {"tables[typed].optimizer=null"};
+  CHECK(whatif(untyped, {.vary = {"training.optimizer.type=sgd,adam"}}).warnings.empty());
+}
+
+TEST_CASE("a study sees the sheet and the preset as they were first read") {
+  const ScratchFolder folder;
+  folder.write("t.csv", "name,rows,dim\na,1000,8\n");
+  folder.write("own.json", read_text(source_path("configs/hardware/h100-80gb.json")));
+  const SpecSource source = read_source(folder.write("spec.json", R"({"tables": "t.csv",
+    "topology": {"hardware": "own.json", "world_size": 1},
+    "training": {"batch_size": 64, "optimizer": "sgd"}})"));
+  PlanOptions options;
+  options.search.progress = [&](std::string_view, double) {
+    folder.write("t.csv", "name,rows,dim\na,7,8\n");
+    std::filesystem::remove(folder.path("own.json"));
+    return true;
+  };
+  const Study study = whatif(source, {.find = Goal::kLargestBatch}, options);
+  REQUIRE_FALSE(std::filesystem::exists(folder.path("own.json")));
+  const Spec& found = study.scenarios.at(study.answers.at(0).best.value_or(-1)).spec;
+  CHECK(batch_per_rank(found) > 64);
+  CHECK(found.tables.at(0).num_embeddings == 1000);
 }
 
 TEST_CASE("the Pareto front holds what nothing of the same model beats") {

@@ -137,3 +137,20 @@ def test_swapped_arguments_are_named(spec, plan):
         rowstow.check(plan, spec)
     with pytest.raises(TypeError, match=r"a plan must be .*, not Spec"):
         rowstow.check(spec, spec)
+
+
+def test_a_spec_keeps_the_sheet_that_it_was_made_from(tmp_path):
+    sheet = tmp_path / "tables.csv"
+    sheet.write_text("name,rows,dim\na,1000,8\n")
+    spec = rowstow.Spec(
+        topology={"hardware": "h100-80gb", "world_size": 2},
+        training={"batch_size": 64, "optimizer": "sgd"},
+        tables=sheet,
+    )
+    sheet.unlink()
+    grown = spec.with_settings({"tables[a].num_embeddings": "x2"})
+    assert grown.to_dict()["tables"][0]["num_embeddings"] == 2000
+    study = rowstow.whatif(spec, vary={"topology.world_size": [1, 2]})
+    assert [scenario.spec.to_dict()["tables"] for scenario in study.scenarios] == [
+        spec.to_dict()["tables"]
+    ] * 2

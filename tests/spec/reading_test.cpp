@@ -86,7 +86,7 @@ TEST_CASE("brackets in a table's name are no pattern") {
 }
 
 TEST_CASE("a preset fills the topology, and the spec's own figures win") {
-  std::vector<std::string> defaults;
+  std::vector<UsedDefault> defaults;
   const Spec spec =
       parse_spec(spec_text(kTable, "", R"(, "ddr_per_rank": "1 GiB")"), {{}, &defaults});
   CHECK(spec.topology.hbm == 80 * kGiB);
@@ -94,7 +94,8 @@ TEST_CASE("a preset fills the topology, and the spec's own figures win") {
   CHECK(spec.topology.ddr_per_rank == kGiB);
   CHECK_FALSE(spec.topology.ddr_per_host);
   CHECK(usable_hbm(spec, 0) == 68 * kGiB);
-  CHECK(std::ranges::count(defaults, "reserved_hbm 15%") == 1);
+  const auto reserve = std::ranges::find(defaults, "reserved_hbm", &UsedDefault::key);
+  CHECK((reserve != defaults.end() && reserve->value == "15%"));
   for (const std::string& name : preset_names()) {
     CHECK(make_topology(name, 16).bandwidth.inter_host > 0);
     CHECK_THAT(read_text(source_path("configs/hardware/" + name + ".json")),

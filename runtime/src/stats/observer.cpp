@@ -6,43 +6,12 @@
 #include <numeric>
 #include <utility>
 
+#include "rowstow/spec/zipf.hpp"
+
 namespace rowstow::runtime {
 namespace {
 
-/// Σ term(k) for k from 1 to `count`, taking neighbours within 2% as equal.
-template <class Term>
-double sum_by_popularity(double count, Term term) {
-  double sum = 0;
-  for (double done = 0; done < count;) {
-    const double size = std::min(std::floor(1 + done / 50), count - done);
-    sum += size * term(done + (size + 1) / 2);
-    done += size;
-  }
-  return sum;
-}
-
-double zipf_mass(double ids, double exponent) {
-  return sum_by_popularity(ids, [&](double k) { return std::pow(k, -exponent); });
-}
-
-/// The least exponent, in thousandths, that is `steep_enough`.
-template <class Predicate>
-double least_exponent(Predicate steep_enough) {
-  constexpr std::uint32_t kSteepest = 4000;
-  return ops::partition_point(kSteepest,
-                              [&](std::uint32_t at) { return !steep_enough(at / 1e3); }) /
-         1e3;
-}
-
-/// Of the Zipf law under which this many draws hit this many ids.
-double exponent_of_batch(double ids, double draws, double distinct) {
-  return least_exponent([&](double exponent) {
-    const double mass = zipf_mass(ids, exponent);
-    return sum_by_popularity(ids, [&](double k) {
-             return -std::expm1(draws * std::log1p(-std::pow(k, -exponent) / mass));
-           }) <= distinct;
-  });
-}
+double in_thousandths(const Zipf& law) { return std::round(law.exponent() * 1e3) / 1e3; }
 
 /// The ids of a table's features are not counted apart, so they keep their proportions.
 void scale_pooling(Table& table, double factor) {
@@ -145,9 +114,7 @@ std::optional<double> Observer::exponent_of(const Histogram& histogram, std::int
     top += count;
     share += static_cast<double>(histogram.utility[bin]) / static_cast<double>(all);
   }
-  return least_exponent([&](double exponent) {
-    return zipf_mass(top, exponent) >= share * zipf_mass(static_cast<double>(ids), exponent);
-  });
+  return in_thousandths(Zipf::fit_top_share(static_cast<double>(ids), top, share));
 }
 
 Spec Observer::observed_spec() {
@@ -186,8 +153,9 @@ Spec Observer::observed_spec() {
       // Each replica de-duplicates its own rank's batch.
       const double lists = batches * (grid.replicated ? plan.world_size : 1);
       if (!table.pruning) {
-        exponent = exponent_of_batch(static_cast<double>(table.num_embeddings), lookups / lists,
-                                     static_cast<double>(sums[t].distinct) / lists);
+        exponent = in_thousandths(
+            Zipf::fit_distinct(static_cast<double>(table.num_embeddings), lookups / lists,
+                               static_cast<double>(sums[t].distinct) / lists));
       }
     }
     if (exponent) table.access = Access{.zipf = exponent};

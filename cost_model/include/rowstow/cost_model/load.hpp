@@ -39,7 +39,8 @@ struct Load {
 };
 
 /// A step's cost from each phase's slowest rank: convex, and never less for more load. A model
-/// that puts all time in one phase is rated by its largest rank total.
+/// that puts all time in one phase is rated by its largest rank total. With 3 ms *exposed* in the
+/// phases that follow each other, 7 ms of *overlapped* prefetch and 2 ms of *cover*, it is 5 ms.
 struct Rating {
   /// Work outside the cost that also hides the overlapped phase.
   double cover_ms = 0;

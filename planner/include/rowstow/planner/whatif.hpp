@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "rowstow/planner/planner.hpp"
+#include "rowstow/spec/io.hpp"
 
 namespace rowstow {
 
@@ -21,6 +22,7 @@ struct SpecSource {
   std::filesystem::path path = "spec";
   /// Applied before each variant's own.
   std::vector<std::string> settings;
+  SpecFiles files;
 };
 
 SpecSource read_source(const std::filesystem::path& path, std::vector<std::string> settings = {});
@@ -69,8 +71,9 @@ inline constexpr double kSweepEffort = 0.1;
 struct Scenario {
   std::string name;
   std::vector<std::string> settings;
-  /// Without tables if a search stepped outside what a spec may say.
   Spec spec;
+  /// False if a search tried settings that no valid spec has; `spec` then means nothing.
+  bool has_spec = true;
   PlanResult result;
   /// Why it has no plan or is over the limit on cost; empty if it passes.
   std::string failure;
@@ -110,7 +113,7 @@ struct Study {
   double effort = 1;
   /// Variations that changed nothing, and the like.
   std::vector<std::string> warnings;
-  std::vector<std::string> defaults_used;
+  std::vector<UsedDefault> defaults_used;
 
   bool any_passes() const;
   /// What the Pareto front sets against speed: dollars per hour, or devices.

@@ -1,5 +1,11 @@
 #pragma once
 
+// The words of the search, for a table of 8 GiB on 4 ranks. "Row-wise over 2 ranks, cached" is an
+// *option*. With a 10% cache it takes about 0.8 GiB of HBM, 8 GiB of host memory and some time:
+// its *footprint* at that size. The option with all its footprints is a *candidate*. Its two shards
+// are one *unit*, whose *sites* are the ranks at which it can start, 0 and 2. "This candidate, 10%,
+// at rank 2" is a *choice*, and a choice for every table is an *assignment*.
+
 #include <array>
 #include <cstddef>
 #include <vector>
@@ -151,8 +157,8 @@ class SearchSpace {
     std::vector<int> allowed;
     std::size_t group = 0;
     /// The most that any allowed rank has free.
-    Bytes most_hbm = 0;
-    Bytes most_ddr = 0;
+    Bytes max_hbm = 0;
+    Bytes max_ddr = 0;
   };
 
   void describe_ranks();

@@ -16,7 +16,7 @@ struct PageOptions {
   /// Reproduces the page; left out if empty.
   std::string command;
   /// From `SpecOptions::defaults_used`.
-  std::vector<std::string> defaults_used;
+  std::vector<UsedDefault> defaults_used;
   /// For the cache trade-off, which searches.
   PlanOptions planning;
 };

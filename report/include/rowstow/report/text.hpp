@@ -15,8 +15,11 @@ struct TextOptions {
   /// Whether verdicts and headings get ANSI colours.
   bool color = false;
   /// From `SpecOptions::defaults_used`.
-  std::vector<std::string> defaults_used;
+  std::vector<UsedDefault> defaults_used;
 };
+
+/// Each as "key value".
+std::vector<std::string> to_lines(const std::vector<UsedDefault>& defaults);
 
 /// The plan's summary; or why there is none, and what would help.
 std::string to_text(const Spec& spec, const PlanResult& result, const TextOptions& options = {});

@@ -7,14 +7,23 @@
 
 #include "rowstow/spec/plan.hpp"
 #include "rowstow/spec/spec.hpp"
+#include "rowstow/spec/spec_files.hpp"
 
 namespace rowstow {
+
+/// A key that the spec left out, and the value that it got.
+struct UsedDefault {
+  std::string key;
+  std::string value;
+};
 
 struct SpecOptions {
   /// Edits applied before the spec is read, each `PATH=VALUE`, as on the command line.
   std::vector<std::string> settings;
-  /// If set, receives one line for each default that was used.
-  std::vector<std::string>* defaults_used = nullptr;
+  /// If set, receives the defaults that were used.
+  std::vector<UsedDefault>* defaults_used = nullptr;
+  /// If set, the files that the spec names are read through it.
+  SpecFiles* files = nullptr;
 };
 
 // Readers validate, and throw InputError with the file, JSON path, value and rule. The path "-"

@@ -4,7 +4,7 @@
 
 namespace rowstow::internal {
 
-/// `threads`, or the machine's cores for 0.
+/// `threads`, or for 0 the cores that this process may use.
 int thread_count(int threads);
 
 /// Calls `work(i)` for each i in [0, count), on the calling thread and others. After a call

@@ -58,7 +58,7 @@ inline constexpr std::array<TimingField, 28> kTimingFields{{
     {"wire", &Timing::wire},
 }};
 
-inline constexpr std::array<TimingField, 3> kPaceFields{{
+inline constexpr std::array<TimingField, 3> kSlowdownFields{{
     {"on_chip_bytes", &Timing::on_chip_bytes},
     {"on_chip_saving", &Timing::on_chip_saving},
     {"crowding", &Timing::crowding},

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "rowstow/spec/enums.hpp"
+#include "rowstow/spec/internal/field_error.hpp"
 #include "rowstow/spec/units.hpp"
 
 namespace rowstow::internal {
@@ -16,7 +17,7 @@ namespace rowstow::internal {
 /// A JSON value that knows its path, so that every conversion can throw a full FieldError.
 class Node {
  public:
-  explicit Node(const nlohmann::ordered_json& value, std::string path = {})
+  explicit Node(const nlohmann::ordered_json& value, FieldPath path = {})
       : value_(&value), path_(std::move(path)) {}
 
   [[noreturn]] void fail(const std::string& rule, const std::string& hint = {}) const;
@@ -83,12 +84,11 @@ class Node {
   }
 
  private:
-  std::string path_of(std::string_view key) const;
   template <class Parse>
   auto parsed(Parse parse) const;
 
   const nlohmann::ordered_json* value_;
-  std::string path_;
+  FieldPath path_;
 };
 
 }  // namespace rowstow::internal

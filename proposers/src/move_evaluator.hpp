@@ -14,10 +14,10 @@ struct Unit {
 
 /// A placed assignment under local changes that keep to the tables' constraints. Changes are
 /// staged, and then committed or rolled back: any number of moves, or one change of a choice.
-class Editor {
+class MoveEvaluator {
  public:
-  Editor(const SearchSpace& space, const Assignment& assignment, const Prices& prices,
-         double scale_ms);
+  MoveEvaluator(const SearchSpace& space, const Assignment& assignment, const Prices& prices,
+                double scale_ms);
 
   const Assignment& assignment() const { return choices_; }
   const Candidate& candidate(int table) const { return *tables_[table].candidate; }

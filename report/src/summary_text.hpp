@@ -12,17 +12,18 @@
 #include "rowstow/planner/explain.hpp"
 #include "rowstow/planner/whatif.hpp"
 #include "rowstow/report/internal/format.hpp"
+#include "rowstow/report/text.hpp"
 
 namespace rowstow::internal {
 
-/// The indices of the `most` items with the largest keys, largest first.
+/// The indices of the `count` items with the largest keys, largest first.
 template <class Items, class Key>
-std::vector<std::size_t> largest(const Items& items, std::size_t most, Key key) {
+std::vector<std::size_t> largest(const Items& items, std::size_t count, Key key) {
   std::vector<std::size_t> order(items.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater{},
                            [&](std::size_t i) { return std::invoke(key, items[i]); });
-  order.resize(std::min(most, order.size()));
+  order.resize(std::min(count, order.size()));
   return order;
 }
 

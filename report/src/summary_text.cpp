@@ -1,4 +1,4 @@
-#include "sentences.hpp"
+#include "summary_text.hpp"
 
 #include <fmt/format.h>
 
@@ -43,8 +43,8 @@ std::string ranks_in_words(const TablePlan& table) {
     while (++rank != ranks.end() && *rank == last + 1) ++last;
     runs.push_back(first == last ? fmt::to_string(first) : fmt::format("{}-{}", first, last));
   }
-  constexpr std::size_t kMostRuns = 4;
-  if (runs.size() <= kMostRuns) return fmt::format("{}", fmt::join(runs, ", "));
+  constexpr std::size_t kMaxRuns = 4;
+  if (runs.size() <= kMaxRuns) return fmt::format("{}", fmt::join(runs, ", "));
   return fmt::format("{} from {} to {}", counted(ranks.size(), "rank"), *ranks.begin(),
                      *ranks.rbegin());
 }
@@ -87,7 +87,7 @@ std::string set_flags(const std::vector<std::string>& settings) {
 
 std::string bound_scope(const Spec& spec) {
   const bool free_cuts = spec.cost_model == CostModelKind::kNative && spec.topology.world_size > 1;
-  return free_cuts ? ", with rows split as the planner can" : "";
+  return free_cuts ? ", among the row splits that the planner considers" : "";
 }
 
 std::vector<std::string> basis_lines(const std::vector<const Evaluation*>& evaluations) {
@@ -127,8 +127,8 @@ std::string slowest_rank_sentence(const Evaluation& evaluation) {
     tables.push_back(qualified_name(table.module, table.name) + " " +
                      percent(table.ms_on_slowest_rank, cost.total_ms()));
   }
-  return fmt::format("Slowest rank: {}, by work: {}{}; by table: {}", evaluation.slowest_rank,
-                     listed(terms), aside, listed(tables));
+  return fmt::format("Slowest rank: {}. Its time by work: {}{}; by table: {}",
+                     evaluation.slowest_rank, listed(terms), aside, listed(tables));
 }
 
 std::string cost_parts_sentence(const CostParts& parts) {
@@ -225,26 +225,26 @@ std::vector<std::string> study_assumptions(const Study& study) {
   std::vector<const Evaluation*> evaluations;
   bool dense = false;
   for (const Scenario& scenario : study.scenarios) {
-    if (!scenario.spec.tables.empty()) models.insert(name_of(scenario.spec.cost_model));
+    if (scenario.has_spec) models.insert(name_of(scenario.spec.cost_model));
     evaluations.push_back(&scenario.result.evaluation);
     notes.insert(evaluations.back()->notes.begin(), evaluations.back()->notes.end());
     dense = dense || scenario.spec.training.dense_ms > 0;
   }
   std::vector<std::string> lines{
-      fmt::format(
-          "Figures are predicted by the {} model, from checked plans searched at effort {}.",
-          fmt::join(models, " and "), study.effort),
+      fmt::format("Figures are predicted by the {} model. Plans were searched for at --effort {}, "
+                  "and checked.",
+                  fmt::join(models, " and "), study.effort),
       dense ? "Samples/s include dense_ms, scaled with the batch per rank."
             : "Samples/s count embedding work alone; set training.dense_ms to include the dense "
               "model."};
   if (study.question.find) {
     lines.emplace_back(
-        "Other candidates than the answer and the nearest failure get only the search that settles "
-        "them.");
+        "Only the answer and the nearest failure get the full search, so other candidates may look "
+        "slower than they are.");
   }
   const auto append = [&](const auto& more, const char* noun) {
-    constexpr std::size_t kMost = 6;
-    const std::size_t shown = std::min(more.size(), kMost);
+    constexpr std::size_t kMax = 6;
+    const std::size_t shown = std::min(more.size(), kMax);
     lines.insert(lines.end(), more.begin(), std::next(more.begin(), static_cast<long>(shown)));
     if (shown < more.size()) {
       lines.push_back(fmt::format("The JSON has {} more {}.", more.size() - shown, noun));
@@ -258,10 +258,12 @@ std::vector<std::string> study_assumptions(const Study& study) {
                !bound_scope(scenario.spec).empty();
       })) {
     lines.emplace_back(
-        "Lower bounds hold with rows split as the planner can; a cut by hand may do better.");
+        "Lower bounds cover the row splits that the planner considers; a hand-made split may do "
+        "better.");
   }
   if (!study.defaults_used.empty()) {
-    lines.push_back(fmt::format("Defaults used: {}.", fmt::join(study.defaults_used, ", ")));
+    lines.push_back(
+        fmt::format("Defaults used: {}.", fmt::join(to_lines(study.defaults_used), ", ")));
   }
   return lines;
 }

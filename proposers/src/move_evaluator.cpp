@@ -1,4 +1,4 @@
-#include "editor.hpp"
+#include "move_evaluator.hpp"
 
 #include <limits>
 #include <utility>
@@ -11,8 +11,8 @@ constexpr int kModelCallWork = 4;
 
 }  // namespace
 
-Editor::Editor(const SearchSpace& space, const Assignment& assignment, const Prices& prices,
-               double scale_ms)
+MoveEvaluator::MoveEvaluator(const SearchSpace& space, const Assignment& assignment,
+                             const Prices& prices, double scale_ms)
     : space_(space),
       cost_(space, assignment, prices, scale_ms),
       choices_(assignment),
@@ -26,24 +26,24 @@ Editor::Editor(const SearchSpace& space, const Assignment& assignment, const Pri
   }
 }
 
-int Editor::site_holding(const ShardingOption& option, int rank) const {
+int MoveEvaluator::site_holding(const ShardingOption& option, int rank) const {
   if (option.span == 1 && option.fixed_ranks.empty()) return rank;
   return std::min(rank / option.stride, space_.site_count(option) - 1) * option.stride;
 }
 
-void Editor::add_unit(const ShardingOption& option, const std::vector<Load>& loads,
-                      int first_rank) {
+void MoveEvaluator::add_unit(const ShardingOption& option, const std::vector<Load>& loads,
+                             int first_rank) {
   space_.for_each_shard(option, loads, first_rank,
                         [&](int rank, const Load& load) { cost_.add(rank, load); });
 }
 
-void Editor::remove_unit(const ShardingOption& option, const std::vector<Load>& loads,
-                         int first_rank) {
+void MoveEvaluator::remove_unit(const ShardingOption& option, const std::vector<Load>& loads,
+                                int first_rank) {
   space_.for_each_shard(option, loads, first_rank,
                         [&](int rank, const Load& load) { cost_.remove(rank, load); });
 }
 
-void Editor::shift(Unit unit, int first_rank) {
+void MoveEvaluator::shift(Unit unit, int first_rank) {
   const TableState& state = tables_[unit.table];
   int& rank = choices_[unit.table].ranks[unit.index];
   moves_.push_back({unit, rank});
@@ -52,7 +52,7 @@ void Editor::shift(Unit unit, int first_rank) {
   add_unit(state.candidate->option, state.loads, rank);
 }
 
-bool Editor::stage_move(Unit unit, int rank) {
+bool MoveEvaluator::stage_move(Unit unit, int rank) {
   const ShardingOption& option = candidate(unit.table).option;
   const int from = rank_of(unit);
   const int to = site_holding(option, rank);
@@ -78,7 +78,7 @@ bool Editor::stage_move(Unit unit, int rank) {
   return true;
 }
 
-const Candidate& Editor::begin_choice(int table, int candidate, double cache_load_factor) {
+const Candidate& MoveEvaluator::begin_choice(int table, int candidate, double cache_load_factor) {
   const TableState& state = tables_[table];
   const Candidate& next = space_.candidates(table)[candidate];
   staged_table_ = table;
@@ -92,14 +92,14 @@ const Candidate& Editor::begin_choice(int table, int candidate, double cache_loa
   return next;
 }
 
-void Editor::stage_in_place(int table, int candidate, double cache_load_factor) {
+void MoveEvaluator::stage_in_place(int table, int candidate, double cache_load_factor) {
   const ShardingOption& option = begin_choice(table, candidate, cache_load_factor).option;
   staged_choice_.ranks = choices_[table].ranks;
   for (int rank : staged_choice_.ranks) add_unit(option, staged_loads_, rank);
 }
 
-bool Editor::stage_choice(int table, int candidate, double cache_load_factor,
-                          std::span<const int> offered) {
+bool MoveEvaluator::stage_choice(int table, int candidate, double cache_load_factor,
+                                 std::span<const int> offered) {
   const ShardingOption& option = begin_choice(table, candidate, cache_load_factor).option;
   // Each unit weighs its own share of the offer, so that the work is linear in the units.
   const std::size_t units = option.units();
@@ -116,7 +116,8 @@ bool Editor::stage_choice(int table, int candidate, double cache_load_factor,
   return true;
 }
 
-int Editor::best_site(int table, const ShardingOption& option, std::span<const int> offered) {
+int MoveEvaluator::best_site(int table, const ShardingOption& option,
+                             std::span<const int> offered) {
   const std::vector<int>& present = choices_[table].ranks;
   if (!space_.colocated(table).empty()) return present.front();
   if (space_.site_count(option) == 1) return space_.allows(table, option, 0) ? 0 : -1;
@@ -146,13 +147,13 @@ int Editor::best_site(int table, const ShardingOption& option, std::span<const i
   return best;
 }
 
-int Editor::staged_shard_change() const {
+int MoveEvaluator::staged_shard_change() const {
   if (staged_table_ < 0) return 0;
   return space_.candidate(staged_table_, staged_choice_).option.shard_count() -
          candidate(staged_table_).option.shard_count();
 }
 
-bool Editor::commit() {
+bool MoveEvaluator::commit() {
   if (!cost_.commit()) {
     rollback();
     return false;
@@ -179,7 +180,7 @@ bool Editor::commit() {
   return true;
 }
 
-void Editor::rollback() {
+void MoveEvaluator::rollback() {
   cost_.rollback();
   for (; !moves_.empty(); moves_.pop_back()) {
     const Move& move = moves_.back();
@@ -188,13 +189,13 @@ void Editor::rollback() {
   staged_table_ = -1;
 }
 
-void Editor::enlist(Unit unit) {
+void MoveEvaluator::enlist(Unit unit) {
   std::vector<Unit>& listed = residents_[rank_of(unit)];
   tables_[unit.table].slots[unit.index] = static_cast<int>(listed.size());
   listed.push_back(unit);
 }
 
-void Editor::unlist(Unit unit, int rank) {
+void MoveEvaluator::unlist(Unit unit, int rank) {
   std::vector<Unit>& listed = residents_[rank];
   const int slot = tables_[unit.table].slots[unit.index];
   listed[slot] = listed.back();
@@ -202,7 +203,7 @@ void Editor::unlist(Unit unit, int rank) {
   listed.pop_back();
 }
 
-void Editor::enlist_table(int table) {
+void MoveEvaluator::enlist_table(int table) {
   TableState& state = tables_[table];
   const ShardingOption& option = state.candidate->option;
   state.slots.resize(space_.site_count(option) > 1 ? option.units() : 0);
@@ -212,7 +213,7 @@ void Editor::enlist_table(int table) {
   resizable_.push_back(table);
 }
 
-void Editor::unlist_table(int table) {
+void MoveEvaluator::unlist_table(int table) {
   TableState& state = tables_[table];
   for (int i = 0; i < std::ssize(state.slots); ++i) unlist({table, i}, rank_of({table, i}));
   if (state.resizable_slot < 0) return;

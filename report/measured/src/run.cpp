@@ -1,25 +1,25 @@
-#include "run_report.hpp"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "console.hpp"
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/planner/check.hpp"
+#include "rowstow/report/internal/format.hpp"
+#include "rowstow/report/internal/text_table.hpp"
+#include "rowstow/report/measured.hpp"
 #include "rowstow/spec/internal/json.hpp"
 
-namespace rowstow::cli {
+namespace rowstow {
 namespace {
 
 using driver::RankReport;
 using driver::RunReport;
-using internal::Json;
+using namespace internal;
 
 /// Rows of the text report; the document has all.
-constexpr std::size_t kMostRows = 16;
+constexpr std::size_t kMaxRows = 16;
 
 struct Prediction {
   /// Per step, by index into `spec.tables`; absent without a cache.
@@ -130,8 +130,7 @@ std::string bytes_per_step(Bytes sum, const RunReport& report) {
 }
 
 std::string more_than_shown(std::size_t count) {
-  return count > kMostRows ? fmt::format("  and {} more; --json lists all\n", count - kMostRows)
-                           : "";
+  return count > kMaxRows ? fmt::format("  and {} more; --json lists all\n", count - kMaxRows) : "";
 }
 
 std::string table_rows(const Spec& spec, const RunReport& report, const Prediction& prediction) {
@@ -139,7 +138,7 @@ std::string table_rows(const Spec& spec, const RunReport& report, const Predicti
   std::ranges::stable_sort(order, std::greater(), [&](std::size_t t) {
     return std::pair(report.steady.tables[t].bytes_from_host, report.steady.tables[t].lookups);
   });
-  order.resize(std::min(order.size(), kMostRows));
+  order.resize(std::min(order.size(), kMaxRows));
   TextTable rows(
       {"Table, per step", ">Ids", ">Distinct", ">Misses", ">Predicted", ">From host", ">To host"});
   const auto count = [&](std::int64_t sum) { return fmt::format("{:.0f}", per_step(sum, report)); };
@@ -161,15 +160,15 @@ std::string pruned_rows(const Spec& spec, const RunReport& report) {
   std::size_t count = 0;
   for (const std::size_t t : table_order(spec)) {
     const Table& table = spec.tables[t];
-    if (!table.pruning || ++count > kMostRows) continue;
-    const TableCounters& counted = report.steady.tables[t];
-    const auto own = static_cast<double>(counted.lookups - counted.shared_lookups);
+    if (!table.pruning || ++count > kMaxRows) continue;
+    const TableCounters& counts = report.steady.tables[t];
+    const auto own = static_cast<double>(counts.lookups - counts.shared_lookups);
     rows.add_row({qualified_name(table), std::to_string(table.num_embeddings),
                   std::to_string(physical_rows(table)),
-                  counted.lookups == 0
+                  counts.lookups == 0
                       ? "-"
-                      : fmt::format("{:.1f}%", 100 * own / static_cast<double>(counted.lookups)),
-                  std::to_string(counted.reassigned_rows)});
+                      : fmt::format("{:.1f}%", 100 * own / static_cast<double>(counts.lookups)),
+                  std::to_string(counts.reassigned_rows)});
   }
   return count == 0 ? "" : rows.render() + more_than_shown(count) + "\n";
 }
@@ -177,7 +176,7 @@ std::string pruned_rows(const Spec& spec, const RunReport& report) {
 std::string rank_rows(const RunReport& report, const Prediction& prediction) {
   TextTable rows(
       {">Rank", ">HBM in use", ">Planned", ">Host memory in use", ">Planned", ">Sent per step"});
-  for (std::size_t r = 0; r < std::min(report.ranks.size(), kMostRows); ++r) {
+  for (std::size_t r = 0; r < std::min(report.ranks.size(), kMaxRows); ++r) {
     const RankReport& rank = report.ranks[r];
     rows.add_row(
         {std::to_string(r), format_bytes(rank.carved_hbm_bytes),
@@ -187,59 +186,59 @@ std::string rank_rows(const RunReport& report, const Prediction& prediction) {
   return rows.render() + more_than_shown(report.ranks.size());
 }
 
-std::string run_text(const Spec& spec, const RunReport& report, const Prediction& prediction) {
+}  // namespace
+
+std::string to_text(const Spec& spec, const Plan& plan, const RunReport& report,
+                    const TextOptions& options) {
+  const Prediction prediction = predict(spec, plan);
   const std::size_t ranks = report.ranks.size();
-  std::string text = fmt::format(
-      "{} {} after {} of warm-up, on {} ({}), {}{}\n", styled("Ran", Tone::kStrong),
-      internal::counted(report.steady.steps, "step"), report.whole.steps - report.steady.steps,
-      report.backend, report.device, internal::counted(ranks, "rank"),
-      ranks > 1 ? " joined by " + report.collectives : "");
+  std::string text =
+      fmt::format("{} {} after {} to warm up, on {} ({}), {}{}\n",
+                  toned("Ran", Tone::kStrong, options.color), counted(report.steady.steps, "step"),
+                  report.whole.steps - report.steady.steps, report.backend, report.device,
+                  counted(ranks, "rank"), ranks > 1 ? " joined by " + report.collectives : "");
   text += fmt::format("Measured {:.3f} ms a step (median), {:.0f} samples/s, {}\n", report.step_ms,
                       report.samples_per_s,
-                      internal::counted(over_ranks(report, &RankReport::host_waits), "host wait"));
+                      counted(over_ranks(report, &RankReport::host_waits), "host wait"));
   if (report.stage_ms) {
     std::vector<std::string> stages;
     for (const Stage stage : all_values<Stage>()) {
       stages.push_back(fmt::format("{} {:.3f}", name_of(stage),
                                    (*report.stage_ms)[static_cast<std::size_t>(stage)]));
     }
-    text += fmt::format("Slowest rank of each stage, in ms: {}\n", fmt::join(stages, ", "));
+    text +=
+        fmt::format("Time of each stage on its slowest rank, in ms: {}\n", fmt::join(stages, ", "));
   }
   text += "\n" + table_rows(spec, report, prediction) + "\n" + pruned_rows(spec, report) +
           rank_rows(report, prediction);
   text += fmt::format("\nWeights checksum {:016x} at step {}\n",
                       report.weights_checksum.value_or(0), report.last_step);
-  text += fmt::format("Guards: {} rejected as not finite, and {} skipped under loss scaling\n",
-                      internal::counted(report.whole.all_tables().rejected_values, "value"),
-                      internal::counted(report.skipped_steps, "step"));
+  text += fmt::format(
+      "Overflow guards: {} rejected as NaN or infinite, and {} skipped by loss scaling\n",
+      counted(report.whole.all_tables().rejected_values, "value"),
+      counted(report.skipped_steps, "step"));
   if (const auto& deviation = report.deviation; deviation && deviation->within_rounding()) {
     text += fmt::format("{} {} values agree with the reference to rounding\n",
-                        styled("Verified:", Tone::kGood), deviation->values);
+                        toned("Verified:", Tone::kGood, options.color), deviation->values);
   } else if (deviation) {
-    text += fmt::format("{} {}\n", styled("Not verified:", Tone::kBad),
-                        internal::printable(deviation->where));
+    text += fmt::format("{} {}\n", toned("Not verified:", Tone::kBad, options.color),
+                        printable(deviation->where));
   }
   return text;
 }
 
-void warn_of_rejected_values(const Spec& spec, const RunReport& report) {
+std::vector<std::string> warnings_of(const Spec& spec, const RunReport& report) {
   std::vector<std::string> tables;
   for (const std::size_t t : table_order(spec)) {
     const std::int64_t count = report.whole.tables[t].rejected_values;
     if (count > 0) tables.push_back(fmt::format("{} in {}", count, qualified_name(spec.tables[t])));
   }
-  if (tables.empty()) return;
-  warn("updates that would not have been finite were left out: " + internal::listed(tables));
+  if (tables.empty()) return {};
+  return {"updates that would have been NaN or infinite were skipped: " + listed(tables)};
 }
 
-}  // namespace
-
-void report_run(const Spec& spec, const Plan& plan, const RunReport& report, bool json) {
-  for (const std::string& note : report.notes) print_note("note", note);
-  warn_of_rejected_values(spec, report);
-  const Prediction prediction = predict(spec, plan);
-  json ? print_json(run_document(spec, report, prediction))
-       : print(run_text(spec, report, prediction));
+std::string to_json(const Spec& spec, const Plan& plan, const RunReport& report) {
+  return dump_by_line(run_document(spec, report, predict(spec, plan)));
 }
 
-}  // namespace rowstow::cli
+}  // namespace rowstow

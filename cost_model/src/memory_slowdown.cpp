@@ -1,4 +1,4 @@
-#include "rowstow/cost_model/internal/memory_pace.hpp"
+#include "rowstow/cost_model/internal/memory_slowdown.hpp"
 
 #include "rowstow/cost_model/miss_curve.hpp"
 #include "rowstow/spec/layout.hpp"

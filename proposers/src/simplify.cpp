@@ -1,48 +1,49 @@
-#include "tidy.hpp"
+#include "simplify.hpp"
 
 #include <algorithm>
 #include <numeric>
 
 #include "cache_steps.hpp"
-#include "editor.hpp"
+#include "move_evaluator.hpp"
 
 namespace rowstow::internal {
 namespace {
 
-class Tidier {
+class Simplifier {
  public:
-  Tidier(const Search& search, const Assignment& assignment, double limit_ms)
+  Simplifier(const Search& search, const Assignment& assignment, double limit_ms)
       : search_(search),
         space_(search.space),
         limit_ms_(limit_ms),
-        editor_(space_, assignment, search.relaxation.prices, limit_ms),
+        evaluator_(space_, assignment, search.relaxation.prices, limit_ms),
         all_ranks_(space_.rank_count()),
-        now_ms_(editor_.cost().loads().cost()) {
+        now_ms_(evaluator_.cost().loads().cost()) {
     std::iota(all_ranks_.begin(), all_ranks_.end(), 0);
-    editor_.cost().harden();
-    editor_.cost().retarget(/*softness=*/0.01, 0, 0);
+    evaluator_.cost().harden();
+    evaluator_.cost().retarget(/*softness=*/0.01, 0, 0);
   }
 
   Assignment run() {
     std::vector<int> tables(space_.table_count());
     std::iota(tables.begin(), tables.end(), 0);
     std::ranges::stable_sort(tables, std::greater{}, [&](int table) {
-      return editor_.candidate(table).option.shard_count();
+      return evaluator_.candidate(table).option.shard_count();
     });
-    for (auto pass : {&Tidier::merge_shards, &Tidier::move_into_hbm, &Tidier::trim_cache}) {
+    for (auto pass :
+         {&Simplifier::merge_shards, &Simplifier::move_into_hbm, &Simplifier::trim_cache}) {
       for (int table : tables) {
         search_.report("tidying", 0.97);
         (this->*pass)(table);
       }
     }
-    return editor_.assignment();
+    return evaluator_.assignment();
   }
 
  private:
-  /// Commits the staged change to `table` if the plan then fits and costs at most `most_ms`.
-  bool keep_if_within(int table, int candidate, double most_ms) {
-    const RankLoads& loads = editor_.cost().loads();
-    const std::vector<Load>& before = editor_.candidate(table).every_rank;
+  /// Commits the staged change to `table` if the plan then fits and costs at most `max_ms`.
+  bool keep_if_within(int table, int candidate, double max_ms) {
+    const RankLoads& loads = evaluator_.cost().loads();
+    const std::vector<Load>& before = evaluator_.candidate(table).every_rank;
     const std::vector<Load>& after = space_.candidates(table)[candidate].every_rank;
     double cost = std::numeric_limits<double>::infinity();
     if (before == after) {
@@ -53,18 +54,18 @@ class Tidier {
       changed.add_everywhere(after);
       if (changed.fits()) cost = changed.cost();
     }
-    if (cost > most_ms) {
-      editor_.rollback();
+    if (cost > max_ms) {
+      evaluator_.rollback();
       return false;
     }
     now_ms_ = cost;
-    return editor_.commit();
+    return evaluator_.commit();
   }
 
   void merge_shards(int table) {
     const std::vector<Candidate>& candidates = space_.candidates(table);
-    const ShardingOption& present = editor_.candidate(table).option;
-    const double cache = editor_.assignment()[table].cache_load_factor;
+    const ShardingOption& present = evaluator_.candidate(table).option;
+    const double cache = evaluator_.assignment()[table].cache_load_factor;
     for (int index = 0; index < std::ssize(candidates); ++index) {
       const Candidate& next = candidates[index];
       if (next.option.shard_count() >= present.shard_count()) return;
@@ -72,8 +73,8 @@ class Tidier {
       if (kernel != present.split.compute_kernel && kernel != ComputeKernel::kFused) continue;
       if (!next.fits() || next.footprints.back().peak_ms > limit_ms_) continue;
       const double size = std::clamp(cache, next.smallest_cache(), next.largest_cache());
-      if (!editor_.stage_choice(table, index, size, all_ranks_)) {
-        editor_.rollback();
+      if (!evaluator_.stage_choice(table, index, size, all_ranks_)) {
+        evaluator_.rollback();
       } else if (keep_if_within(table, index, limit_ms_)) {
         return;
       }
@@ -81,24 +82,24 @@ class Tidier {
   }
 
   void move_into_hbm(int table) {
-    if (editor_.first_load(table).ddr == 0) return;
-    const int present = editor_.assignment()[table].candidate;
+    if (evaluator_.first_load(table).ddr == 0) return;
+    const int present = evaluator_.assignment()[table].candidate;
     const int fused = sibling(space_, table, present, ComputeKernel::kFused);
     if (fused < 0 || fused == present) return;
-    editor_.stage_in_place(table, fused, 0);
+    evaluator_.stage_in_place(table, fused, 0);
     keep_if_within(table, fused, limit_ms_);
   }
 
   void trim_cache(int table) {
-    const Choice choice = editor_.assignment()[table];
-    const std::vector<Footprint>& footprints = editor_.candidate(table).footprints;
+    const Choice choice = evaluator_.assignment()[table];
+    const std::vector<Footprint>& footprints = evaluator_.candidate(table).footprints;
     const auto smaller = std::ranges::lower_bound(footprints, choice.cache_load_factor, {},
                                                   &Footprint::cache_load_factor);
     // Time is given up only for memory that someone would notice.
     const double noticeable = 0.02 * space_.capacity().hbm;
     for (auto size = footprints.begin(); size != smaller; ++size) {
       const bool worth_time = smaller[-1].hbm - size->hbm >= noticeable;
-      editor_.stage_in_place(table, choice.candidate, size->cache_load_factor);
+      evaluator_.stage_in_place(table, choice.candidate, size->cache_load_factor);
       if (keep_if_within(table, choice.candidate, worth_time ? limit_ms_ : now_ms_)) return;
     }
   }
@@ -106,15 +107,15 @@ class Tidier {
   const Search& search_;
   const SearchSpace& space_;
   double limit_ms_;
-  Editor editor_;
+  MoveEvaluator evaluator_;
   std::vector<int> all_ranks_;
   double now_ms_;
 };
 
 }  // namespace
 
-Assignment tidy(const Search& search, const Assignment& assignment, double limit_ms) {
-  return Tidier(search, assignment, limit_ms).run();
+Assignment simplify(const Search& search, const Assignment& assignment, double limit_ms) {
+  return Simplifier(search, assignment, limit_ms).run();
 }
 
 }  // namespace rowstow::internal

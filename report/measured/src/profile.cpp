@@ -1,0 +1,131 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rowstow/base/internal/text.hpp"
+#include "rowstow/report/internal/format.hpp"
+#include "rowstow/report/internal/text_table.hpp"
+#include "rowstow/report/measured.hpp"
+#include "rowstow/spec/internal/json.hpp"
+
+namespace rowstow {
+namespace {
+
+using namespace internal;
+
+Json access_block(const Access& access) {
+  Json curve = Json::array();
+  for (const MissPoint& point : access.miss_curve) {
+    curve.push_back({point.load_factor, point.miss_share});
+  }
+  return {{"unique_lookups", access.unique_lookups}, {"miss_curve", std::move(curve)}};
+}
+
+Json document_of(const AccessProfile& profile) {
+  Json document = access_block(profile.access);
+  document["ids"] = profile.ids;
+  document["batches"] = profile.batches;
+  document["distinct_rows"] = profile.distinct_rows;
+  document["exact"] = profile.exact;
+  document["cold_miss_share"] = profile.cold_miss_share;
+  document["shows_tail"] = profile.shows_tail;
+  document["warnings"] = profile.warnings;
+  return document;
+}
+
+std::string miss_percent(const Access& access, double load_factor) {
+  const auto& curve = access.miss_curve;  // runs from load factor 0 to 1
+  const auto after = std::ranges::lower_bound(curve, load_factor, {}, &MissPoint::load_factor);
+  const MissPoint& before = *(after - 1);
+  const double along =
+      (load_factor - before.load_factor) / (after->load_factor - before.load_factor);
+  return fmt::format("{:.1f}%",
+                     100 * (before.miss_share + along * (after->miss_share - before.miss_share)));
+}
+
+const char* method_of(const AccessProfile& profile) { return profile.exact ? "exact" : "sampled"; }
+
+double pooling_factor_of(const SpecProfile& result, const SpecProfile::Entry& entry) {
+  return static_cast<double>(entry.profile.ids) / static_cast<double>(result.samples);
+}
+
+}  // namespace
+
+std::string to_json(const Access& access) { return dump_by_line(access_block(access)); }
+
+std::string to_text(const TraceProfile& profile, const TextOptions& options) {
+  const AccessProfile& found = profile.table;
+  TextTable table({">Load factor", ">Misses"});
+  for (const double load_factor : {0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1.0}) {
+    table.add_row({fmt::to_string(load_factor), miss_percent(found.access, load_factor)});
+  }
+  const std::string headline =
+      fmt::format("{:.1f} distinct rows in a batch", found.access.unique_lookups);
+  return fmt::format("{} (measured, {})\n{} in {} batch{} use {}.\n\n{}\n\"access\": {}\n",
+                     toned(headline, Tone::kStrong, options.color), method_of(found),
+                     counted(found.ids, "id"), found.batches, found.batches == 1 ? "" : "es",
+                     counted(found.distinct_rows, "row"), table.render(),
+                     dump_inline(access_block(found.access)));
+}
+
+std::string to_text(const SpecProfile& profile, const std::string& saved_as,
+                    const TextOptions& options) {
+  TextTable table({"Table", ">Ids per sample", ">Rows per batch", ">Rows seen", ">Misses at 1%",
+                   ">at 10%", "Method"});
+  for (const SpecProfile::Entry& entry : profile.tables) {
+    const AccessProfile& found = entry.profile;
+    table.add_row({qualified_name(profile.spec.tables[entry.table]),
+                   fmt::format("{:.2f}", pooling_factor_of(profile, entry)),
+                   fmt::format("{:.1f}", found.access.unique_lookups),
+                   fmt::to_string(found.distinct_rows), miss_percent(found.access, 0.01),
+                   miss_percent(found.access, 0.1),
+                   fmt::format("{}{}", method_of(found), found.shows_tail ? "" : ", no tail")});
+  }
+  const std::string headline = fmt::format("Profiled {} of {}", profile.tables.size(),
+                                           counted(profile.spec.tables.size(), "table"));
+  return fmt::format("{} over {} (measured); wrote {}\n\n{}",
+                     toned(headline, Tone::kStrong, options.color),
+                     counted(profile.samples, "sample"), printable(saved_as), table.render());
+}
+
+/// A short trace is short for most tables, so only a few say so in full.
+std::vector<std::string> warnings_of(const SpecProfile& profile) {
+  std::vector<std::string> warnings = profile.warnings;
+  constexpr std::size_t kInFull = 3;
+  std::size_t shown = 0;
+  std::vector<std::string> others;
+  for (const SpecProfile::Entry& entry : profile.tables) {
+    const std::string name = qualified_name(profile.spec.tables[entry.table]);
+    for (const std::string& warning : entry.profile.warnings) {
+      if (shown++ < kInFull) {
+        warnings.push_back(fmt::format("table \"{}\": {}", name, warning));
+      } else {
+        others.push_back(name);
+      }
+    }
+  }
+  if (!others.empty()) warnings.push_back("the trace is also too short for " + listed(others));
+  return warnings;
+}
+
+std::string to_json(const TraceProfile& profile) {
+  Json document = document_of(profile.table);
+  document["notes"] = profile.notes;
+  return dump_by_line(document);
+}
+
+std::string to_json(const SpecProfile& profile) {
+  Json tables = Json::array();
+  for (const SpecProfile::Entry& entry : profile.tables) {
+    Json table = {{"name", qualified_name(profile.spec.tables[entry.table])},
+                  {"pooling_factor", pooling_factor_of(profile, entry)}};
+    table.update(document_of(entry.profile));
+    tables.push_back(std::move(table));
+  }
+  return dump_by_line({{"samples", profile.samples},
+                       {"tables", std::move(tables)},
+                       {"notes", profile.notes},
+                       {"warnings", profile.warnings}});
+}
+
+}  // namespace rowstow
