@@ -30,6 +30,7 @@ set(sources
   src/memory/arena.cpp
   src/runtime.cpp
   src/sharding/exchange_plan.cpp
+  src/sharding/payload_routes.cpp
   src/sharding/pooled_routes.cpp
   src/sharding/rank_plan.cpp
   src/stats/observer.cpp
@@ -42,6 +43,8 @@ set(sources
   src/step/output_dist.cpp
   src/step/pipeline.cpp
   src/step/pooled_exchange.cpp
+  src/step/row_requests.cpp
+  src/step/rows_exchange.cpp
   src/step/side_lane.cpp
   src/step/slot.cpp
   src/step/update.cpp

@@ -23,14 +23,15 @@ std::vector<Shard> ShardingOption::shards(const std::vector<int>& first_ranks) c
 TablePlan ShardingOption::table_plan(const Table& table, const std::vector<int>& first_ranks,
                                      double cache_load_factor) const {
   // Naming every field makes a new one fail to compile until it is carried over.
-  const auto& [type, kernel, row_parts, column_parts, row_order, fills_hosts] = split;
+  const auto& [type, kernel, row_parts, column_parts, row_order, fills_hosts, exchange] = split;
   return {.name = table.name,
           .module = table.module,
           .sharding_type = type,
           .compute_kernel = kernel,
           .cache_load_factor = cached() ? std::optional(cache_load_factor) : std::nullopt,
           .row_order = row_order,
-          .shards = shards(first_ranks)};
+          .shards = shards(first_ranks),
+          .exchange = exchange};
 }
 
 }  // namespace rowstow

@@ -97,14 +97,16 @@ Context::Context(const Spec& spec, const Plan& given, RuntimeOptions settings)
       arena(options.allocator != nullptr ? *options.allocator : device,
             rank_bytes(spec, *placement, plan.rank),
             spec.topology.compute_device == ComputeDevice::kCpu, options.managed_memory),
-      unique(std::make_shared<Unique>(device, options.collectives.get(), arena)) {
+      unique(std::make_shared<Unique>(device, options.collectives.get(), arena,
+                                      spec.topology.local_world_size)) {
   set_feature_scores(plan, options, routes);
-  bags_seen.resize(spec.tables.size());
-  max_ids_given.resize(spec.tables.size());
+  for (auto* sums : {&bags_seen, &distinct_in_ranks, &distinct_in_domains, &max_ids_given}) {
+    sums->resize(spec.tables.size());
+  }
   max_ids_received.resize(plan.local_shards().size());
   counters.tables.resize(spec.tables.size());
   exchanger.reserve(routes.matrices.size() + routes.squares.size() +
-                    3 * static_cast<std::size_t>(plan.world_size));
+                    4 * static_cast<std::size_t>(plan.world_size));
 }
 
 Context::Context(const Context& base, const Spec& larger)

@@ -58,8 +58,8 @@ struct Context {
 
   /// What a rank has only once.
   struct Unique {
-    Unique(Device& device, Collectives* collectives, Arena& arena)
-        : exchanger(device, collectives, arena),
+    Unique(Device& device, Collectives* collectives, Arena& arena, int host_size)
+        : exchanger(device, collectives, arena, host_size),
           input_stream(make_stream(device)),
           fetch_stream(make_stream(device)) {}
 
@@ -82,6 +82,9 @@ struct Context {
   Counters& counters = unique->counters;
   /// By table of the plan: this rank's bags in the batches that the counters cover.
   std::vector<std::int64_t> bags_seen;
+  /// By table of the plan, over the same batches: this rank's part in the sums over all ranks, and
+  /// over all link domains, of their distinct rows.
+  std::vector<std::int64_t> distinct_in_ranks, distinct_in_domains;
   /// The most ids in one batch since the observer last looked: that this rank gave each table of
   /// the model, and that each of its shards received.
   std::vector<std::int64_t> max_ids_given, max_ids_received;

@@ -184,6 +184,7 @@ Counters Runtime::counters() {
     parts_->pipeline.collect_finished();
     Counters counters = parts_->context.counters;
     counters.bytes_sent = parts_->context.exchanger.bytes_sent();
+    counters.bytes_sent_across_hosts = parts_->context.exchanger.bytes_sent_across_hosts();
     return counters;
   });
 }

@@ -20,14 +20,20 @@ constexpr Bytes kCachedRecords = 8 + 4 + 4;
 constexpr Bytes kSortRecords = 2 * (8 + 4) + sort_workspace_bytes(1) - sort_workspace_bytes(0);
 /// Per cached id, once: the list of a set's misses, and a move.
 constexpr Bytes kMissRecords = 4 + 16;
-constexpr Bytes kTrail = 8, kTag = 8, kLineUse = 8, kSet = 16, kTally = 64, kFault = 32;
-constexpr Bytes kTableView = 128, kFeatureView = 64, kPieceView = 48, kShardView = 384,
-                kSegmentView = 64, kArrivalView = 32, kMergeView = 56, kMergeInput = 16;
-/// Per piece or arrival, and batch: its two counts, and where its sequence rows lie in each pass.
-constexpr Bytes kCounts = 2 * 4, kParcelStarts = 2 * 8;
+constexpr Bytes kDestination = 8, kTag = 8, kLineUse = 8, kSet = 16, kShardCounters = 64,
+                kFault = 32;
+constexpr Bytes kTableView = 128, kFeatureView = 64, kSendSplit = 48, kShardView = 384,
+                kSegmentView = 64, kRecvSplit = 32, kMergeView = 56, kMergeInput = 16;
+/// Per send or receive split, and batch: its two counts, and where its sequence rows lie in each
+/// pass.
+constexpr Bytes kCounts = 2 * 4, kPayloadStarts = 2 * 8;
 /// Of a pruned table: per id, per row, per shard and per exported id.
-constexpr Bytes kMapEntry = 1, kUtility = 4, kScore = 8, kFreshFlag = 1, kLedgerView = 192,
+constexpr Bytes kMapEntry = 1, kUtility = 4, kScore = 8, kFreshFlag = 1, kRemapView = 192,
                 kScoreRecord = 16;
+/// Of a de-duplicated table. Per id and batch: its use, its sorted position and its run's number.
+/// Per distinct id and batch: its run and its destination.
+constexpr Bytes kUseRecords = 16 + 4 + 4, kRunRecords = 16 + kDestination, kAddress = 8;
+constexpr Bytes kRowsView = 96;
 /// Aligns one matrix of a message.
 constexpr Bytes kMatrixPadding = 32;
 /// Guard and alignment of an array that all tables share.
@@ -58,8 +64,11 @@ bool fills_hosts(const std::vector<int>& ranks, const Topology& topology) {
 
 Split split_of(const TablePlan& table, const Topology& topology) {
   // Naming every field makes a new one fail to compile until it is carried over.
-  const auto& [name, module, type, kernel, load_factor, row_order, shards] = table;
-  Split split{.sharding_type = type, .compute_kernel = kernel, .row_order = row_order};
+  const auto& [name, module, type, kernel, load_factor, row_order, shards, exchange] = table;
+  Split split{.sharding_type = type,
+              .compute_kernel = kernel,
+              .row_order = row_order,
+              .exchange = exchange};
   if (type == ShardingType::kDataParallel || shards.empty()) return split;
   std::map<std::int64_t, std::vector<const Shard*>> columns;
   for (const Shard& shard : shards) columns[shard.offset.columns].push_back(&shard);
@@ -111,7 +120,8 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& pe
       weighted_(table.weighted),
       worst_case_(table.max_pooling_factor.has_value()),
       on_cpu_(spec.topology.compute_device == ComputeDevice::kCpu),
-      zipf_(zipf_of(spec, table)) {
+      zipf_(zipf_of(spec, table)),
+      headroom_(spec.training.id_headroom) {
   if (table.pruning) {
     buckets_.emplace(ids_, *table.pruning);
     score_bytes_ = table.pruning->has_scores() ? kScore : 0;
@@ -133,6 +143,39 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& pe
   id_capacity_ = rounded_up(worst_case_ ? *table.max_pooling_factor * static_cast<double>(bags_)
                                         : spec.training.id_headroom * ids);
   hot_share_ = zipf_.exponent() > 0 ? zipf_.top_share(kHotRows) : 0;
+  if (world_size_ == 1) return;
+
+  const auto among = [&](int ranks) { return distinct_ids(table, zipf_, ids * ranks); };
+  distinct_ = {among(1), among(domain_size_), among(world_size_)};
+  if (ids > 0) headroom_ = std::max(headroom_, static_cast<double>(id_capacity_) / ids);
+  relay_capacity_ = room_for(distinct_.of_rank / domain_size_, distinct_capacity());
+  const DataType output = output_type_of(spec, table);
+  const Comms comms = spec.training.comms.value_or(Comms{output, output});
+  const bool trains = optimizer_ != OptimizerType::kNone;
+  const bool moves_by_itself =
+      optimizer_ == OptimizerType::kAdam || optimizer_of(spec, table).weight_decay != 0;
+  row_format_ = {
+      .row_type = element_bytes_ <= size_of(comms.forward) ? table.data_type : comms.forward,
+      .gradient_type = comms.backward,
+      .trains = trains,
+      .scaled = trains && (comms.backward == DataType::kFp16 || moves_by_itself),
+      .counted = table.pruning.has_value()};
+}
+
+Exchange TableLayout::exchange_of(const Split& split) const {
+  if (world_size_ == 1 || is_direct(split)) return Exchange::kPooled;
+  const bool relays = domain_size_ > 1 && domain_size_ < world_size_;
+  return split.exchange == Exchange::kHostRows && !relays ? Exchange::kRows : split.exchange;
+}
+
+std::int64_t TableLayout::room_for(double expected, std::int64_t limit) const {
+  return std::min(limit, rounded_up(headroom_ * expected + 4 * std::sqrt(expected)) + 4);
+}
+
+std::int64_t TableLayout::request_capacity(const Split& split) const {
+  const bool relayed = exchange_of(split) == Exchange::kHostRows;
+  if (!deduplicates(split)) return id_capacity_;
+  return std::min(ids_, id_capacity_ + (relayed ? (domain_size_ - 1) * relay_capacity_ : 0));
 }
 
 bool TableLayout::is_direct(const Split& split) const {
@@ -141,16 +184,20 @@ bool TableLayout::is_direct(const Split& split) const {
 }
 
 bool TableLayout::reduces_in_host(const Split& split) const {
-  return pooled_bags_ > 0 && split.row_parts > 1 && domain_size_ > 1 && domain_size_ < world_size_;
+  return !deduplicates(split) && pooled_bags_ > 0 && split.row_parts > 1 && domain_size_ > 1 &&
+         domain_size_ < world_size_;
+}
+
+double TableLayout::even_share(std::int64_t shard_rows) const {
+  const std::int64_t ids = buckets_ ? buckets_->position_at_cut(shard_rows) : shard_rows;
+  return static_cast<double>(ids) / static_cast<double>(ids_);
 }
 
 double TableLayout::busiest_share(const Split& split, std::int64_t shard_rows) const {
   if (shard_rows >= rows_) return 1;
   if (shard_rows == 0) return 0;
   const auto rows = static_cast<double>(shard_rows);
-  const double even = buckets_ ? static_cast<double>(buckets_->position_at_cut(shard_rows)) /
-                                     static_cast<double>(ids_)
-                               : rows / static_cast<double>(rows_);
+  const double even = even_share(shard_rows);
   if (zipf_.exponent() == 0) return even;
   if (split.row_order == RowOrder::kIdentity && !buckets_) {
     return std::min(zipf_.top_share(rows), 1.0);
@@ -158,40 +205,128 @@ double TableLayout::busiest_share(const Split& split, std::int64_t shard_rows) c
   return std::min(hot_share_ + (1 - hot_share_) * even, 1.0);
 }
 
+double TableLayout::busiest_distinct_share(const Split& split, std::int64_t shard_rows) const {
+  if (split.row_order == RowOrder::kScrambled || buckets_) return even_share(shard_rows);
+  const double all_its_rows = static_cast<double>(shard_rows) / std::max(distinct_.of_rank, 1.0);
+  return std::min(busiest_share(split, shard_rows), all_its_rows);
+}
+
 std::int64_t TableLayout::shard_id_capacity(const Split& split, std::int64_t shard_rows) const {
   if (shard_rows == 0) return 0;
   if (world_size_ == 1 || split.sharding_type == ShardingType::kDataParallel) return id_capacity_;
   const std::int64_t all = id_capacity_ * world_size_;
-  if (worst_case_ || shard_rows >= rows_) return all;
   // A block's count is binomial, so a small one needs more than the headroom: six deviations.
-  const double expected = busiest_share(split, shard_rows) * static_cast<double>(all);
-  return std::min(all, rounded_up(expected + 6 * std::sqrt(expected)) + 16);
+  const auto bound = [](double share, std::int64_t ids) {
+    const double expected = share * static_cast<double>(ids);
+    return std::min(ids, rounded_up(expected + 6 * std::sqrt(expected)) + 16);
+  };
+  const std::int64_t each_id = worst_case_ ? all : bound(busiest_share(split, shard_rows), all);
+  if (!deduplicates(split)) return each_id;
+  // Even if no id repeats, each source asks for a row at most once, however hot it is.
+  const std::int64_t rows = buckets_ ? buckets_->position_at_cut(shard_rows) : shard_rows;
+  const bool spread = !worst_case_ && (split.row_order == RowOrder::kScrambled || buckets_);
+  const std::int64_t asked = spread ? bound(even_share(shard_rows), id_capacity_) : id_capacity_;
+  return std::min(each_id, world_size_ * std::min(rows, asked));
+}
+
+Bytes TableLayout::source_payload_bytes(const Split& split) const {
+  const Bytes row = std::max(row_format_.row_bytes(dim_),
+                             row_format_.gradient_bytes(dim_) + 2 * (split.column_parts - 1));
+  // Its own rows, those that it asks of the owners, and as a relay those in both directions.
+  const bool relayed = exchange_of(split) == Exchange::kHostRows;
+  const Bytes payloads =
+      1 + Bytes{split.row_parts} * split.column_parts + (relayed ? 2 * domain_size_ : 0);
+  return room_for(distinct_.of_rank, distinct_capacity()) *
+             (row_format_.row_bytes(dim_) + (relayed ? 3 : 1) * row) +
+         payloads * kMatrixPadding;
+}
+
+Bytes TableLayout::owner_payload_bytes(const Split& split, Extent size) const {
+  const int others = world_size_ - 1;
+  double rows = others * distinct_.of_rank;
+  if (exchange_of(split) == Exchange::kHostRows) {
+    const int other_domains = world_size_ / domain_size_ - 1;
+    rows = (domain_size_ - 1) * distinct_.of_rank + other_domains * distinct_.of_domain;
+  }
+  // All sources have the same hot rows, so their counts in one block vary together.
+  const double from_each = rows / others * busiest_distinct_share(split, size.rows);
+  const Bytes room =
+      std::min(others * room_for(from_each, id_capacity_), shard_id_capacity(split, size.rows));
+  return room * std::max(row_format_.row_bytes(size.columns),
+                         row_format_.gradient_bytes(size.columns)) +
+         others * kMatrixPadding;
+}
+
+MemoryBytes TableLayout::deduplication_bytes(const Split& split) const {
+  // Plans without such a table have none of these arrays, so each table pays for their padding.
+  constexpr Bytes kPadding = padded_bytes(1) + 32;
+  const Bytes splits = Bytes{split.row_parts} * split.column_parts;
+  const Bytes runs = distinct_capacity();
+  const Bytes sorting =
+      kSortRecords * id_capacity_ + sort_workspace_bytes(bags_) - sort_workspace_bytes(0);
+  MemoryBytes bytes;
+  Bytes payloads = 1;
+  Bytes each_batch = id_capacity_ * (kUseRecords + kAddress) + runs * kRunRecords +
+                     bags_ * kOffset + kShardCounters + 18 * kPadding;
+  bytes.hbm.exchange = bags_ * kOffset + id_capacity_ * (kId + 2 * per_id_.weight + per_id_.score) +
+                       (per_id_.score > 0 ? runs * kScore : 0) + source_payload_bytes(split) +
+                       10 * kPadding;
+  bytes.hbm.workspace = sorting + kTableView + kShardView + kSendSplit + kRowsView +
+                        features_ * (kFeatureView + kSegmentView) + 28 * kPadding;
+  if (row_format_.trains) {
+    bytes.hbm.workspace += padded_bytes((id_capacity_ / kGradientGroup + 2) * dim_ * kFloat);
+  }
+  if (row_format_.counted) {
+    each_batch +=
+        split.column_parts * request_capacity(split) * row_format_.count_bytes() + splits * kOffset;
+    bytes.hbm.workspace += splits * kId;
+  }
+  if (exchange_of(split) == Exchange::kHostRows) {
+    const Bytes peers = domain_size_ - 1;
+    const Bytes listed = runs + peers * relay_capacity_;
+    payloads += 2 * domain_size_;
+    each_batch += listed * (kUseRecords + kRunRecords) + kShardCounters + domain_size_ * kOffset;
+    bytes.hbm.exchange += (listed + peers * relay_capacity_) * (kId + row_format_.count_bytes()) +
+                          (2 * peers + 1) * kId;
+    bytes.hbm.workspace += peers * relay_capacity_ * kSortRecords + kShardView +
+                           domain_size_ * (kSegmentView + kSendSplit);
+    if (row_format_.trains && domain_size_ > kGradientGroup) {
+      bytes.hbm.workspace += padded_bytes((listed / kGradientGroup + 2) * dim_ * kFloat);
+    }
+  }
+  bytes.host.pipeline = slots_ * payloads * kCounts;
+  bytes.hbm.pipeline = slots_ * (each_batch + payloads * (kCounts + kPayloadStarts));
+  return bytes;
 }
 
 MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
   const Bytes columns = split.column_parts;
-  const Bytes pieces = split.row_parts * columns;
-  const bool direct = is_direct(split);
+  const Bytes splits = split.row_parts * columns;
+  const bool pooled = !is_direct(split) && !deduplicates(split);
+  // A de-duplicated table's ids travel as one bag.
+  const Bytes sent_bags = deduplicates(split) ? 1 : bags_;
   MemoryBytes bytes;
 
   const Bytes input = id_capacity_ * (kId + per_id_.weight + per_id_.score) +
                       bags_ * kCallerOffset + features_ * kOffset;
-  const Bytes trail = weighted_ || ((sequence_ || padded_) && !direct) ? id_capacity_ * kTrail : 0;
-  bytes.host.pipeline = slots_ * (input + pieces * kCounts);
-  bytes.hbm.pipeline =
-      slots_ * (input + trail + bags_ * kOffset + pieces * (kOffset + kCounts + kParcelStarts));
+  const Bytes destinations =
+      weighted_ || ((sequence_ || padded_) && pooled) ? id_capacity_ * kDestination : 0;
+  bytes.host.pipeline = slots_ * (input + splits * kCounts);
+  bytes.hbm.pipeline = slots_ * (input + destinations + bags_ * kOffset +
+                                 splits * (kOffset + kCounts + kPayloadStarts));
 
   // Each id goes once to every column block, and its weight's gradient comes back.
-  bytes.hbm.exchange = columns * id_capacity_ * (kId + 2 * per_id_.weight + per_id_.score) +
-                       pieces * bags_ * kOffset * (world_size_ > 1 ? 2 : 1);
+  bytes.hbm.exchange =
+      columns * request_capacity(split) * (kId + 2 * per_id_.weight + per_id_.score) +
+      splits * sent_bags * kOffset * (world_size_ > 1 ? 2 : 1);
   // Whether each feature has a gradient, from every rank.
   bytes.hbm.exchange += features_ * world_size_;
-  bytes.hbm.workspace = kTableView + features_ * kFeatureView + pieces * (kPieceView + kId) +
-                        sort_workspace_bytes(pieces * bags_) - sort_workspace_bytes(0);
-  if (!direct && sequence_) {
-    bytes.hbm.exchange += id_capacity_ * dim_ * wire_bytes_ + pieces * kMatrixPadding;
+  bytes.hbm.workspace = kTableView + features_ * kFeatureView + splits * (kSendSplit + kId) +
+                        sort_workspace_bytes(splits * sent_bags) - sort_workspace_bytes(0);
+  if (pooled && sequence_) {
+    bytes.hbm.exchange += id_capacity_ * dim_ * wire_bytes_ + splits * kMatrixPadding;
   }
-  if (!direct && pooled_bags_ > 0) {
+  if (pooled && pooled_bags_ > 0) {
     Bytes sums = std::min<Bytes>(split.row_parts, rows_);
     if (reduces_in_host(split)) {
       // One sum from each group of a host's shards, and the shards of one group on our own host.
@@ -204,6 +339,7 @@ MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
         matrices * (pooled_bags_ * dim_ * wire_bytes_ + features_ * columns * kMatrixPadding);
     bytes.hbm.workspace += features_ * columns * (kMergeView + sums * kMergeInput);
   }
+  if (deduplicates(split)) bytes += deduplication_bytes(split);
   return in_tiers(bytes, on_cpu_);
 }
 
@@ -213,6 +349,8 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
   const bool replica = split.sharding_type == ShardingType::kDataParallel;
   const bool cached = split.compute_kernel == ComputeKernel::kFusedUvmCaching;
   const bool trains = optimizer_ != OptimizerType::kNone;
+  const bool pooled = world_size_ > 1 && !replica && !deduplicates(split);
+  const Bytes sent_bags = deduplicates(split) ? 1 : bags_;
   const Bytes sources = replica ? 1 : world_size_;
   const Bytes ids = shard_id_capacity(split, size.rows);
   const Bytes row = size.columns * element_bytes_;
@@ -228,19 +366,20 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
                                padded_bytes(lines / kCacheWays * kSet);
   }
 
-  bytes.host.pipeline = slots_ * (sources * kCounts + kTally);
-  bytes.hbm.pipeline = slots_ * (ids * (kLookupRecords + (cached ? kCachedRecords : 0)) +
-                                 sources * (bags_ * kOffset + kCounts + kParcelStarts) + kTally);
+  bytes.host.pipeline = slots_ * (sources * kCounts + kShardCounters);
+  bytes.hbm.pipeline =
+      slots_ * (ids * (kLookupRecords + (cached ? kCachedRecords : 0)) +
+                sources * (sent_bags * kOffset + kCounts + kPayloadStarts) + kShardCounters);
   bytes.hbm.workspace = ids * (kSortRecords + (cached ? kMissRecords : 0)) + kShardView +
-                        sources * (features_ * kSegmentView + kArrivalView) +
-                        sort_workspace_bytes(sources * bags_) - sort_workspace_bytes(0);
+                        sources * (features_ * kSegmentView + kRecvSplit) +
+                        sort_workspace_bytes(sources * sent_bags) - sort_workspace_bytes(0);
   if (trains) {
     bytes.hbm.workspace += padded_bytes((ids / kGradientGroup + 2) * size.columns * kFloat);
   }
 
   if (per_id_.position > 0) {
     bytes.hbm.pipeline += slots_ * ids * (per_id_.position + per_id_.score);
-    bytes.hbm.workspace += kLedgerView;
+    bytes.hbm.workspace += kRemapView;
   }
   if (buckets_) {
     const Bytes mapped = buckets_->position_at_cut(size.rows);
@@ -249,11 +388,16 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
   }
 
   Bytes& exchange = bytes.hbm.exchange;
-  if (world_size_ > 1) exchange += ids * (kId + 2 * per_id_.weight) + sources * bags_ * kOffset;
-  if (world_size_ > 1 && !replica && sequence_) {
+  if (world_size_ > 1) exchange += ids * (kId + 2 * per_id_.weight) + sources * sent_bags * kOffset;
+  if (deduplicates(split)) exchange += owner_payload_bytes(split, size);
+  if (deduplicates(split) && row_format_.counted) {
+    bytes.hbm.pipeline += slots_ * (ids * row_format_.count_bytes() + sources * kOffset);
+    bytes.hbm.workspace += sources * kId;
+  }
+  if (pooled && sequence_) {
     exchange += ids * size.columns * wire_bytes_ + sources * kMatrixPadding;
   }
-  if (world_size_ > 1 && !replica && pooled_bags_ > 0) {
+  if (pooled && pooled_bags_ > 0) {
     // The sums for this rank itself are among those that every rank receives.
     Bytes matrices = sources - 1;
     if (reduces_in_host(split)) {

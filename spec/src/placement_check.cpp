@@ -63,6 +63,8 @@ class TableChecker {
     require(spec_.topology.compute_device == ComputeDevice::kCuda ||
                 kernel == ComputeKernel::kDense || kernel == ComputeKernel::kFused,
             "the UVM kernels need compute_device cuda");
+    require(plan_.exchange == Exchange::kPooled || plan_.sharding_type != kDataParallel,
+            "a data_parallel table exchanges no rows, so its exchange must be pooled");
   }
 
   void check_cache() {

@@ -13,6 +13,8 @@ namespace {
 
 /// A reader that ignored this feature would put rows in the wrong place.
 constexpr std::string_view kScrambledRows = "scrambled_rows_v1";
+/// One that ignored this would run a slower plan, in other memory than was planned.
+constexpr std::string_view kExchange = "exchange";
 
 Extent read_extent(const Node& node) {
   const auto pair = node.as<std::vector<std::int64_t>>();
@@ -27,6 +29,7 @@ TablePlan read_table(const Node& node) {
   node.read("module", table.module);
   node.read("cache_load_factor", table.cache_load_factor);
   node.read("row_order", table.row_order);
+  node.read("exchange", table.exchange);
   for (const Node& shard : node.require("shards").elements()) {
     table.shards.push_back({shard.require("rank").small_count(),
                             read_extent(shard.require("offset")),
@@ -57,7 +60,7 @@ Plan read_plan(const Node& root) {
   root.allow_version(kFormatVersion);
   if (const auto required = root.find("requires")) {
     for (const Node& feature : required->elements()) {
-      if (feature.text() == kScrambledRows) continue;
+      if (feature.text() == kScrambledRows || feature.text() == kExchange) continue;
       feature.fail("the plan needs a feature that this rowstow does not know", "upgrade rowstow");
     }
   }
@@ -85,6 +88,7 @@ Json table_value(const TablePlan& table) {
   value["compute_kernel"] = name_of(table.compute_kernel);
   if (table.cache_load_factor) value["cache_load_factor"] = *table.cache_load_factor;
   if (table.row_order != RowOrder::kIdentity) value["row_order"] = name_of(table.row_order);
+  if (table.exchange != Exchange::kPooled) value["exchange"] = name_of(table.exchange);
   Json& shards = value["shards"] = Json::array();
   for (const Shard& shard : table.shards) {
     Json& entry = shards.emplace_back(Json::object());
@@ -110,7 +114,11 @@ Json search_value(const SearchRecord& search) {
 Json plan_document(const Plan& plan) {
   Json document{{"version", kFormatVersion}};
   if (std::ranges::count(plan.tables, RowOrder::kScrambled, &TablePlan::row_order) > 0) {
-    document["requires"] = Json::array({kScrambledRows});
+    document["requires"].push_back(kScrambledRows);
+  }
+  if (std::ranges::count(plan.tables, Exchange::kPooled, &TablePlan::exchange) <
+      std::ssize(plan.tables)) {
+    document["requires"].push_back(kExchange);
   }
   if (plan.cost_model) document["cost_model"] = name_of(*plan.cost_model);
   if (plan.estimate) {

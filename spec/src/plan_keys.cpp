@@ -20,11 +20,11 @@ constexpr auto kEstimateKeys =
     std::to_array<std::string_view>({"cost_ms", "lower_bound_ms", "gap", "optimal"});
 constexpr auto kTableKeys =
     std::to_array<std::string_view>({"name", "module", "sharding_type", "compute_kernel",
-                                     "cache_load_factor", "row_order", "shards"});
+                                     "cache_load_factor", "row_order", "exchange", "shards"});
 constexpr auto kShardKeys = std::to_array<std::string_view>({"rank", "offset", "size"});
 /// A table may go without these, so nothing else would notice them in the wrong place.
 constexpr auto kOptionalTableKeys =
-    std::to_array<std::string_view>({"cache_load_factor", "row_order"});
+    std::to_array<std::string_view>({"cache_load_factor", "row_order", "exchange"});
 
 std::string bare_letters(std::string_view key) {
   std::string letters = lower_case(key.substr(0, 64));

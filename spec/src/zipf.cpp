@@ -72,6 +72,25 @@ Zipf zipf_of(const Spec& spec, const Table& table) {
       Zipf::fit_distinct(rows, profiled_lookups(spec, table), access.unique_lookups).exponent()};
 }
 
+double distinct_ids(const Table& table, const Zipf& law, double lookups) {
+  if (lookups <= 0) return 0;
+  const double by_law = law.distinct_rows(lookups);
+  if (!table.access || table.access->distinct_ids.empty()) return by_law;
+  const std::vector<DistinctPoint>& points = table.access->distinct_ids;
+  const auto above = std::ranges::lower_bound(points, lookups, {}, &DistinctPoint::lookups);
+  double distinct = 0;
+  if (above == points.begin() || above == points.end()) {
+    const DistinctPoint nearest = above == points.end() ? points.back() : *above;
+    distinct = nearest.distinct * by_law / law.distinct_rows(nearest.lookups);
+  } else {
+    const DistinctPoint below = above[-1];
+    const double share =
+        std::log(lookups / below.lookups) / std::log(above->lookups / below.lookups);
+    distinct = below.distinct * std::pow(above->distinct / below.distinct, share);
+  }
+  return std::min({distinct, lookups, static_cast<double>(table.num_embeddings)});
+}
+
 double profiled_lookups(const Spec& spec, const Table& table) {
   const Access& access = table.access.value();
   const auto samples = static_cast<double>(access.global_batch_size.value_or(global_batch(spec)));

@@ -28,6 +28,7 @@ HWY_EXPORT(gather);
 HWY_EXPORT(sum_groups);
 HWY_EXPORT(find_overflow);
 HWY_EXPORT(update);
+HWY_EXPORT(send_gradients);
 HWY_EXPORT(target_name);
 
 void run_simd(const ops::Pool& op, int group, std::int64_t begin, std::int64_t end) {
@@ -44,6 +45,9 @@ void run_simd(const ops::FindOverflow& op, int group, std::int64_t begin, std::i
 }
 void run_simd(const ops::Update& op, int group, std::int64_t begin, std::int64_t end) {
   HWY_DYNAMIC_DISPATCH(update)(op, group, begin, end);
+}
+void run_simd(const ops::SendGradients& op, int group, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(send_gradients)(op, group, begin, end);
 }
 const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 

@@ -3,7 +3,7 @@
 // The hot operations for some items of one group, on the best instruction set of this machine.
 // Every instruction set gives the same bits as the operations' own source.
 
-#include "ops/update.hpp"
+#include "ops/rows_exchange.hpp"
 
 namespace rowstow::cpu {
 
@@ -12,6 +12,7 @@ void run_simd(const ops::Gather& op, int group, std::int64_t begin, std::int64_t
 void run_simd(const ops::SumGroups& op, int group, std::int64_t begin, std::int64_t end);
 void run_simd(const ops::FindOverflow& op, int group, std::int64_t begin, std::int64_t end);
 void run_simd(const ops::Update& op, int group, std::int64_t begin, std::int64_t end);
+void run_simd(const ops::SendGradients& op, int group, std::int64_t begin, std::int64_t end);
 
 const char* instruction_set();
 

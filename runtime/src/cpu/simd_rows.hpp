@@ -12,7 +12,7 @@
 
 #include <algorithm>
 
-#include "ops/update.hpp"
+#include "ops/rows_exchange.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace rowstow::cpu::HWY_NAMESPACE {

@@ -58,6 +58,38 @@ void find_overflow(const ops::FindOverflow& op, int, int64_t begin, int64_t end)
   if (found != 0) ops::atomic_exchange(op.overflow, 1);
 }
 
+void send_gradients(const ops::SendGradients& op, int, int64_t begin, int64_t end) {
+  const ops::Lookups lookups = op.lookups();
+  for (int64_t run = begin; run < end; ++run) {
+    const ops::Stretch uses = ops::uses_of(lookups, run);
+    const RowFormat format = op.format_of(uses);
+    if (!format.trains) continue;
+    const int columns = lookups.shards[uses.shard].columns;
+    const Gradients gradients(lookups, lookups.shards[uses.shard], op.gradients);
+    HWY_ALIGN float sums[kBlock];
+    const bool fp16 = format.gradient_type == kFp16;
+    uint32_t largest = 0;
+    for (int first = 0; fp16 && first < columns; first += kBlock) {
+      const int count = std::min(kBlock, columns - first);
+      row_gradient(lookups, gradients, uses, first, count, sums);
+      for (int i = 0; i < count; ++i) largest = std::max(largest, ops::magnitude_bits(sums[i]));
+    }
+    const float scale = fp16 ? ops::gradient_scale(largest) : 1;
+    ops::for_wire_rows(op.in, op.requests, op.is_second, run, true, [&](ops::WireRow to) HWY_ATTR {
+      for (int first = 0; first < to.columns; first += kBlock) {
+        const int count = std::min(kBlock, to.columns - first);
+        const bool kept = fp16 && columns <= kBlock;
+        float* values = sums + (kept ? to.first_column : 0);
+        if (!kept) row_gradient(lookups, gradients, uses, to.first_column + first, count, values);
+        for (int i = 0; fp16 && i < count; ++i) values[i] *= 1 / scale;
+        narrow(values, format.gradient_type, count,
+               to.data + first * size_of(format.gradient_type));
+      }
+      if (format.scaled) *to.scale = op.sent_scale(uses, scale);
+    });
+  }
+}
+
 /// Updates rows of one shard.
 class Updater {
  public:

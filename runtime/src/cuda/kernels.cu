@@ -29,6 +29,13 @@ struct WarpLane {
     for (int mask = count / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
     return value;
   }
+  __device__ uint32_t max(uint32_t value) const {
+    for (int mask = count / 2; mask > 0; mask /= 2) {
+      const auto other = ops::same_bits<uint32_t>(shuffle_xor(ops::same_bits<float>(value), mask));
+      value = other > value ? other : value;
+    }
+    return value;
+  }
 };
 
 template <class Op>

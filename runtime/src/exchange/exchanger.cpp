@@ -10,11 +10,12 @@
 
 namespace rowstow::runtime {
 
-Exchanger::Exchanger(Device& device, Collectives* collectives, Arena& arena)
+Exchanger::Exchanger(Device& device, Collectives* collectives, Arena& arena, int host_size)
     : device_(device),
       collectives_(collectives),
       rank_(collectives != nullptr ? collectives->rank() : 0),
       world_size_(collectives != nullptr ? collectives->world_size() : 1),
+      host_size_(host_size),
       finished_(make_event(device, "stream finished")) {
   if (world_size_ == 1) return;
   stream_ = make_stream(device, StreamPriority::kUrgent);
@@ -54,6 +55,7 @@ void Exchanger::send(int peer, const void* data, Bytes bytes) {
   if (bytes == 0) return;
   (peer == rank_ ? own_sends_ : sends_).push_back({peer, const_cast<void*>(data), bytes});
   if (peer != rank_) bytes_sent_ += bytes;
+  if (peer / host_size_ != rank_ / host_size_) bytes_sent_across_hosts_ += bytes;
 }
 
 void Exchanger::receive(int peer, void* data, Bytes bytes) {

@@ -14,7 +14,7 @@ namespace rowstow::runtime {
 class Exchanger {
  public:
   /// `collectives` is null for a lone rank, which exchanges on the caller's stream.
-  Exchanger(Device& device, Collectives* collectives, Arena& arena);
+  Exchanger(Device& device, Collectives* collectives, Arena& arena, int host_size = 1);
   Exchanger(const Exchanger&) = delete;
   Exchanger& operator=(const Exchanger&) = delete;
   /// Waits for its stream. After a failure, abort the collectives first.
@@ -51,6 +51,7 @@ class Exchanger {
   void check();
 
   Bytes bytes_sent() const { return bytes_sent_; }
+  Bytes bytes_sent_across_hosts() const { return bytes_sent_across_hosts_; }
 
  private:
   /// Every rank's chunk of this size, in `host_chunks_`.
@@ -58,13 +59,13 @@ class Exchanger {
 
   Device& device_;
   Collectives* collectives_;
-  int rank_, world_size_;
+  int rank_, world_size_, host_size_;
   OwnedStream stream_;
   OwnedEvent entered_, left_, finished_;
   std::vector<Message> sends_, receives_, own_sends_, own_receives_;
   /// A chunk for each rank; on the host, one more to send from.
   std::byte *device_chunks_ = nullptr, *host_chunks_ = nullptr;
-  Bytes bytes_sent_ = 0;
+  Bytes bytes_sent_ = 0, bytes_sent_across_hosts_ = 0;
 };
 
 }  // namespace rowstow::runtime

@@ -92,7 +92,9 @@ void Pruner::map(const Slot& slot, const ops::RowKeys& keys) {
 
 void Pruner::count(const Slot& slot) {
   const ops::Grid runs{slot.max_ids, 1, 1, &slot.lookups.totals->runs};
-  context_.launch(ops::CountShared{runs, slot.lookups, remaps_.on_device()}, context_.input_stream);
+  context_.launch(
+      ops::CountShared{runs, slot.lookups, remaps_.on_device(), slot.requests, slot.segments},
+      context_.input_stream);
   context_.launch(ops::CountReassigned{{shards_.count()}, slot.lookups, remaps_.reassigned()},
                   context_.input_stream);
 }
@@ -109,7 +111,7 @@ void Pruner::after_update(const Slot& slot, std::int64_t step) {
   if (sampled || keeps_scores_) {
     const ops::Grid ids{slot.max_ids, 1, 1, slot.received_ids};
     context_.launch(ops::AddUp{ids, slot.lookups, remaps_.on_device(), slot.positions, slot.scores,
-                               sampled, step_hash},
+                               sampled, step_hash, slot.requests, slot.segments},
                     stream_);
   }
   if (reassigns) reassign(slot, step);

@@ -45,14 +45,24 @@ struct DescribeIds {
   RowKeys keys;
   /// On a rank with pruned shards, keeps the ids for MapIds instead.
   int64_t* positions;
+  /// For segments of requests, which are one long bag each: the first of them, and the ids in an
+  /// item. Otherwise both are 0.
+  int first_segment;
+  uint32_t chunk;
 
   template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int group, int64_t sample, Lane lane) const {
+  ROWSTOW_HOST_DEVICE void operator()(int group, int64_t item, Lane lane) const {
+    group += first_segment;
     const SegmentView segment = segments[group];
+    const int64_t sample = chunk > 0 ? 0 : item;
     if (sample >= segment.samples) return;
     const ShardView& shard = lookups.shards[segment.shard];
-    const uint32_t begin = lookups.offsets[segment.first_bag + sample];
-    const uint32_t end = lookups.offsets[segment.first_bag + sample + 1];
+    uint32_t begin = lookups.offsets[segment.first_bag + sample];
+    uint32_t end = lookups.offsets[segment.first_bag + sample + 1];
+    if (chunk > 0) {
+      begin = static_cast<uint32_t>(min<int64_t>(begin + item * chunk, end));
+      end = min(begin + chunk, end);
+    }
     const float share = segment.mean && end > begin ? 1.0F / static_cast<float>(end - begin) : 1.0F;
     // A sequence's rows count from its feature's first id, or on the wire from its send split's.
     const uint32_t first_id =
@@ -106,6 +116,39 @@ struct CountRuns {
     if (s + 1 != cached_shards) return;
     lookups.totals->cached_runs = end;
     lookups.totals->cached_ids = runs[end].begin;
+  }
+};
+
+/// By run: counts the ranks and the link domains that use its row. Its uses are in the order of
+/// their sources, so a search skips all those of one source.
+struct CountSources {
+  Grid grid;
+  Lookups lookups;
+  /// The first received bag from each source, and the number of bags.
+  const uint32_t* received_bags;
+  int ranks, domain_size;
+
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
+    const uint32_t end = lookups.runs[r + 1].begin;
+    uint32_t position = lookups.runs[r].begin;
+    if (end - position == 1) return;
+    uint32_t sources = 0, domains = 0;
+    for (int domain = -1; position < end; ++sources) {
+      const uint32_t* order = lookups.order + position;
+      const auto end_of = [&](uint32_t source) {
+        return lookups.offsets[received_bags[source + 1]];
+      };
+      const uint32_t source =
+          partition_point(ranks - 1, [&](uint32_t s) { return end_of(s) <= order[0]; });
+      const uint32_t last = end_of(source);
+      position += partition_point(end - position, [&](uint32_t i) { return order[i] < last; });
+      domains += static_cast<int>(source) / domain_size != domain;
+      domain = static_cast<int>(source) / domain_size;
+    }
+    ShardCounters& counts = lookups.counters[lookups.runs[r].shard];
+    if (sources > 1) atomic_add(&counts.extra_sources, sources - 1);
+    if (domains > 1) atomic_add(&counts.extra_domains, domains - 1);
   }
 };
 

@@ -118,11 +118,13 @@ struct Inputs {
   Destination* destinations;
   /// By send split: its first id as sent.
   uint32_t* split_starts;
-  /// By send split and then by receive split: its ids, and how many of them are in sequences.
+  /// By send split, then by receive split, then by the splits that `RowRoutes` adds: its ids, and
+  /// how many of them have a row in its payload.
   uint32_t *split_counts, *sequence_counts;
-  /// Forward and backward, by send split and then by receive split: its payload's first byte on the
-  /// wire.
+  /// Forward and backward, by the same splits: the offset of its payload in `payloads`.
   int64_t* payload_starts[2];
+  /// Set once the host knows how much room they need.
+  std::byte* payloads;
   Fault* fault;
 
   /// A bad id is given a block too, so that every id keeps its place in a sequence.
@@ -141,6 +143,9 @@ struct Inputs {
   }
   ROWSTOW_HOST_DEVICE uint32_t ids_of(const FeatureView& feature) const {
     return offsets[feature.first_bag + feature.samples] - offsets[feature.first_bag];
+  }
+  ROWSTOW_HOST_DEVICE std::byte* payload(int split, bool backward) const {
+    return payloads + payload_starts[backward][split];
   }
   /// The id that is left out of the feature's bags, or -1.
   ROWSTOW_HOST_DEVICE int64_t dropped_id(const FeatureView& feature) const {
@@ -195,8 +200,8 @@ struct CountIds {
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int f, int64_t sample, Lane) const {
     const FeatureView feature = in.features[f];
-    if (sample >= feature.samples) return;
     const TableView& table = in.tables[feature.table];
+    if (sample >= feature.samples || table.deduplicated) return;
     const SendSplit* send_splits = in.send_splits + table.first_split;
     const uint32_t bag = feature.first_bag + static_cast<uint32_t>(sample);
     uint32_t* length = lengths + feature.split_bag + sample;
@@ -236,6 +241,7 @@ struct RouteIds {
     const FeatureView feature = in.features[f];
     if (sample >= feature.samples || errors->in_offsets != 0 || errors->refusing != 0) return;
     const TableView table = in.tables[feature.table];
+    if (table.deduplicated) return;
     const uint32_t bag = feature.first_bag + static_cast<uint32_t>(sample);
     const uint32_t begin = in.offsets[bag];
     const uint32_t end = in.offsets[bag + 1];
@@ -338,11 +344,10 @@ struct PlacePayloads {
   Inputs in;
   const Payload* payloads;
   int count;
-  int64_t first_byte;
 
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int, int64_t backward, Lane) const {
-    int64_t start = first_byte;
+    int64_t start = 0;
     for (int i = 0; i < count; ++i) {
       in.payload_starts[backward][payloads[i].split] = start;
       start += payloads[i].bytes(in.sequence_counts[payloads[i].split], backward != 0);

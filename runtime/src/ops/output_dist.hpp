@@ -81,12 +81,12 @@ struct PlaceSegments {
     Rows& rows = matrices.segments[s];
     if (shard.direct) {
       rows = matrices.features[segment.feature];
-    } else if (present != nullptr &&
+    } else if (present != nullptr && segment.feature >= 0 &&
                present[int64_t{segment.source} * present_stride + segment.feature] == 0) {
       rows = absent;
     } else if (segment.sequence) {
-      rows = {matrices.wire + in.payload_starts[backward][segment.split],
-              static_cast<uint32_t>(shard.columns * size), in.sequence_counts[segment.split]};
+      rows = {in.payload(segment.split, backward), static_cast<uint32_t>(shard.columns * size),
+              in.sequence_counts[segment.split]};
     } else {
       rows = {matrices.wire + segment.target.offset * size,
               static_cast<uint32_t>(segment.target.stride * size), segment.samples};
@@ -160,7 +160,7 @@ struct MergeSequences {
     for (int part = 0; part < table.column_parts; ++part) {
       const int p = table.first_split + sent.block * table.column_parts + part;
       const SendSplit split = in.send_splits[p];
-      std::byte* payload = matrices.wire + in.payload_starts[backward][p];
+      std::byte* payload = in.payload(p, backward);
       const int64_t first = int64_t{sent.index} * split.columns;
       for (int column = 4 * lane.index; column < split.columns; column += 4 * lane.count) {
         const int left = split.columns - column;

@@ -9,7 +9,7 @@
 // A position is an id's place in the table's scrambled order, counted from the shard's first. All
 // sums are integers, so they do not depend on the order of adding, the device or the plan.
 
-#include "ops/deduplicate.hpp"
+#include "ops/requests.hpp"
 #include "ops/rows.hpp"
 #include "rowstow/runtime/scores.hpp"
 
@@ -17,9 +17,8 @@ namespace rowstow::ops {
 
 /// What one occurrence adds to a utility; the low bits keep what decay leaves of it.
 inline constexpr uint32_t kOccurrence = 16;
-/// Sums stop here, far enough from overflow for all threads of a GPU to overshoot at once.
+/// Utilities stop here, far enough from overflow for all threads of a GPU to overshoot at once.
 inline constexpr uint32_t kMaxUtility = 1U << 31;
-inline constexpr uint64_t kMaxScoreSum = uint64_t{1} << 62;
 inline constexpr int kDecayBits = 16;
 inline constexpr int kWorthBins = 256;
 
@@ -107,12 +106,20 @@ struct CountShared {
   Grid grid;
   Lookups lookups;
   const RemapTable* remaps;
+  Requests requests;
+  const SegmentView* segments;
 
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
     const Run run = lookups.runs[r];
     if (remaps[run.shard].fresh == nullptr || !remaps[run.shard].is_shared(run.row)) return;
-    atomic_add(&lookups.counters[run.shard].shared_lookups, lookups.runs[r + 1].begin - run.begin);
+    const uint32_t end = lookups.runs[r + 1].begin;
+    const bool counted = lookups.shards[run.shard].counted;
+    uint64_t uses = counted ? 0 : end - run.begin;
+    for (uint32_t position = run.begin; counted && position < end; ++position) {
+      uses += requests.count_of(segments, lookups.uses[lookups.order[position]]).uses;
+    }
+    atomic_add(&lookups.counters[run.shard].shared_lookups, static_cast<uint32_t>(uses));
   }
 };
 
@@ -139,6 +146,8 @@ struct AddUp {
   /// Whether the host found that any table samples this step.
   bool sampled;
   int64_t step_hash;
+  Requests requests;
+  const SegmentView* segments;
 
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane) const {
@@ -146,21 +155,19 @@ struct AddUp {
     const RemapTable& remap = remaps[s];
     const int64_t position = positions[i];
     if (position < 0 || remap.map == nullptr || !lookups.shards[s].trains) return;
-    if (remap.scores != nullptr) {
-      // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is never negative
-      const auto units = static_cast<int64_t>(double{scores[i]} * (1 / double{kScoreUnit}) + 0.5);
-      add(remap.scores + position, static_cast<uint64_t>(units), kMaxScoreSum);
+    const bool occurs = sampled && step_hash % remap.sample_interval == 0;
+    if (!lookups.shards[s].counted) {
+      if (remap.scores != nullptr)
+        add_small(remap.scores + position, score_units(scores[i]), kMaxScoreSum);
+      if (occurs) add_small(remap.utilities + position, kOccurrence, kMaxUtility);
+      return;
     }
-    if (sampled && step_hash % remap.sample_interval == 0) {
-      add(remap.utilities + position, kOccurrence, kMaxUtility);
-    }
-  }
-
- private:
-  /// Once a sum has reached the limit every later add passes it, so the last word is the limit.
-  template <class Sum>
-  ROWSTOW_HOST_DEVICE static void add(Sum* sum, Sum value, Sum limit) {
-    if (atomic_add(sum, value) + value > limit) atomic_min(sum, limit);
+    const IdCount count = requests.count_of(segments, lookups.uses[i]);
+    const auto utility =
+        static_cast<uint32_t>(min<uint64_t>(count.uses * kOccurrence, kMaxUtility));
+    if (remap.scores != nullptr)
+      atomic_add_up_to(remap.scores + position, count.score, kMaxScoreSum);
+    if (occurs) atomic_add_up_to(remap.utilities + position, utility, kMaxUtility);
   }
 };
 

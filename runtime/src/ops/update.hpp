@@ -77,6 +77,17 @@ ROWSTOW_HOST_DEVICE bool is_trained(const Lookups& lookups, int64_t run) {
   return shard.trains && lookups.runs[run].row != shard.padding_row;
 }
 
+/// Whether any use of the row has a gradient, even one of zeros.
+ROWSTOW_HOST_DEVICE bool has_gradient(const Lookups& lookups, const Matrices& gradients,
+                                      Stretch uses) {
+  const bool scaled = lookups.shards[uses.shard].scaled;
+  for (uint32_t position = uses.begin; position < uses.end; ++position) {
+    const Use use = lookups.uses[lookups.order[position]];
+    if (scaled ? use.scale != 0 : gradients.segments[use.segment].count > 0) return true;
+  }
+  return false;
+}
+
 /// By window: lets many threads share a hot row.
 struct SumGroups {
   Grid grid;
@@ -151,13 +162,6 @@ struct Update {
   /// Whether a feature may have no gradient, on this rank or another.
   bool any_absent;
 
-  ROWSTOW_HOST_DEVICE bool has_gradient(Stretch uses) const {
-    for (uint32_t position = uses.begin; position < uses.end; ++position) {
-      if (gradients.segments[lookups.uses[lookups.order[position]].segment].count > 0) return true;
-    }
-    return false;
-  }
-
   ROWSTOW_HOST_DEVICE RowWork work_of(int group, int64_t item) const {
     if (item < 0 || rates[0].skipped) return {};
     if (phase == Phase::kReplicas) {
@@ -177,7 +181,8 @@ struct Update {
                                 : shard.dense == nullptr;
     if (!takes_part || !is_trained(lookups, item)) return {};
     const Stretch uses = uses_of(lookups, item);
-    if (any_absent && shard.config.moves_by_itself() && !has_gradient(uses)) return {};
+    if (any_absent && shard.config.moves_by_itself() && !has_gradient(lookups, gradients, uses))
+      return {};
     const int64_t line = shard.set_count > 0 ? lookups.lines[item] : -1;
     const RowStorage store = line >= 0 ? shard.cache : shard.home;
     const int64_t index = line >= 0 ? line : run.row;

@@ -68,12 +68,14 @@ struct TableView {
   /// In the batch.
   uint32_t first_bag, bags;
   uint32_t id_capacity;
-  /// Into the trail, or -1 if the table leaves none.
+  /// Into the destinations, or -1 if the table keeps none.
   int64_t first_destination;
   /// The padding id, or -1.
   int64_t padding;
   DataType output_type, forward_type, backward_type;
   bool direct, weighted, scored, pruned;
+  /// Its ids are not routed one by one: see ops/requests.hpp.
+  bool deduplicated;
 };
 
 struct FeatureView {
@@ -87,24 +89,21 @@ struct FeatureView {
   bool sequence, mean;
 };
 
-/// A send split as its source sees it.
 struct SendSplit {
   uint32_t first_bag, bags, sequence_bags;
   int first_column, columns;
 };
 
-/// A send split as its owner sees it.
 struct RecvSplit {
   uint32_t first_bag, bags, sequence_bags;
 };
 
-/// The sequence rows of a send split or a receive split on the wire. A peer's lie side by side,
-/// with no gap but alignment, so that they are one message.
+/// The rows of one split on the wire: one for each id of its sequences, or for each request. A
+/// peer's lie side by side, with no gap but alignment, so that they are one message.
 struct Payload {
   static constexpr int kAlignment = 32;
-  /// Into the send splits, which the receive splits follow.
+  /// Into `Inputs::sequence_counts` and `Inputs::payload_starts`.
   int split;
-  int peer;
   /// Of a row: forward, and backward.
   int row_bytes[2];
 
@@ -115,8 +114,10 @@ struct Payload {
 
 /// The received bags of one send split and feature.
 struct SegmentView {
-  /// Of pooled sums on the wire.
+  /// Of pooled sums on the wire. For requests that bring an IdCount, the offset is into
+  /// `Requests::count_starts`.
   Place target;
+  /// Requests are of no feature: -1.
   int shard, feature, source;
   uint32_t first_bag, samples;
   /// Of sequence rows on the wire: the send split's first bag, and the send split or receive split
@@ -153,7 +154,7 @@ struct OptimizerConfig {
   }
 };
 
-/// A rule's constants for one step.
+/// An optimizer's constants for one step.
 struct Rates {
   float learning_rate;
   float beta1, beta2, rest1, rest2;
@@ -212,6 +213,8 @@ struct ShardView {
   OptimizerConfig config;
   /// `packed` if its gradients lie in whole Vec4s, as far as the plan decides that.
   bool direct, weighted, packed, trains;
+  /// As in RowFormat; both are false unless its ids are requests.
+  bool scaled, counted;
 
   /// Its receive splits are `first_recv_split` onwards, by source.
   int first_recv_split, sources;
@@ -259,6 +262,8 @@ struct ShardCounters {
   uint32_t lookups, runs;
   uint32_t misses, evictions, write_backs, overflows, overflow_lookups;
   uint32_t shared_lookups, reassigned;
+  /// Over all runs: the ranks, and the link domains, that use a row beyond the first.
+  uint32_t extra_sources, extra_domains;
   uint64_t rejected_values;
 };
 

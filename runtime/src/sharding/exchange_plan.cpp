@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "sharding/payload_routes.hpp"
 #include "sharding/pooled_routes.hpp"
 
 namespace rowstow::runtime {
@@ -17,7 +18,7 @@ void describe_tables(const RankPlan& plan, ExchangePlan& routes) {
   for (const TableGrid& grid : plan.tables) {
     const Table& table = *grid.table;
     const bool unbucketizes =
-        table.weighted || grid.sends_sequences() || (table.padding_idx && !grid.direct);
+        table.weighted || grid.sends_sequences() || (table.padding_idx && grid.sends_outputs());
     const int index = static_cast<int>(routes.tables.size());
     const RowOrder order = table.pruning ? RowOrder::kScrambled : grid.split.row_order;
     routes.tables.push_back({.map = RowMap(order, table.num_embeddings, grid.name),
@@ -36,14 +37,15 @@ void describe_tables(const RankPlan& plan, ExchangePlan& routes) {
                              .forward_type = grid.forward_type,
                              .backward_type = grid.backward_type,
                              .direct = grid.direct,
-                             .weighted = table.weighted,
+                             .weighted = table.weighted && !grid.deduplicated(),
                              .scored = grid.scored,
-                             .pruned = table.pruning.has_value()});
+                             .pruned = table.pruning.has_value(),
+                             .deduplicated = grid.deduplicated()});
     for (int block = 0; block < grid.blocks(); ++block) {
       routes.block_starts.push_back(grid.first_position(block));
     }
     if (unbucketizes) routes.destination_count += grid.layout->id_capacity();
-    routes.sent_id_capacity += grid.parts() * grid.layout->id_capacity();
+    routes.sent_id_capacity += grid.parts() * grid.layout->request_capacity(grid.split);
 
     auto bag = static_cast<std::uint32_t>(grid.first_bag);
     std::uint32_t sequence_bag = 0;
@@ -54,7 +56,7 @@ void describe_tables(const RankPlan& plan, ExchangePlan& routes) {
       std::uint32_t& split_bag = feature.sequence ? sequence_bag : pooled_bag;
       routes.features.push_back({place_in_output(feature), index, bag, split_bag, samples, 1,
                                  feature.sequence, feature.mean});
-      if (feature.sequence && !grid.direct) routes.merged_sequences.push_back(f);
+      if (feature.sequence && grid.sends_outputs()) routes.merged_sequences.push_back(f);
       split_bag += samples;
       routes.max_samples = std::max<std::int64_t>(routes.max_samples, samples);
       bag += samples;
@@ -71,10 +73,9 @@ void describe_send_splits(const RankPlan& plan, ExchangePlan& routes) {
     for (const ShardId id : owned) {
       const TableGrid& grid = plan.tables[id.table];
       routes.send_splits[grid.send_split_of(id.block, id.part)] = {
-          static_cast<std::uint32_t>(bags), routes.tables[id.table].bags,
-          static_cast<std::uint32_t>(grid.sequence_bags),
+          static_cast<std::uint32_t>(bags), grid.sent_bags(), grid.sent_sequence_bags(),
           static_cast<int>(grid.column_starts[id.part]), grid.columns_of(id.part)};
-      bags += grid.layout->bags();
+      bags += grid.sent_bags();
     }
   }
   routes.sent_bags.push_back(checked_count(bags, "bags"));
@@ -94,59 +95,20 @@ void describe_recv_splits(const RankPlan& plan, ExchangePlan& routes) {
     for (int shard = 0; shard < std::ssize(plan.local_shards()); ++shard) {
       const int recv_split = routes.recv_split_of(shard, source);
       if (recv_split < 0) continue;
-      const int table = plan.local_shards()[shard].table;
-      const std::uint32_t count = routes.tables[table].bags;
-      routes.recv_splits[recv_split] = {
-          static_cast<std::uint32_t>(bags), count,
-          static_cast<std::uint32_t>(plan.tables[table].sequence_bags)};
-      bags += count;
+      const TableGrid& grid = plan.tables[plan.local_shards()[shard].table];
+      routes.recv_splits[recv_split] = {static_cast<std::uint32_t>(bags), grid.sent_bags(),
+                                        grid.sent_sequence_bags()};
+      bags += grid.sent_bags();
     }
   }
   routes.received_bags.push_back(checked_count(bags, "bags"));
 }
 
-/// Both ends of a message list its payloads in the order of the owner's shards.
-void describe_payloads(const RankPlan& plan, ExchangePlan& routes) {
-  routes.first_payload_byte = routes.wire_bytes;
-  const auto add = [&](ShardId id, int split, int peer) {
-    const TableGrid& grid = plan.tables[id.table];
-    if (!grid.sends_sequences()) return;
-    const int columns = grid.columns_of(id.part);
-    routes.payloads.push_back(
-        {split,
-         peer,
-         {columns * size_of(grid.forward_type), columns * size_of(grid.backward_type)}});
-    routes.wire_bytes += ops::Payload::kAlignment;
-  };
-  for (int owner = 0; owner < plan.world_size; ++owner) {
-    for (const ShardId id : plan.shards[owner]) {
-      add(id, plan.tables[id.table].send_split_of(id.block, id.part), owner);
-    }
-  }
-  for (int source = 0; source < plan.world_size; ++source) {
-    for (int shard = 0; source != plan.rank && shard < std::ssize(plan.local_shards()); ++shard) {
-      add(plan.local_shards()[shard], plan.send_split_count + routes.recv_split_of(shard, source),
-          source);
-    }
-  }
-
-  const auto reserve = [&](const TableGrid& grid, std::int64_t elements) {
-    if (!grid.sends_sequences()) return;
-    routes.wire_bytes +=
-        elements * std::max(size_of(grid.forward_type), size_of(grid.backward_type));
-  };
-  for (const TableGrid& grid : plan.tables) {
-    reserve(grid, grid.layout->id_capacity() * grid.table->embedding_dim);
-  }
-  if (plan.world_size == 1) return;
-  for (const ShardId id : plan.local_shards()) {
-    const TableGrid& grid = plan.tables[id.table];
-    reserve(grid, grid.id_capacity_of(id.block) * grid.columns_of(id.part));
-  }
-}
-
 void describe_segments(const RankPlan& plan, const PooledTargets& pooled, ExchangePlan& routes) {
   routes.packed.assign(plan.local_shards().size(), true);
+  std::vector<ops::SegmentView> requests;
+  std::vector<int> count_index(routes.split_count());
+  for (const auto& [split, index] : routes.rows.counted) count_index[split] = index;
   for (int source = 0; source < plan.world_size; ++source) {
     for (int shard = 0; shard < std::ssize(plan.local_shards()); ++shard) {
       const int recv_split = routes.recv_split_of(shard, source);
@@ -156,19 +118,32 @@ void describe_segments(const RankPlan& plan, const PooledTargets& pooled, Exchan
       const int split = grid.send_split_of(id.block, id.part);
       const int columns = grid.columns_of(id.part);
       const std::uint32_t first = routes.recv_splits[recv_split].first_bag;
+      // This rank's own rows go straight to where those from other ranks arrive.
+      const int payload = source == plan.rank ? split : plan.send_split_count + recv_split;
+      if (grid.deduplicated()) {
+        routes.packed[shard] = columns % 4 == 0;
+        requests.push_back({.target = {count_index[payload]},
+                            .shard = shard,
+                            .feature = -1,
+                            .source = source,
+                            .first_bag = first,
+                            .samples = 1,
+                            .split_first_bag = first,
+                            .split = payload,
+                            .sequence = true});
+        continue;
+      }
       for (int f = grid.first_feature; f < grid.end_feature; ++f) {
         const ops::FeatureView& feature = routes.features[f];
-        // This rank's own sequence rows go straight to where those from other ranks arrive.
-        ops::SegmentView segment{
-            .shard = shard,
-            .feature = f,
-            .source = source,
-            .first_bag = first + feature.split_bag,
-            .samples = feature.samples,
-            .split_first_bag = first,
-            .split = source == plan.rank ? split : plan.send_split_count + recv_split,
-            .sequence = feature.sequence,
-            .mean = feature.mean && grid.direct};
+        ops::SegmentView segment{.shard = shard,
+                                 .feature = f,
+                                 .source = source,
+                                 .first_bag = first + feature.split_bag,
+                                 .samples = feature.samples,
+                                 .split_first_bag = first,
+                                 .split = payload,
+                                 .sequence = feature.sequence,
+                                 .mean = feature.mean && grid.direct};
         if (!grid.direct && !feature.sequence) segment.target = pooled.at({split, source, f});
         if ((segment.target.offset | segment.target.stride | columns) % 4 != 0) {
           routes.packed[shard] = false;
@@ -180,6 +155,8 @@ void describe_segments(const RankPlan& plan, const PooledTargets& pooled, Exchan
   }
   std::stable_partition(routes.segments.begin(), routes.segments.end(),
                         [](const ops::SegmentView& segment) { return !segment.sequence; });
+  routes.first_request_segment = static_cast<int>(routes.segments.size());
+  routes.segments.insert(routes.segments.end(), requests.begin(), requests.end());
 }
 
 /// In an order that depends on the plan alone, so that two ranks list their links alike.
@@ -213,8 +190,8 @@ ExchangePlan::ExchangePlan(const RankPlan& plan) : rank(plan.rank) {
   describe_tables(plan, *this);
   describe_send_splits(plan, *this);
   describe_recv_splits(plan, *this);
+  route_payloads(plan, *this);
   describe_segments(plan, route_pooled_sums(plan, *this), *this);
-  describe_payloads(plan, *this);
   link_column_shards(plan, *this);
 }
 

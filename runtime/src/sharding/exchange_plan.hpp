@@ -11,7 +11,9 @@ namespace rowstow::runtime {
 enum class Hop {
   /// From a shard to the rank on its host that adds that host's sums.
   kOwnersHost,
-  kAllRanks
+  kAllRanks,
+  /// From a relay to the sources in its link domain.
+  kSourcesHost
 };
 
 /// Pooled sums between this rank and another: a row per sample, and the columns of many shards
@@ -23,6 +25,31 @@ struct WireMatrix {
   ops::Place place{};
   std::int64_t samples = 0;
   DataType forward_type{}, backward_type{};
+};
+
+/// Whom a payload travels between. Neighbours with equal ones are one message.
+struct Link {
+  Hop hop = Hop::kAllRanks;
+  int peer = 0;
+  /// Whether this rank has the rows, and the peer asked for them.
+  bool serves = false;
+
+  bool operator==(const Link&) const = default;
+};
+
+/// What the `rows` and `host_rows` exchanges add; ops/requests.hpp introduces the terms.
+struct RowRoutes {
+  std::vector<ops::RowsView> views;
+  /// The splits that `views` name beyond the send and receive splits.
+  int splits = 0;
+  int relayed = 0;
+  /// Of the first tier and the second: bags, ids and runs.
+  std::int64_t bags[2]{}, ids[2]{}, runs[2]{};
+  std::int64_t message_words = 0, own_words = 0;
+  /// In the order of the payloads, with a link for each; and room for their IdCounts.
+  std::vector<ops::CountedSplit> counted;
+  std::vector<Link> counted_links;
+  std::int64_t count_capacity = 0;
 };
 
 /// Row-wise Adagrad's sums of squares, between two column shards of one row block.
@@ -63,19 +90,25 @@ struct ExchangePlan {
   /// Pooled ones first.
   std::vector<ops::SegmentView> segments;
   int pooled_segments = 0;
+  /// Those of requests come last.
+  int first_request_segment = 0;
   /// By local shard: whether its gradients lie in whole Vec4s, if the caller's rows do.
   std::vector<bool> packed;
 
   std::vector<WireMatrix> matrices;
-  /// Of this rank's send splits by owner, and then of the receive splits from other ranks by
-  /// source.
+  /// In the order in which they are packed, with a link for each; and the room that is planned.
   std::vector<ops::Payload> payloads;
-  Bytes first_payload_byte = 0;
+  std::vector<Link> links;
+  Bytes payload_bytes = 0;
+  RowRoutes rows;
   std::vector<SquaresLink> squares;
   Bytes wire_bytes = 0;
   /// The most samples of any feature.
   std::int64_t max_samples = 0;
 
+  int split_count() const {
+    return static_cast<int>(send_splits.size() + recv_splits.size()) + rows.splits;
+  }
   /// The shard's receive split from this source, or -1 if it takes none from there.
   int recv_split_of(int shard, int source) const {
     const int sources = first_recv_splits[shard + 1] - first_recv_splits[shard];

@@ -48,7 +48,7 @@ class RouteBuilder {
 
   PooledTargets run() {
     for (const TableGrid& grid : plan_.tables) {
-      for (int part = 0; !grid.direct && part < grid.parts(); ++part) {
+      for (int part = 0; grid.sends_outputs() && part < grid.parts(); ++part) {
         const std::vector<Group> groups = groups_of(plan_, grid, part);
         for (int f = grid.first_feature; f < grid.end_feature; ++f) {
           if (!routes_.features[f].sequence) route({&grid, part, f}, groups);

@@ -133,7 +133,8 @@ RankPlan::RankPlan(Spec problem, const Plan& placement, int own_rank)
     grid.optimizer = optimizer_of(spec, table).type;
     grid.output_type = output_type_of(spec, table);
     const Comms comms = spec.training.comms.value_or(Comms{grid.output_type, grid.output_type});
-    grid.forward_type = comms.forward;
+    grid.exchange = grid.layout->exchange_of(grid.split);
+    grid.forward_type = grid.deduplicated() ? grid.layout->row_format().row_type : comms.forward;
     grid.backward_type = comms.backward;
     fill_grid(grid, placed, rank);
 

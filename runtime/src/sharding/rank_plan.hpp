@@ -25,6 +25,8 @@ struct TableGrid {
   /// By row block and then column block. A replicated table lists this rank.
   std::vector<int> ranks;
   bool replicated = false, direct = false, cached = false, scored = false;
+  /// The one that runs.
+  Exchange exchange = Exchange::kPooled;
   OptimizerType optimizer = OptimizerType::kNone;
   DataType output_type{}, forward_type{}, backward_type{};
   int first_feature = 0, end_feature = 0, first_split = 0;
@@ -46,7 +48,17 @@ struct TableGrid {
     if (!table->pruning) return row_starts[block];
     return Buckets(table->num_embeddings, *table->pruning).position_at_cut(row_starts[block]);
   }
-  bool sends_sequences() const { return sequence_bags > 0 && !direct; }
+  bool deduplicated() const { return exchange != Exchange::kPooled; }
+  /// Whether its shards send an output for each bag, or for each id of a sequence.
+  bool sends_outputs() const { return !direct && !deduplicated(); }
+  bool sends_sequences() const { return sequence_bags > 0 && sends_outputs(); }
+  /// In each of its splits. Requests are one bag, which the owner takes for a sequence.
+  std::uint32_t sent_bags() const {
+    return deduplicated() ? 1 : static_cast<std::uint32_t>(layout->bags());
+  }
+  std::uint32_t sent_sequence_bags() const {
+    return deduplicated() ? 1 : static_cast<std::uint32_t>(sequence_bags);
+  }
   bool shares_squares() const { return optimizer == OptimizerType::kRowwiseAdagrad && parts() > 1; }
 };
 

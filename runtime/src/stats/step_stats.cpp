@@ -21,6 +21,7 @@ void note_peaks(Context& context, const Shards& shards, const Slot& done) {
   }
   for (std::size_t t = 0; plan.world_size > 1 && t < plan.tables.size(); ++t) {
     const TableGrid& grid = plan.tables[t];
+    if (grid.deduplicated()) continue;
     int64_t ids = 0;
     for (int block = 0; block < grid.blocks(); ++block) {
       ids += done.host_counts[grid.send_split_of(block, 0)];
@@ -36,6 +37,12 @@ void note_ids(Context& context, const Shards& shards, const Slot& done) {
     const TableGrid& grid = context.plan.tables[t];
     context.bags_seen[t] +=
         done.staged.bags[grid.end_feature] - done.staged.bags[grid.first_feature];
+  }
+  for (const ops::RowsView& view : context.routes.rows.views) {
+    const int64_t ids = done.host_counts[view.kept];
+    context.counters.tables[context.plan.tables[view.table].spec_index].lookups += ids;
+    context.max_ids_given[view.table] = std::max(context.max_ids_given[view.table], ids);
+    context.distinct_in_ranks[view.table] += done.host_sequence_counts[view.kept];
   }
   note_peaks(context, shards, done);
 }
@@ -56,7 +63,11 @@ void count_batch(Context& context, const Shards& shards, const Slot& done) {
     }
     if (shard.column_part == 0) table.reassigned_rows += counts.reassigned;
     if (shard.column_part == 0 && !done.repeated) {
-      table.lookups += counts.lookups;
+      if (!grid.deduplicated()) {
+        table.lookups += counts.lookups;
+        context.distinct_in_ranks[shard.table] += counts.runs + counts.extra_sources;
+      }
+      context.distinct_in_domains[shard.table] += counts.runs + counts.extra_domains;
       table.unique_lookups += counts.runs;
       table.misses += counts.misses;
       table.evictions += counts.evictions;

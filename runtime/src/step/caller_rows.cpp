@@ -34,7 +34,7 @@ void CallerRows::check(const RankPlan& plan, const char* name) const {
 
 bool CallerRows::aligned(const RankPlan& plan) const {
   for (const TableGrid& grid : plan.tables) {
-    if (!grid.direct || grid.table->embedding_dim % 4 != 0) continue;
+    if (grid.sends_outputs() || grid.table->embedding_dim % 4 != 0) continue;
     for (int f = grid.first_feature; f < grid.end_feature; ++f) {
       const FeatureLayout& feature = plan.batch.features[f];
       const Bytes bits = by_feature ? address_of(features[f].data) | features[f].stride
@@ -58,7 +58,7 @@ void CallerRows::place(Context& context, const Slot& slot, ops::Rows absent, ops
           .features = rows + first,
           .present = present != nullptr ? present + first : nullptr};
     for (int i = 0; i < op.grid.items; ++i) {
-      const FeatureRows given = features[first + i];
+      const FeatureRows given = features.empty() ? FeatureRows{} : features[first + i];
       const ops::Rows listed{static_cast<std::byte*>(given.data),
                              static_cast<std::uint32_t>(given.stride), slot.output_rows[first + i]};
       op.listed[i] = listed.data != nullptr && listed.count > 0 ? listed : absent;

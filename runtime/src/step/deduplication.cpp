@@ -12,6 +12,7 @@ Deduplication::Deduplication(Context& context, const Shards& shards, IdMap& id_m
       id_map_(id_map),
       segments_(context.upload(context.routes.segments)) {
   Arena& arena = context.arena;
+  if (context.plan.world_size > 1) received_bags_ = context.upload(context.routes.received_bags);
   const int64_t ids = shards.summary().id_capacity;
   sort_.shards_in_order = context.plan.world_size == 1 ? shards.count() : 0;
   sort_.no_key = shards.summary().keys;
@@ -22,7 +23,9 @@ Deduplication::Deduplication(Context& context, const Shards& shards, IdMap& id_m
   }
   const int64_t bags =
       std::max(context.routes.sent_bags.back(), context.routes.received_bags.back());
-  const Bytes workspace = sort_workspace_bytes(std::max(ids, bags + 1));
+  const RowRoutes& rows = context.routes.rows;
+  const Bytes workspace =
+      sort_workspace_bytes(std::max({ids, bags + 1, rows.ids[0], rows.ids[1], rows.bags[0] + 1}));
   sort_.workspace = {arena.on_device<std::byte>(&TierBytes::workspace, workspace), workspace};
   const int64_t widest =
       std::ranges::max(context.plan.batch.features, {}, &FeatureLayout::columns).columns;
@@ -30,13 +33,20 @@ Deduplication::Deduplication(Context& context, const Shards& shards, IdMap& id_m
            context.zeroed<std::byte>(&TierBytes::workspace, widest * 4)};
 }
 
-void Deduplication::describe(const Slot& slot, const int64_t* rows, const float* weights) {
+void Deduplication::describe(Slot& slot, const int64_t* rows, const float* weights) {
+  constexpr std::uint32_t kChunk = 256;
   const ExchangePlan& routes = context_.routes;
-  const ops::Grid bags{routes.max_samples, static_cast<int>(routes.segments.size()),
+  slot.segments = segments_;
+  const ops::Grid bags{routes.max_samples, routes.first_request_segment,
                        slot.max_ids / std::max(routes.received_bags.back(), 1U)};
-  context_.launch(ops::DescribeIds{bags, slot.lookups, segments_, rows, weights, slot.inputs.fault,
-                                   keys_, slot.positions},
-                  context_.input_stream);
+  ops::DescribeIds op{bags,    slot.lookups,      segments_, rows,
+                      weights, slot.inputs.fault, keys_,     slot.positions};
+  context_.launch(op, context_.input_stream);
+  op.first_segment = routes.first_request_segment;
+  op.chunk = kChunk;
+  op.grid = {(slot.max_requests + kChunk - 1) / kChunk,
+             static_cast<int>(routes.segments.size()) - op.first_segment, kChunk};
+  context_.launch(op, context_.input_stream);
   context_.end_stage(Stage::kRoute, context_.input_stream);
 }
 
@@ -50,6 +60,13 @@ void Deduplication::index(const Slot& slot) {
   context_.launch(ops::CountRuns{{shards_.count()}, slot.lookups, shards_.summary().cached_shards},
                   stream);
   id_map_.count(slot);
+  if (received_bags_ != nullptr) {
+    const ops::Grid runs{slot.max_ids, 1, 1, &slot.lookups.totals->runs};
+    const Topology& topology = context_.plan.spec.topology;
+    context_.launch(ops::CountSources{runs, slot.lookups, received_bags_, topology.world_size,
+                                      topology.domain_size()},
+                    stream);
+  }
   context_.device.record(slot.indexed, stream);
   context_.end_stage(Stage::kRoute, stream);
 }

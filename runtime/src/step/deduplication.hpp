@@ -12,7 +12,7 @@ class Deduplication {
   Deduplication(Context& context, const Shards& shards, IdMap& id_map);
 
   /// Notes which bag each received id belongs to.
-  void describe(const Slot& slot, const std::int64_t* rows, const float* weights);
+  void describe(Slot& slot, const std::int64_t* rows, const float* weights);
   /// Maps the ids to rows, sorts these into runs and records `indexed`.
   void index(const Slot& slot);
 
@@ -27,6 +27,7 @@ class Deduplication {
   const Shards& shards_;
   IdMap& id_map_;
   const ops::SegmentView* segments_;
+  const std::uint32_t* received_bags_ = nullptr;
   ops::RowKeys keys_{};
   ops::Deduplicate sort_{};
 };

@@ -13,6 +13,7 @@ InputDist::InputDist(Context& context, const Shards& shards, Deduplication& dedu
       deduplication_(deduplication),
       recv_splits_(context.upload(context.routes.recv_splits)),
       payloads_(context.upload(context.routes.payloads)),
+      planned_room_(context.zeroed<std::byte>(&TierBytes::exchange, context.routes.payload_bytes)),
       errors_(context.zeroed<ops::ErrorFlags>(&TierBytes::workspace, 1)) {
   const RankPlan& plan = context.plan;
   const ExchangePlan& routes = context.routes;
@@ -20,6 +21,7 @@ InputDist::InputDist(Context& context, const Shards& shards, Deduplication& dedu
   views_ = {context.upload(routes.tables), context.upload(routes.features),
             context.upload(routes.send_splits), context.upload(routes.block_starts),
             static_cast<int>(routes.features.size())};
+  if (!routes.rows.views.empty()) requests_.emplace(context, deduplication);
   for (const TableGrid& grid : plan.tables) {
     max_parts_ = std::max<int64_t>(max_parts_, grid.parts());
   }
@@ -58,6 +60,9 @@ void InputDist::route(Slot& slot) {
 
   ops::Grid bags{routes.max_samples, in.feature_count};
   context_.launch(ops::CheckOffsets{bags, in, errors_}, stream);
+  if (requests_) requests_->collect(slot, errors_, sent_.lengths);
+  const bool all_requested = routes.rows.views.size() == plan.tables.size();
+  if (all_requested) bags.items = 0;
   context_.launch(ops::CountIds{bags, in, errors_, sent_.lengths}, stream);
   context_.launch(ops::Scan{sent_.lengths, sent_offsets, routes.sent_bags.back() + 1,
                             deduplication_.workspace()},
@@ -70,13 +75,10 @@ void InputDist::route(Slot& slot) {
       stream);
   context_.launch(ops::MeasureSendSplits{{std::ssize(plan.tables)}, in, sent_offsets}, stream);
   if (!routes.payloads.empty()) {
-    context_.launch(ops::PlacePayloads{{2},
-                                       in,
-                                       payloads_,
-                                       static_cast<int>(routes.payloads.size()),
-                                       routes.first_payload_byte},
-                    stream);
+    context_.launch(
+        ops::PlacePayloads{{2}, in, payloads_, static_cast<int>(routes.payloads.size())}, stream);
   }
+  if (requests_) requests_->write(slot, {sent_.rows, sent_.weights, sent_scores_});
   context_.launch(ops::ReduceErrors{{1}, in, errors_, slot.lookups}, stream);
   if (!alone) agree(slot);
   context_.copy_array(const_cast<ops::Fault*>(slot.host_faults), slot.faults, plan.world_size,
@@ -112,15 +114,13 @@ void InputDist::exchange_lengths(Slot& slot) {
 }
 
 void InputDist::agree(Slot& slot) {
-  const RankPlan& plan = context_.plan;
   Stream stream = context_.input_stream;
   context_.end_stage(Stage::kRoute, stream);
   context_.exchanger.list_all_gather(slot.faults, sizeof(ops::Fault));
   context_.exchanger.exchange(stream);
   context_.end_stage(Stage::kExchange, stream);
   context_.copy_array(const_cast<uint32_t*>(slot.host_counts), slot.inputs.split_counts,
-                      2 * (plan.send_split_count + std::ssize(context_.routes.recv_splits)),
-                      stream);
+                      2 * std::int64_t{context_.routes.split_count()}, stream);
 }
 
 template <class Visit>
@@ -152,7 +152,36 @@ void InputDist::for_received_ids(const Slot& slot, Visit visit) const {
   }
 }
 
+void InputDist::make_room(Slot& slot) {
+  slot.inputs.payloads = planned_room_;
+  if (!requests_) return;
+  const ExchangePlan& routes = context_.routes;
+  slot.max_requests = 0;
+  for (std::size_t s = routes.first_request_segment; s < routes.segments.size(); ++s) {
+    slot.max_requests =
+        std::max<int64_t>(slot.max_requests, slot.host_sequence_counts[routes.segments[s].split]);
+  }
+  Bytes needed[2]{};
+  for (const ops::Payload& payload : routes.payloads) {
+    for (const bool backward : {false, true})
+      needed[backward] += payload.bytes(slot.host_sequence_counts[payload.split], backward);
+  }
+  const Bytes bytes = std::max(needed[0], needed[1]);
+  if (bytes <= routes.payload_bytes) return;
+
+  // The plan may have left no HBM. The slot's last batch is finished, so nothing uses its spill.
+  ++context_.counters.spilled_batches;
+  if (bytes > slot.spill.size()) {
+    Allocator* allocator = context_.options.allocator;
+    slot.spill = {};
+    slot.spill = Buffer(allocator != nullptr ? *allocator : context_.device, bytes + bytes / 4,
+                        MemoryKind::kPinned);
+  }
+  slot.inputs.payloads = static_cast<std::byte*>(slot.spill.data());
+}
+
 void InputDist::receive(Slot& slot) {
+  make_room(slot);
   Exchanger& exchanger = context_.exchanger;
   Stream stream = context_.input_stream;
   if (context_.plan.world_size > 1) {
@@ -170,6 +199,7 @@ void InputDist::receive(Slot& slot) {
       if (scored) exchanger.receive(source, slot.scores + first, count * 4);
       slot.max_ids += count;
     });
+    if (requests_) requests_->receive(slot);
     exchanger.exchange(stream);
     context_.end_stage(Stage::kExchange, stream);
   }

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "step/deduplication.hpp"
+#include <optional>
+
+#include "step/row_requests.hpp"
 
 namespace rowstow::runtime {
 
@@ -21,7 +23,12 @@ class InputDist {
   /// Brings one float for each received id back to where the id was sent from.
   void return_to_sources(const Slot& slot, const float* received, float* sent, Stream stream);
 
+  /// Empty unless the plan de-duplicates a table on the source.
+  const std::optional<RowRequests>& requests() const { return requests_; }
+
  private:
+  /// Gives the batch's payloads their planned room, or host memory if they need more.
+  void make_room(Slot& slot);
   void exchange_lengths(Slot& slot);
   void agree(Slot& slot);
   /// Calls `visit(peer, first, count)` for the ids sent to, or received from, each rank.
@@ -37,7 +44,9 @@ class InputDist {
   ops::Inputs views_{};
   const ops::RecvSplit* recv_splits_;
   const ops::Payload* payloads_;
+  std::byte* planned_room_;
   ops::ErrorFlags* errors_;
+  std::optional<RowRequests> requests_;
 
   /// With one rank, what is received is what was sent.
   struct Ids {

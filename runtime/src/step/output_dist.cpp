@@ -16,13 +16,15 @@ OutputDist::OutputDist(Context& context, const Shards& shards, InputDist& input_
       context.arena.on_device<ops::Rows>(&TierBytes::workspace, std::ssize(routes.features)),
       context.arena.on_device<ops::Rows>(&TierBytes::workspace, std::ssize(routes.segments)),
       context.zeroed<std::byte>(&TierBytes::exchange, routes.wire_bytes), true};
+  if (const auto& requests = input_dist.requests()) rows_.emplace(context, *requests);
   exchanges_ = plan.world_size > 1 && plan.any_table(std::not_fn(&TableGrid::direct));
   microbatches_ = static_cast<int>(
       std::min<std::int64_t>(exchanges_ ? context.options.microbatches : 1, routes.max_samples));
   // Owners need to tell no gradient from zeros only where zeros would move a row.
   const auto moves_by_itself = [&](const TableGrid& grid) {
     const Optimizer& optimizer = optimizer_of(plan.spec, *grid.table);
-    return !grid.direct && (optimizer.type == OptimizerType::kAdam || optimizer.weight_decay != 0);
+    return grid.sends_outputs() &&
+           (optimizer.type == OptimizerType::kAdam || optimizer.weight_decay != 0);
   };
   if (plan.any_table(moves_by_itself)) {
     present_ = context.zeroed<std::uint8_t>(&TierBytes::exchange,
@@ -54,6 +56,7 @@ void OutputDist::assemble_outputs(const Slot& slot, Stream stream) {
   pooled_.merge_bags(pass, {}, stream);
   pooled_.merge_sequences(pass, stream);
   context_.end_stage(Stage::kExchange, stream);
+  if (rows_) rows_->pool(pass, stream);
 }
 
 void OutputDist::distribute_gradients(const Slot& slot, const CallerRows& gradients,
@@ -65,6 +68,7 @@ void OutputDist::distribute_gradients(const Slot& slot, const CallerRows& gradie
   matrices_.aligned = gradients.aligned(context_.plan);
   gradients.place(context_, slot, deduplication_.no_rows(), matrices_.features,
                   by_presence ? present_ + context_.plan.rank * features : nullptr, stream);
+  if (rows_) rows_->sum_gradients(pass, any_absent_, stream);
   pooled_.merge_sequences(pass, stream);
   if (by_presence) context_.exchanger.list_all_gather(present_, features);
   for (ops::Slice slice{0, microbatches_}; slice.index < slice.count; ++slice.index) {
@@ -73,40 +77,62 @@ void OutputDist::distribute_gradients(const Slot& slot, const CallerRows& gradie
   }
   if (exchanges_) context_.exchanger.leave(stream);
   place_segments(pass, by_presence, stream);
+  if (shards_.summary().any_scaled) {
+    context_.launch(
+        ops::ReadScales{{slot.max_ids, 1, 1, slot.received_ids}, slot.lookups, matrices_}, stream);
+  }
   context_.end_stage(Stage::kExchange, stream);
+}
+
+void OutputDist::weigh_gradients(const Slot& slot, float* result, Stream stream) {
+  const Pass pass{slot, matrices_, Direction::kBackward};
+  if (slot.inputs.id_count > 0)
+    context_.device.zero_async(result, slot.inputs.id_count * 4, stream);
+  pooled_.weigh_gradients(pass, result, stream);
+  if (weighs_on_source()) rows_->weigh_gradients(pass, result, stream);
 }
 
 void OutputDist::exchange(const Pass& pass, ops::Slice slice, Stream stream) {
   Stream entered = context_.exchanger.enter(stream);
-  const auto hop = [&](Hop which) {
-    if (which == Hop::kOwnersHost && !pooled_.relays()) return;
-    if (which == Hop::kAllRanks && slice.index == 0) list_payloads(pass);
-    pooled_.list_sums(pass, which, slice);
+  const bool relays_rows = rows_ && rows_->relays() && slice.index == 0;
+  const auto send = [&](Hop hop) {
+    if (slice.index == 0) list_payloads(pass, hop);
+    pooled_.list_sums(pass, hop, slice);
     context_.exchanger.flush(entered);
   };
-  hop(pass.backward() ? Hop::kAllRanks : Hop::kOwnersHost);
-  pooled_.relay(pass, slice, entered);
-  hop(pass.backward() ? Hop::kOwnersHost : Hop::kAllRanks);
+  if (pass.backward()) {
+    if (relays_rows) {
+      send(Hop::kSourcesHost);
+      rows_->relay(pass, any_absent_, entered);
+    }
+    send(Hop::kAllRanks);
+    pooled_.relay(pass, slice, entered);
+    if (pooled_.relays()) send(Hop::kOwnersHost);
+  } else {
+    if (pooled_.relays()) send(Hop::kOwnersHost);
+    pooled_.relay(pass, slice, entered);
+    send(Hop::kAllRanks);
+    if (relays_rows) {
+      rows_->relay(pass, any_absent_, entered);
+      send(Hop::kSourcesHost);
+    }
+  }
   context_.end_stage(Stage::kExchange, entered);
 }
 
-void OutputDist::list_payloads(const Pass& pass) {
-  const RankPlan& plan = context_.plan;
-  const std::vector<ops::Payload>& payloads = context_.routes.payloads;
-  const auto owned = [&](const ops::Payload& one) { return one.split >= plan.send_split_count; };
-  std::byte* start = matrices_.wire + context_.routes.first_payload_byte;
-  for (auto next = payloads.begin(); next != payloads.end();) {
-    const ops::Payload& first = *next;
+void OutputDist::list_payloads(const Pass& pass, Hop hop) {
+  std::byte* start = pass.slot.inputs.payloads;
+  for_messages(context_.routes.links, [&](Link link, std::size_t first, std::size_t end) {
     Bytes bytes = 0;
-    for (; next != payloads.end() && next->peer == first.peer && owned(*next) == owned(first);
-         ++next) {
-      bytes += next->bytes(pass.slot.host_sequence_counts[next->split], pass.backward());
+    for (const ops::Payload& payload :
+         std::span(context_.routes.payloads).subspan(first, end - first)) {
+      bytes += payload.bytes(pass.slot.host_sequence_counts[payload.split], pass.backward());
     }
-    if (first.peer != plan.rank) {
-      context_.exchanger.list(first.peer, owned(first) != pass.backward(), start, bytes);
+    if (link.hop == hop && link.peer != context_.plan.rank) {
+      context_.exchanger.list(link.peer, link.serves != pass.backward(), start, bytes);
     }
     start += bytes;
-  }
+  });
 }
 
 }  // namespace rowstow::runtime

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "step/caller_rows.hpp"
-#include "step/pooled_exchange.hpp"
+#include "step/rows_exchange.hpp"
 
 namespace rowstow::runtime {
 
@@ -22,9 +22,9 @@ class OutputDist {
 
   /// Brings the gradients to the shards, and fills in `matrices` with where they lie.
   void distribute_gradients(const Slot& slot, const CallerRows& gradients, Stream stream);
-  void weigh_gradients(const Slot& slot, float* result, Stream stream) {
-    pooled_.weigh_gradients({slot, matrices_, Direction::kBackward}, result, stream);
-  }
+  void weigh_gradients(const Slot& slot, float* result, Stream stream);
+  /// Whether that needs the rows of a lookup, which a repeated batch has not made.
+  bool weighs_on_source() const { return rows_ && rows_->any_weighted(); }
 
   const ops::Matrices& matrices() const { return matrices_; }
   int microbatches() const { return microbatches_; }
@@ -35,12 +35,13 @@ class OutputDist {
   void place_segments(const Pass& pass, bool by_presence, Stream stream);
   /// Moves a slice of every pooled matrix; the first slice takes all payloads along.
   void exchange(const Pass& pass, ops::Slice slice, Stream stream);
-  void list_payloads(const Pass& pass);
+  void list_payloads(const Pass& pass, Hop hop);
 
   Context& context_;
   const Shards& shards_;
   const Deduplication& deduplication_;
   PooledExchange pooled_;
+  std::optional<RowsExchange> rows_;
   ops::Matrices matrices_;
   /// By rank and feature: whether it has a gradient.
   std::uint8_t* present_ = nullptr;

@@ -249,7 +249,8 @@ void Pipeline::forward(const CallerRows& outputs, Stream stream) {
   end_call(stream, !batch.training);
 }
 
-void Pipeline::distribute(const char* call, const CallerRows& gradients, Stream stream) {
+void Pipeline::distribute(const char* call, const CallerRows& gradients, bool weighs,
+                          Stream stream) {
   refuse_before(started_);
   check_rows(gradients, "gradient");
   if (!has_started()) {
@@ -258,20 +259,24 @@ void Pipeline::distribute(const char* call, const CallerRows& gradients, Stream 
   }
   context_.start_timing(stream);
   follow_last_call(stream);
+  if (weighs && !current().looked_up && stages().output_dist.weighs_on_source()) {
+    look_up(stages(), current(), {.by_feature = true}, stream);
+    current().looked_up = true;
+  }
   stages().output_dist.distribute_gradients(current(), gradients, stream);
 }
 
 void Pipeline::weigh_gradients(const CallerRows& gradients, float* result, Stream stream) {
   check_step({.weight_gradients = result}, context_.plan);
   if (result == nullptr) throw InputError("weight_gradients: the result is null");
-  distribute("weight_gradients", gradients, stream);
+  distribute("weight_gradients", gradients, /*weighs=*/true, stream);
   stages().output_dist.weigh_gradients(current(), result, stream);
   end_call(stream, false);
 }
 
 void Pipeline::backward(const CallerRows& gradients, const StepOptions& options, Stream stream) {
   check_step(options, context_.plan);
-  distribute("backward", gradients, stream);
+  distribute("backward", gradients, options.weight_gradients != nullptr, stream);
   Slot& batch = current();
   if (options.weight_gradients != nullptr) {
     stages().output_dist.weigh_gradients(batch, options.weight_gradients, stream);

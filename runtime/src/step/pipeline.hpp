@@ -61,7 +61,7 @@ class Pipeline {
   Stages& stages() { return prepended_ != Prepended::kNo ? side_.buffers()->stages : stages_; }
   bool has_started() const { return started_ > finished_ || prepended_ == Prepended::kStarted; }
   void check_rows(const CallerRows& rows, const char* name);
-  void distribute(const char* call, const CallerRows& gradients, Stream stream);
+  void distribute(const char* call, const CallerRows& gradients, bool weighs, Stream stream);
   /// Routes a batch through the side lane, which grows until it takes it or finds it unsound.
   void route_aside(const Batch& batch, Stream stream);
 

@@ -20,7 +20,8 @@ PooledExchange::PooledExchange(Context& context, const Shards& shards, InputDist
     if (!grid.sends_sequences()) continue;
     longest_sequence_ = std::max(longest_sequence_, grid.layout->id_capacity());
   }
-  if (!plan.weighted) return;
+  weighted_ = std::ranges::any_of(context.routes.tables, &ops::TableView::weighted);
+  if (!weighted_) return;
   received_weight_gradients_ = sent_weight_gradients_ =
       context.arena.on_device<float>(&TierBytes::exchange, context.routes.sent_id_capacity);
   if (plan.world_size == 1) return;
@@ -67,7 +68,7 @@ void PooledExchange::list_sums(const Pass& pass, Hop hop, ops::Slice slice) {
 void PooledExchange::weigh_gradients(const Pass& pass, float* result, Stream stream) {
   const Slot& slot = pass.slot;
   const ops::Inputs& in = slot.inputs;
-  if (in.id_count > 0) context_.device.zero_async(result, in.id_count * 4, stream);
+  if (!weighted_) return;
   const ops::Grid ids{slot.max_ids, 1, shards_.summary().lanes, slot.received_ids};
   context_.launch(ops::WeighGradients{ids, slot.lookups, pass.matrices, received_weight_gradients_},
                   stream);

@@ -45,7 +45,7 @@ class PooledExchange {
   float *sent_weight_gradients_ = nullptr, *received_weight_gradients_ = nullptr;
   std::int64_t longest_sequence_ = 0;
   int lanes_ = 1;
-  bool relays_ = false;
+  bool relays_ = false, weighted_ = false;
 };
 
 }  // namespace rowstow::runtime

@@ -1,6 +1,35 @@
 #include "step/slot.hpp"
 
 namespace rowstow::runtime {
+namespace {
+
+using std::int64_t;
+using std::uint32_t;
+
+constexpr Item kItem = &TierBytes::pipeline;
+
+ops::Requests allocate_requests(Context& context) {
+  const RowRoutes& rows = context.routes.rows;
+  Arena& arena = context.arena;
+  const auto allocate = [&](int tier, int64_t tables) {
+    const int64_t ids = rows.ids[tier];
+    return ops::Tier{{.offsets = arena.on_device<uint32_t>(kItem, rows.bags[tier] + 1),
+                      .uses = arena.on_device<ops::Use>(kItem, ids),
+                      .addresses = arena.on_device<const std::byte*>(kItem, tier == 0 ? ids : 0),
+                      .order = arena.on_device<uint32_t>(kItem, ids),
+                      .runs = arena.on_device<ops::Run>(kItem, rows.runs[tier] + 1),
+                      .run_of = arena.on_device<uint32_t>(kItem, ids),
+                      .counters = context.zeroed<ops::ShardCounters>(kItem, tables),
+                      .totals = context.zeroed<ops::Totals>(kItem, 1)},
+                     arena.on_device<ops::Destination>(kItem, rows.runs[tier])};
+  };
+  return {.first = allocate(0, std::ssize(rows.views)),
+          .second = rows.relayed > 0 ? allocate(1, rows.relayed) : ops::Tier{},
+          .counts = arena.on_device<ops::IdCount>(kItem, rows.count_capacity),
+          .count_starts = arena.on_device<uint32_t>(kItem, std::ssize(rows.counted))};
+}
+
+}  // namespace
 
 Slot::Slot(Context& context, const Shards& shards, const RemapTables& remaps)
     : copied(make_event(context.device, "batch copied")),
@@ -8,16 +37,13 @@ Slot::Slot(Context& context, const Shards& shards, const RemapTables& remaps)
       indexed(make_event(context.device, "batch indexed")),
       fetched(make_event(context.device, "batch fetched")),
       finished(make_event(context.device, "batch finished")) {
-  using std::int64_t;
-  using std::uint32_t;
-  constexpr Item kItem = &TierBytes::pipeline;
   Arena& arena = context.arena;
   const RankPlan& plan = context.plan;
   const ExchangePlan& routes = context.routes;
   const int64_t weights = plan.weighted ? plan.id_capacity : 0;
   const int64_t given_scores = plan.scored ? plan.id_capacity : 0;
   const int64_t features = std::ssize(routes.features);
-  const int64_t send_splits = plan.send_split_count + std::ssize(routes.recv_splits);
+  const int64_t splits = routes.split_count();
 
   staged = {arena.on_host<int64_t>(kItem, plan.id_capacity),
             arena.on_host<int64_t>(kItem, plan.bags + 1), arena.on_host<float>(kItem, weights),
@@ -29,8 +55,8 @@ Slot::Slot(Context& context, const Shards& shards, const RemapTables& remaps)
            arena.on_device<uint32_t>(kItem, features + 1)};
   faults = context.zeroed<ops::Fault>(kItem, plan.world_size);
   host_faults = arena.on_host<ops::Fault>(kItem, plan.world_size);
-  host_counts = arena.on_host<uint32_t>(kItem, 2 * send_splits);
-  host_sequence_counts = host_counts + send_splits;
+  host_counts = arena.on_host<uint32_t>(kItem, 2 * splits);
+  host_sequence_counts = host_counts + splits;
   host_shard_counters = arena.on_host<ops::ShardCounters>(kItem, shards.count());
   host_skips = arena.on_host<ops::Skips>(kItem, 1);
   output_rows.resize(features);
@@ -39,10 +65,10 @@ Slot::Slot(Context& context, const Shards& shards, const RemapTables& remaps)
   inputs.offsets = arena.on_device<uint32_t>(kItem, plan.bags + 1);
   inputs.destinations = arena.on_device<ops::Destination>(kItem, routes.destination_count);
   inputs.split_starts = arena.on_device<uint32_t>(kItem, plan.send_split_count);
-  inputs.split_counts = arena.on_device<uint32_t>(kItem, 2 * send_splits);
-  inputs.sequence_counts = inputs.split_counts + send_splits;
-  inputs.payload_starts[0] = arena.on_device<int64_t>(kItem, 2 * send_splits);
-  inputs.payload_starts[1] = inputs.payload_starts[0] + send_splits;
+  inputs.split_counts = arena.on_device<uint32_t>(kItem, 2 * splits);
+  inputs.sequence_counts = inputs.split_counts + splits;
+  inputs.payload_starts[0] = arena.on_device<int64_t>(kItem, 2 * splits);
+  inputs.payload_starts[1] = inputs.payload_starts[0] + splits;
   inputs.fault = faults + plan.rank;
 
   const int64_t ids = shards.summary().id_capacity;
@@ -60,6 +86,7 @@ Slot::Slot(Context& context, const Shards& shards, const RemapTables& remaps)
   received_ids = lookups.offsets + routes.received_bags.back();
   late_runs = arena.on_device<uint32_t>(kItem, cached_ids);
   scores = arena.on_device<float>(kItem, plan.scored ? ids : 0);
+  if (!routes.rows.views.empty()) requests = allocate_requests(context);
   if (!remaps.any()) return;
   positions = arena.on_device<int64_t>(kItem, ids);
   added_up = make_event(context.device, "batch added up");

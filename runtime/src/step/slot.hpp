@@ -16,9 +16,14 @@ struct Slot {
   };
   Given staged{}, given{};
 
-  /// Its fields that differ between batches; the router fills in the rest.
+  /// Its fields that differ between batches; the input dist fills in the rest.
   ops::Inputs inputs{};
   ops::Lookups lookups{};
+  const ops::SegmentView* segments = nullptr;
+  /// Empty unless the plan de-duplicates a table on the source.
+  ops::Requests requests{};
+  /// Host memory for payloads that have outgrown their planned room. It only grows.
+  Buffer spill;
   std::uint32_t* late_runs = nullptr;
   /// By received id: its position if this rank has pruned shards, and its score if any table has.
   std::int64_t* positions = nullptr;
@@ -28,8 +33,7 @@ struct Slot {
 
   // Copies in pinned memory. The last two may be read after `finished`, the others after `routed`.
   const ops::Fault* host_faults = nullptr;
-  /// Ids of each sent send split and then of each receive split: all, and those in sequences. Only
-  /// with several ranks.
+  /// Of `inputs.split_counts` and `inputs.sequence_counts`. Only with several ranks.
   const std::uint32_t *host_counts = nullptr, *host_sequence_counts = nullptr;
   const ops::ShardCounters* host_shard_counters = nullptr;
   const ops::Skips* host_skips = nullptr;
@@ -40,6 +44,8 @@ struct Slot {
   std::int64_t max_ids = 0;
   /// In device memory: how many they did receive.
   const std::uint32_t* received_ids = nullptr;
+  /// The most ids in each tier of its requests, and the most requests in one receive split.
+  std::int64_t max_tier_ids[2]{}, max_requests = 0;
   /// Of a batch that was given by feature: the rows of each one's output.
   std::vector<std::uint32_t> output_rows;
   bool training = false, looked_up = false, updated = false;

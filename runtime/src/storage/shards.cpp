@@ -55,7 +55,8 @@ Shards::Shards(Context& context, const Shards* base) : context_(context) {
     summary_.keys += view.rows;
     summary_.id_capacity += view.id_capacity;
     summary_.lanes = std::max(summary_.lanes, (view.columns + 3) / 4);
-    summary_.any_sequence |= grid.sequence_bags > 0;
+    summary_.any_sequence |= grid.sent_sequence_bags() > 0;
+    summary_.any_scaled |= view.scaled;
     summary_.any_rowwise |= grid.optimizer == OptimizerType::kRowwiseAdagrad;
     if (!grid.cached) continue;
     summary_.cached_shards = count();
@@ -105,9 +106,11 @@ ops::ShardView Shards::describe(int shard) const {
                      accumulates ? static_cast<float>(optimizer.initial_accumulator_value) : 0,
                      ops::largest_of(table.data_type)},
           .direct = grid.direct,
-          .weighted = table.weighted,
+          .weighted = table.weighted && !grid.deduplicated(),
           .trains =
               optimizer.type != OptimizerType::kNone && !options_of(table, context_.options).frozen,
+          .scaled = grid.deduplicated() && grid.layout->row_format().scaled,
+          .counted = grid.deduplicated() && grid.layout->row_format().counted,
           .first_recv_split = routes.first_recv_splits[shard],
           .sources = routes.first_recv_splits[shard + 1] - routes.first_recv_splits[shard],
           .column_part = id.part,

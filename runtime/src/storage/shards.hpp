@@ -37,7 +37,7 @@ class Shards {
     std::int64_t id_capacity = 0, cached_id_capacity = 0;
     /// Lanes for the widest row.
     int lanes = 1;
-    bool any_sequence = false, any_rowwise = false;
+    bool any_sequence = false, any_rowwise = false, any_scaled = false;
   };
   const Summary& summary() const { return summary_; }
 

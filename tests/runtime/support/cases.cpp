@@ -191,6 +191,10 @@ Plan random_plan(const Spec& spec, std::uint64_t seed) {
   for (const Table& table : spec.tables) {
     plan.tables.push_back(random_placement(dice, spec.topology, table));
   }
+  for (TablePlan& table : plan.tables) {
+    if (table.sharding_type == ShardingType::kDataParallel) continue;
+    table.exchange = static_cast<Exchange>(dice.below(3));
+  }
   return plan;
 }
 

@@ -12,6 +12,7 @@ namespace rowstow {
 /// What one rank's shards of a table have done. A row that is split by column counts at its first
 /// column block only, but its bytes count at each.
 struct TableCounters {
+  /// Under `rows` and `host_rows` they count on the rank whose batch they are in.
   std::int64_t lookups = 0;
   /// Distinct rows of each batch.
   std::int64_t unique_lookups = 0;
@@ -72,8 +73,10 @@ struct Counters {
   /// Batches that went through `prepend`, and the memory beyond the plan's that it holds now.
   std::int64_t prepended_batches = 0;
   Bytes side_bytes = 0;
-  /// To other ranks, for batches.
-  Bytes bytes_sent = 0;
+  /// Batches with more distinct rows than were planned for, whose rows went through host memory.
+  std::int64_t spilled_batches = 0;
+  /// To other ranks, for batches; and the part of that which left the host.
+  Bytes bytes_sent = 0, bytes_sent_across_hosts = 0;
   /// Waits for the current step's work, or for everything.
   std::int64_t host_waits = 0;
   /// Waits for an earlier step's work, because the host was too far ahead.

@@ -29,6 +29,9 @@ enum class ShardingType {
 /// HBM cache.
 enum class ComputeKernel { kDense, kFused, kFusedUvm, kFusedUvmCaching };
 enum class RowOrder { kIdentity, kScrambled };
+/// What crosses the wire: an output for each bag or sequence id; each distinct row of a rank's
+/// batch; or each distinct row of the batches of a link domain.
+enum class Exchange { kPooled, kRows, kHostRows };
 
 template <class... Names>
 constexpr auto name_list(Names... names) {
@@ -52,6 +55,7 @@ constexpr auto names_of(ShardingType) {
 constexpr auto names_of(ComputeKernel) {
   return name_list("dense", "fused", "fused_uvm", "fused_uvm_caching");
 }
+constexpr auto names_of(Exchange) { return name_list("pooled", "rows", "host_rows"); }
 constexpr auto names_of(RowOrder) { return name_list("identity", "scrambled"); }
 
 template <class Enum>

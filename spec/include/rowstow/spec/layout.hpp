@@ -9,6 +9,7 @@
 // exactly. No term depends on where other shards lie, so a few are upper bounds, and the runtime's
 // arrays take a little less: see Runtime::carved_bytes.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -95,6 +96,7 @@ struct Split {
   /// rank order. Then the sums that each rank handles are known; otherwise there is room for the
   /// most.
   bool fills_hosts = false;
+  Exchange exchange = Exchange::kPooled;
 
   bool operator==(const Split&) const = default;
 };
@@ -131,6 +133,32 @@ constexpr std::int64_t state_floats(OptimizerType optimizer, std::int64_t column
   }
 }
 
+/// The ids that one step is expected to have, each counted once.
+struct DistinctIds {
+  double of_rank = 0, of_domain = 0, of_all = 0;
+};
+
+/// How the `rows` and `host_rows` exchanges put a table on the wire.
+struct RowFormat {
+  /// A row travels in the table's own type, unless the wire's is narrower.
+  DataType row_type{}, gradient_type{};
+  /// Whether gradients travel at all.
+  bool trains = false;
+  /// Whether each summed gradient brings a 2-byte scale. It keeps fp16 from overflowing, and is 0
+  /// for a row without a gradient, which Adam and weight decay must leave alone.
+  bool scaled = false;
+  /// A pruned table's id brings its count and its sum of scores.
+  bool counted = false;
+
+  int row_bytes(std::int64_t columns) const {
+    return static_cast<int>(columns) * size_of(row_type);
+  }
+  int gradient_bytes(std::int64_t columns) const {
+    return trains ? static_cast<int>(columns) * size_of(gradient_type) + (scaled ? 2 : 0) : 0;
+  }
+  int count_bytes() const { return counted ? 16 : 0; }
+};
+
 /// One table's constants. Its functions do not allocate.
 class TableLayout {
  public:
@@ -158,6 +186,31 @@ class TableLayout {
   bool is_direct(const Split& split) const;
   /// Whether row shards on one host add their sums before these cross the network.
   bool reduces_in_host(const Split& split) const;
+
+  /// The exchange that runs. With one rank or replicas there is nothing to send, so it is `pooled`;
+  /// and `host_rows` is `rows` unless there are several link domains of several ranks.
+  Exchange exchange_of(const Split& split) const;
+  bool deduplicates(const Split& split) const { return exchange_of(split) != Exchange::kPooled; }
+  /// All 0 with one rank.
+  const DistinctIds& distinct() const { return distinct_; }
+  const RowFormat& row_format() const { return row_format_; }
+  /// What an owner gets for each id: the id, and a weight and a score if any table has them.
+  int id_bytes() const { return 8 + per_id_.weight + per_id_.score; }
+  /// The most distinct ids in one rank's batch.
+  std::int64_t distinct_capacity() const { return std::min(id_capacity_, ids_); }
+  /// Under `host_rows`, the ids in the message that a rank sends to each other rank of its domain.
+  /// The message always has this size. Ids that do not fit go to their owners directly.
+  std::int64_t relay_capacity() const { return relay_capacity_; }
+  /// The most ids that one rank asks of all row blocks together.
+  std::int64_t request_capacity(const Split& split) const;
+  /// The share of a rank's distinct ids that the busiest block of this many rows is expected to
+  /// get.
+  double busiest_distinct_share(const Split& split, std::int64_t shard_rows) const;
+  /// The wire buffer that is planned for a de-duplicated table: on every rank, and for a shard. A
+  /// batch with more distinct rows than that spills into host memory.
+  Bytes source_payload_bytes(const Split& split) const;
+  Bytes owner_payload_bytes(const Split& split, Extent size) const;
+
   /// The caller's own output for the table, which is in none of the sums; its gradient is as large.
   Bytes output_bytes() const {
     return ((sequence_ ? id_capacity_ : 0) + pooled_bags_) * dim_ * output_bytes_;
@@ -170,6 +223,11 @@ class TableLayout {
     int weight, score, position;
   };
   TableLayout(const Spec& spec, const Table& table, const IdBytes& per_id);
+  double even_share(std::int64_t shard_rows) const;
+  /// Room for an expected number of distinct ids, with headroom.
+  std::int64_t room_for(double expected, std::int64_t limit) const;
+  /// What de-duplicating on the source adds to `every_rank_bytes`.
+  MemoryBytes deduplication_bytes(const Split& split) const;
 
   /// `rows_` are the physical ones.
   std::int64_t ids_, rows_, dim_, features_, bags_ = 0, pooled_bags_ = 0, id_capacity_ = 0;
@@ -185,6 +243,11 @@ class TableLayout {
   Zipf zipf_;
   /// The share of lookups that go to the few hottest rows.
   double hot_share_ = 0;
+  DistinctIds distinct_;
+  RowFormat row_format_;
+  /// How many times the expected ids the buffers hold.
+  double headroom_;
+  std::int64_t relay_capacity_ = 0;
 };
 
 /// The layout of a valid spec. It keeps no reference to the spec.

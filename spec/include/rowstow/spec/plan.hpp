@@ -36,6 +36,7 @@ struct TablePlan {
   /// The order in which the rectangles' rows lie.
   RowOrder row_order = RowOrder::kIdentity;
   std::vector<Shard> shards;
+  Exchange exchange = Exchange::kPooled;
 
   bool operator==(const TablePlan&) const = default;
 };

@@ -46,6 +46,14 @@ struct MissPoint {
   bool operator==(const MissPoint&) const = default;
 };
 
+/// Of the ids of neighbouring samples, which in a real log are far from independent.
+struct DistinctPoint {
+  double lookups = 0;
+  double distinct = 0;
+
+  bool operator==(const DistinctPoint&) const = default;
+};
+
 /// How a table's ids are distributed: a Zipf exponent, or a miss curve.
 struct Access {
   /// The k-th most frequent row is drawn in proportion to k^-zipf.
@@ -59,6 +67,10 @@ struct Access {
   std::optional<std::int64_t> num_embeddings;
   /// Summed over the table's features.
   std::optional<double> pooling_factor;
+
+  /// Measured means, by rising `lookups`. They overrule the law where an exchange is sized or
+  /// timed.
+  std::vector<DistinctPoint> distinct_ids;
 
   bool operator==(const Access&) const = default;
 };
@@ -76,6 +88,7 @@ struct Constraints {
   std::string colocate;
   /// Widest shard. Below the table's width, its columns must be split.
   std::optional<std::int64_t> max_partition;
+  std::vector<Exchange> exchanges;
 
   bool operator==(const Constraints&) const = default;
 };

@@ -42,6 +42,10 @@ class Zipf {
 /// `unique_lookups`, or the uniform one. Pruning is not applied.
 Zipf zipf_of(const Spec& spec, const Table& table);
 
+/// How many distinct ids there are among this many neighbouring lookups. It follows the table's
+/// measured points if it has any, and beyond them the shape of `law`, which is its `zipf_of`.
+double distinct_ids(const Table& table, const Zipf& law, double lookups);
+
 /// The lookups in the global batch at which the table's miss curve was taken.
 double profiled_lookups(const Spec& spec, const Table& table);
 

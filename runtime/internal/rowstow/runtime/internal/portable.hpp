@@ -39,6 +39,7 @@ struct OnlyLane {
   /// The sum over the item's lanes. Operations that use it set `kWarpCooperative`, and are also
   /// called with item -1 in lanes that have no work, since the whole warp must take part.
   static float sum(float value) { return value; }
+  static uint32_t max(uint32_t value) { return value; }
 };
 
 template <class Value>
@@ -105,6 +106,21 @@ ROWSTOW_HOST_DEVICE Unsigned atomic_min(Unsigned* target, Unsigned value) {
   }
   return seen;
 #endif
+}
+
+/// Adds, but stops at `limit`, which the target must not have passed.
+template <class Unsigned>
+ROWSTOW_HOST_DEVICE void atomic_add_up_to(Unsigned* target, Unsigned value, Unsigned limit) {
+  for (Unsigned seen = 0, guess = 1; seen != guess;) {
+    guess = seen;
+    const Unsigned sum = value < limit - guess ? guess + value : limit;
+#if defined(__CUDA_ARCH__)
+    using Native = std::conditional_t<sizeof(Unsigned) == 8, unsigned long long, unsigned>;
+    seen = atomicCAS(reinterpret_cast<Native*>(target), Native{guess}, Native{sum});
+#else
+    __atomic_compare_exchange_n(target, &seen, sum, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+#endif
+  }
 }
 
 template <class Word, class Lane>
