@@ -186,7 +186,9 @@ std::pair<Counts, std::map<std::string, Counts>> counters(const Rank& self) {
            {"skipped_steps", all.skipped_steps},
            {"prepended_batches", all.prepended_batches},
            {"side_bytes", all.side_bytes},
-           {"bytes_sent", all.bytes_sent}},
+           {"spilled_batches", all.spilled_batches},
+           {"bytes_sent", all.bytes_sent},
+           {"bytes_sent_across_hosts", all.bytes_sent_across_hosts}},
           tables};
 }
 

@@ -13,9 +13,9 @@ using namespace rowstow::testing;
 
 namespace {
 
-/// How many of the ids of a table's sequence or pooled features go to a shard.
-Bytes ids_in(const Spec& spec, const Table& table, const TablePlan& plan, const Shard& shard,
-             const HostBatch& batch, bool sequence) {
+/// The ids of a table's sequence or pooled features that go to a shard.
+std::vector<std::int64_t> ids_in(const Spec& spec, const Table& table, const TablePlan& plan,
+                                 const Shard& shard, const HostBatch& batch, bool sequence) {
   std::int64_t first = shard.offset.rows, end = first + shard.size.rows;
   if (table.pruning) {
     const Buckets buckets(table.num_embeddings, *table.pruning);
@@ -24,18 +24,31 @@ Bytes ids_in(const Spec& spec, const Table& table, const TablePlan& plan, const 
   }
   const RowMap map(table.pruning ? RowOrder::kScrambled : plan.row_order, table.num_embeddings,
                    qualified_name(table));
-  Bytes count = 0;
+  std::vector<std::int64_t> ids;
   std::int64_t bag = 0;
   for (const FeatureLayout& feature : batch_layout(spec).features) {
     for (auto i = batch.offsets[bag]; i < batch.offsets[bag + feature.samples]; ++i) {
       if (&spec.tables[feature.table] != &table || feature.sequence != sequence) break;
       if (!sequence && batch.ids[i] == padding_id(table)) continue;
       const std::int64_t position = map.position_of(batch.ids[i]);
-      count += position >= first && position < end;
+      if (position >= first && position < end) ids.push_back(batch.ids[i]);
     }
     bag += feature.samples;
   }
-  return count;
+  return ids;
+}
+
+/// Of a requested row, and of its gradient.
+std::pair<Bytes, Bytes> requested_bytes(const Spec& spec, const Table& table, Bytes columns) {
+  const DataType output = output_type_of(spec, table);
+  const Comms comms = spec.training.comms.value_or(Comms{output, output});
+  const Optimizer& optimizer = optimizer_of(spec, table);
+  const bool scaled = comms.backward == DataType::kFp16 || optimizer.type == OptimizerType::kAdam ||
+                      optimizer.weight_decay != 0;
+  return {columns * std::min(size_of(table.data_type), size_of(comms.forward)),
+          optimizer.type == OptimizerType::kNone
+              ? 0
+              : columns * size_of(comms.backward) + (scaled ? 2 : 0)};
 }
 
 /// The bytes that each rank sends in a step on one host, from the plan's rectangles alone.
@@ -65,9 +78,25 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
     for (const Shard& shard : plan.shards) {
       Bytes all_ids = 0;
       for (int source = 0; source < ranks && shard.size.rows > 0; ++source) {
-        const Bytes in_sequences = ids_in(spec, table, plan, shard, step.batches[source], true);
-        const Bytes ids =
-            in_sequences + ids_in(spec, table, plan, shard, step.batches[source], false);
+        const auto sequences = ids_in(spec, table, plan, shard, step.batches[source], true);
+        const auto pooled = ids_in(spec, table, plan, shard, step.batches[source], false);
+        if (plan.exchange != Exchange::kPooled) {
+          std::set<std::int64_t> distinct(sequences.begin(), sequences.end());
+          distinct.insert(pooled.begin(), pooled.end());
+          if (table.pruning) distinct.erase(padding_id(table));
+          all_ids += std::ssize(distinct);
+          if (source == shard.rank) continue;
+          const auto [row, gradient] = requested_bytes(spec, table, shard.size.columns);
+          const auto payload = [&](Bytes each) {
+            return (std::ssize(distinct) * each + 31) / 32 * 32;
+          };
+          sent[source] +=
+              4 + (id_bytes + (table.pruning ? 16 : 0)) * std::ssize(distinct) + payload(gradient);
+          sent[shard.rank] += payload(row);
+          continue;
+        }
+        const Bytes in_sequences = std::ssize(sequences);
+        const Bytes ids = in_sequences + std::ssize(pooled);
         all_ids += ids;
         if (source == shard.rank) continue;
         // Sequence rows are padded to 32 bytes, so that a peer's can be one message.

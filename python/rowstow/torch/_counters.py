@@ -28,5 +28,7 @@ class Counters:
     prepended_batches: int
     side_bytes: int
     skipped_steps: int
+    spilled_batches: int
     bytes_sent: int
+    bytes_sent_across_hosts: int
     tables: dict[str, TableCounters]

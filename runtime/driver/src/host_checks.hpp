@@ -5,6 +5,7 @@
 
 #include "rowstow/runtime/collectives.hpp"
 #include "rowstow/spec/plan.hpp"
+#include "rowstow/spec/spec.hpp"
 
 namespace rowstow::driver {
 

@@ -117,6 +117,27 @@ std::optional<double> Observer::exponent_of(const Histogram& histogram, std::int
   return in_thousandths(Zipf::fit_top_share(static_cast<double>(ids), top, share));
 }
 
+std::vector<DistinctPoint> Observer::distinct_points(const TableGrid& grid, const Sums& sums,
+                                                     double batches) const {
+  const Topology& topology = context_.plan.spec.topology;
+  // The owner of a pruned table sees rows, which ids share.
+  if (topology.world_size == 1 || grid.table->pruning) return {};
+  std::vector<DistinctPoint> points;
+  const auto add = [&](std::uint64_t distinct, int groups) {
+    const auto mean = [&](std::uint64_t sum) {
+      return static_cast<double>(sum) / batches / groups;
+    };
+    if (points.empty() || mean(sums.lookups) > points.back().lookups) {
+      points.push_back({mean(sums.lookups), mean(distinct)});
+    }
+  };
+  add(sums.in_ranks, topology.world_size);
+  if (grid.replicated) return points;
+  add(sums.in_domains, topology.domain_count());
+  add(sums.distinct, 1);
+  return points;
+}
+
 Spec Observer::observed_spec() {
   const RankPlan& plan = context_.plan;
   const Counters& counters = context_.counters;
@@ -127,10 +148,13 @@ Spec Observer::observed_spec() {
     const TableCounters& table = counters.tables[plan.tables[t].spec_index];
     const Sums now{static_cast<std::uint64_t>(context_.bags_seen[t]),
                    static_cast<std::uint64_t>(table.lookups),
-                   static_cast<std::uint64_t>(table.unique_lookups)};
+                   static_cast<std::uint64_t>(table.unique_lookups),
+                   static_cast<std::uint64_t>(context_.distinct_in_ranks[t]),
+                   static_cast<std::uint64_t>(context_.distinct_in_domains[t])};
     const Sums before = std::exchange(earlier_[t], now);
-    sums.push_back(
-        {now.bags - before.bags, now.lookups - before.lookups, now.distinct - before.distinct});
+    sums.push_back({now.bags - before.bags, now.lookups - before.lookups,
+                    now.distinct - before.distinct, now.in_ranks - before.in_ranks,
+                    now.in_domains - before.in_domains});
   }
   std::vector<Histogram> histograms = local_histograms();
   add_over_ranks<Sums>(sums);
@@ -158,7 +182,9 @@ Spec Observer::observed_spec() {
                                static_cast<double>(sums[t].distinct) / lists));
       }
     }
-    if (exponent) table.access = Access{.zipf = exponent};
+    if (exponent)
+      table.access =
+          Access{.zipf = exponent, .distinct_ids = distinct_points(grid, sums[t], batches)};
   }
   hold_fullest_batches(spec);
   return spec;

@@ -15,7 +15,7 @@ class Observer {
  private:
   /// One table's sums, which add up over ranks.
   struct Sums {
-    std::uint64_t bags = 0, lookups = 0, distinct = 0;
+    std::uint64_t bags = 0, lookups = 0, distinct = 0, in_ranks = 0, in_domains = 0;
   };
   /// The ids of a pruned table, and their utilities, by bin.
   struct Histogram {
@@ -24,6 +24,9 @@ class Observer {
 
   template <class Record>
   void add_over_ranks(std::span<Record> records);
+  /// Of a rank's batch, a link domain's and the whole one, as far as the plan lets them be counted.
+  std::vector<DistinctPoint> distinct_points(const TableGrid& grid, const Sums& sums,
+                                             double batches) const;
   /// Means and a fitted law size the buffers, and real batches can be fuller than either says.
   void hold_fullest_batches(Spec& spec);
   /// By pruned table, in the order of the batch.
