@@ -207,6 +207,9 @@ std::vector<Reference::Expected> Reference::weight_gradients(const HostBatch& ba
   for_output_rows(batch, [&](std::size_t f, int64_t, const std::vector<Lookup>& ids) {
     const std::size_t t = layout_.features[f].table;
     if (!spec_.tables[t].weighted) return;
+    // The owner has the gradient from the wire; under the row exchanges, the source has the row.
+    const double error =
+        std::max(wire_error(spec_.tables[t], false), wire_error(spec_.tables[t], true));
     for (const Lookup& lookup : ids) {
       const Row& found = row(t, lookup.row);
       Expected& dot = expected[lookup.position];
@@ -214,8 +217,7 @@ std::vector<Reference::Expected> Reference::weight_gradients(const HostBatch& ba
       for (int64_t i = 0; i < std::ssize(found.weights); ++i) {
         const double scaled = lookup.share * gradient.get(f, lookup.output_row, i);
         dot.values[0] += scaled * found.weights[i];
-        dot.slack += std::abs(scaled) * (found.slack() + wire_error(spec_.tables[t], false) *
-                                                             std::abs(found.weights[i]));
+        dot.slack += std::abs(scaled) * (found.slack() + error * std::abs(found.weights[i]));
       }
     }
   });
