@@ -234,6 +234,8 @@ bool is_gzip(std::string_view start, const std::filesystem::path& path) {
 }
 
 bool is_archive(std::string_view start, const std::filesystem::path& path) {
+  // zstd's skippable frames start like ids near 408 million, so they need a real frame behind them.
+  if (start.find("\x2a\x4d\x18") == 1 && start.find("\x28\xb5\x2f\xfd") == start.npos) return false;
   const Archive trial = make_unpacker();
   if (archive_read_open_memory(trial.get(), start.data(), start.size()) == ARCHIVE_OK) {
     return archive_filter_code(trial.get(), 0) != ARCHIVE_FILTER_NONE;

@@ -138,6 +138,7 @@ TEST_CASE("arrays of integers") {
         "559903/1/2/3/4");
   // And this one is zstd's.
   CHECK(samples_of({packed({0x184d2a50, 9}, 4), "", {}, "t.i32", 1 << 30}) == "407710288/9");
+  CHECK(samples_of({packed({0x184d2a50, 4, 9}, 4), "", {}, "t.i32", 1 << 30}) == "407710288/4/9");
 }
 
 TEST_CASE("a compressed trace is read whole, or refused by name") {
