@@ -154,21 +154,19 @@ std::vector<Measurement> measure(const Observation& trial, const Machine& machin
 /// Gives each stage of each trial its fastest pass: other work on the machine only adds time.
 void measure_all(std::vector<Observation>& trials, const Machine& machine, bool on_host,
                  const Options& options) {
-  std::vector<std::array<std::vector<Measurement>, kPasses>> passes(trials.size());
   double done = 0;
   for (int pass = 0; pass < kPasses; ++pass) {
-    for (std::size_t i = 0; i < trials.size(); ++i) {
-      passes[i][pass] = measure(trials[i], machine, on_host);
+    for (Observation& trial : trials) {
+      std::vector<Measurement> latest = measure(trial, machine, on_host);
+      for (std::size_t m = 0; m < trial.measurements.size(); ++m) {
+        latest[m].ms = std::min(latest[m].ms, trial.measurements[m].ms);
+      }
+      trial.measurements = std::move(latest);
       if (options.progress) options.progress(++done / (kPasses * options.trials));
     }
   }
-  for (std::size_t i = 0; i < trials.size(); ++i) {
-    for (std::size_t m = 0; m < passes[i][0].size(); ++m) {
-      std::array<double, kPasses> ms{};
-      for (int pass = 0; pass < kPasses; ++pass) ms[pass] = passes[i][pass][m].ms;
-      const double fastest = std::ranges::min(ms);
-      if (fastest > 0) trials[i].measurements.push_back({passes[i][0][m].terms, fastest});
-    }
+  for (Observation& trial : trials) {
+    std::erase_if(trial.measurements, [](const Measurement& each) { return each.ms <= 0; });
   }
 }
 

@@ -3,7 +3,6 @@
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "answers.hpp"
 #include "rank.hpp"

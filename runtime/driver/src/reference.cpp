@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <limits>
 
 #include "checkpoint_rows.hpp"
 #include "rowstow/runtime/internal/initial_row.hpp"

@@ -9,9 +9,7 @@ namespace rowstow::runtime {
 
 /// The checkpoints that a runtime may replace: those that it wrote, or loaded without leaving
 /// anything out. Each is known by its subfolder, whose name is random.
-struct SaveHistory {
-  std::set<std::string> generations;
-};
+using SaveHistory = std::set<std::string>;
 
 /// How far training has come.
 struct Progress {

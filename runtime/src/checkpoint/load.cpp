@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <limits>
 #include <optional>
 
 #include "checkpoint/remap_file.hpp"
@@ -255,7 +254,7 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
     whole += saved[t] != nullptr && keeps_all_of(*saved[t], plan.tables[t]);
   }
   if (whole == manifest.tables.size() && !options.weights_only) {
-    rank.history.generations.insert(manifest.generation);
+    rank.history.insert(manifest.generation);
   }
   return info_of(manifest);
 }

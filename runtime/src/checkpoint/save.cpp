@@ -174,7 +174,7 @@ void save_checkpoint(SettledRank rank, const fs::path& folder, Progress progress
     return generation;
   })[0];
   // Already now, since a save can fail after its manifest is in place.
-  rank.history.generations.insert(manifest.generation);
+  rank.history.insert(manifest.generation);
   try {
     const std::vector<std::string> written = section.run(
         [&] { return write_shards(rank, section, folder / manifest.generation, manifest); });

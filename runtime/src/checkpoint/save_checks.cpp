@@ -111,7 +111,7 @@ void check_replaceable(const fs::path& folder, const SaveHistory& history,
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}; so the checkpoint is not replaced", error.what()), hint);
   }
-  if (history.generations.contains(present.generation)) return;
+  if (history.contains(present.generation)) return;
   throw InputError(
       fmt::format("{}: holds a checkpoint of step {} that this run neither wrote nor loaded whole",
                   folder.string(), present.step),
