@@ -4,8 +4,10 @@ rowstow_library(cost_model
     src/memory_slowdown.cpp
     src/miss_curve.cpp
     src/native_model.cpp
+    src/row_exchange.cpp
     src/shard_traffic.cpp
     src/sharding_option.cpp
     src/torchrec_model.cpp
+    src/wire_bytes.cpp
   PUBLIC rowstow::spec
   PRIVATE ${ROWSTOW_EIGEN})

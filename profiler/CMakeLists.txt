@@ -13,7 +13,7 @@ rowstow_library(profiler
           src/ids.cpp src/input.cpp
           src/profile_spec.cpp src/profile_trace.cpp src/profiler.cpp src/id_tokens.cpp
           src/reuse_counter.cpp src/row_table.cpp src/text_layout.cpp src/text_source.cpp
-          src/trace_reader.cpp
+          src/trace_reader.cpp src/window_counter.cpp
   PUBLIC rowstow::spec
   PRIVATE ${unpackers} ZLIB::ZLIB)
 target_include_directories(rowstow_profiler SYSTEM PRIVATE ${ARCHIVE_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})

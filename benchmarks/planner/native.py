@@ -1,4 +1,4 @@
-"""Plans the 16 workloads under the `native` cost model. Costs are predicted; times are measured."""
+"""Plans the workloads under the `native` cost model. Costs are predicted; times are measured."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 import command
 from report import Target, header, line, print_targets
-from workloads import WORKLOADS, written
+from workloads import NATIVE_WORKLOADS, written
 
 
 def main() -> int:
@@ -18,7 +18,7 @@ def main() -> int:
 
     print(header(["Workload", "Cost, ms", "Gap", "Time, s"]))
     gaps, times = [], []
-    for name in WORKLOADS:
+    for name in NATIVE_WORKLOADS:
         plan = args.folder / f"{name}.native.plan.json"
         words = command.plan_command(args, written(name, args.folder), plan)
         words += ["--set", "cost_model=native"]

@@ -1,4 +1,4 @@
-"""Writes the 16 benchmark specs into a folder. Needs numpy.
+"""Writes the benchmark specs into a folder. Needs numpy.
 
 Row counts, widths and pooling factors are the published ones in shapes.json, except in `mixed*`,
 which are random, and where a source gives none (Criteo's width, DLRMv3's sequence lengths).
@@ -63,9 +63,22 @@ WORKLOADS: dict[str, Callable[[], Json]] = {
 }
 
 
+def example(name: str, world_size: int) -> Json:
+    path = Path(__file__).resolve().parents[2] / "configs" / "examples" / f"{name}.json"
+    document: Json = json.loads(path.read_text())
+    document["topology"]["world_size"] = world_size
+    return document
+
+
+# With those that have no stored results of TorchRec's planner.
+NATIVE_WORKLOADS = WORKLOADS | {
+    f"dlrmv4_{size}xb200": partial(example, "dlrm_v4", size) for size in (16, 32)
+}
+
+
 def written(name: str, folder: Path) -> Path:
     path = folder / f"{name}.json"
-    path.write_text(dumps(WORKLOADS[name]()))
+    path.write_text(dumps(NATIVE_WORKLOADS[name]()))
     return path
 
 
@@ -74,10 +87,10 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", choices=WORKLOADS, help="write this workload alone")
+    parser.add_argument("--only", choices=NATIVE_WORKLOADS, help="write this workload alone")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    for name in [args.only] if args.only else WORKLOADS:
+    for name in [args.only] if args.only else NATIVE_WORKLOADS:
         written(name, args.folder)
 
 

@@ -74,6 +74,7 @@ class TrialMaker {
     }
     constraints.sharding_types = {type};
     constraints.compute_kernels = {kernel};
+    constraints.exchanges = {Exchange::kPooled};
   }
 
   double scale_;

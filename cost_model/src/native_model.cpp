@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "models.hpp"
+#include "row_exchange.hpp"
 #include "rowstow/cost_model/internal/memory_slowdown.hpp"
-#include "shard_traffic.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -12,64 +12,8 @@ namespace {
 using enum ComputeKernel;
 using enum TimeTerm;
 
-constexpr double kOffsetBytes = 4;
-constexpr double kFloatBytes = 4;
-constexpr double kMsPerMicrosecond = 1e-3;
-/// Memory is read in pieces of this size.
-constexpr double kSectorBytes = 32;
 /// Sets fill unevenly, so pinned rows may take only this share of a cache.
 constexpr double kPinnedShare = 0.75;
-
-double in_sectors(double bytes) { return std::ceil(bytes / kSectorBytes) * kSectorBytes; }
-
-struct TableFacts {
-  TableTraffic traffic;
-  double width;
-  double element_bytes;
-  double output_bytes;
-  /// On the wire.
-  double forward_bytes;
-  double backward_bytes;
-  OptimizerType optimizer;
-  /// The share of its ids that sequence features bring, and the pooled features' bags on one rank.
-  double sequence_share;
-  double pooled_bags;
-  bool weighted;
-  /// The load factor that just holds the batches in flight.
-  double pinned_factor;
-  std::vector<double> load_factors;
-  std::optional<Pruning> pruning;
-  double ids_per_row;
-
-  bool trained() const { return optimizer != OptimizerType::kNone; }
-};
-
-struct MsPerByte {
-  double memory;
-  double host;
-  double in_domain;
-  double across_domains;
-  /// To every other rank.
-  double all_peers;
-};
-
-/// A shard's work in one step.
-struct Work {
-  double ids;
-  double distinct;
-  /// Ranks whose batches it serves.
-  double sources;
-  /// Rows of its output: one for each id of a sequence, and one for each pooled bag.
-  double sequence_outputs;
-  double pooled_outputs;
-  double columns;
-  double row_bytes;
-  double line_bytes;
-  /// The share of its lookups that go to host memory.
-  double from_host;
-
-  double outputs() const { return sequence_outputs + pooled_outputs; }
-};
 
 class NativeModel final : public CostModel {
  public:
@@ -90,9 +34,6 @@ class NativeModel final : public CostModel {
     for (std::size_t i = 0; i < spec.tables.size(); ++i) {
       tables_.push_back(facts_of(spec, spec.tables[i], layout_.table(i)));
       any_trained_ = any_trained_ || tables_.back().trained();
-      any_weighted_ = any_weighted_ || tables_.back().weighted;
-      const auto& pruning = tables_.back().pruning;
-      any_scores_ = any_scores_ || (pruning && pruning->has_scores());
     }
   }
 
@@ -110,7 +51,12 @@ class NativeModel final : public CostModel {
     if (world_ > 1 && shard.split.sharding_type == ShardingType::kDataParallel) {
       add_all_reduce(shard, work, cost);
     } else if (world_ > 1) {
-      add_exchange(shard, work, cost);
+      if (layout_.table(shard.table).deduplicates(shard.split)) {
+        row_exchange(shard.table, shard.rank).add_owner(shard, cost);
+      } else {
+        add_exchange(shard, work, cost);
+      }
+      if (shares_squares(shard)) add_squares(shard, work, cost);
     }
     return cost;
   }
@@ -122,6 +68,10 @@ class NativeModel final : public CostModel {
     const auto bags = static_cast<double>(layout.bags());
     const double ids = table.traffic.ids_per_rank();
     Cost cost{.memory = layout.every_rank_bytes(split)};
+    if (layout.deduplicates(split)) {
+      row_exchange(index, rank).add_source(split, cost);
+      return cost;
+    }
     cost[kInput] = per_byte * split.column_parts *
                    (timing_.routed_id_bytes * ids + timing_.bag_bytes * bags * split.row_parts);
     if (layout.is_direct(split)) return cost;
@@ -191,39 +141,14 @@ class NativeModel final : public CostModel {
     return per_byte;
   }
 
-  static TableFacts facts_of(const Spec& spec, const Table& table, const TableLayout& layout) {
-    TableTraffic traffic(spec, table, layout);
-    const double pinned = traffic.curve().distinct_rows(1 + pipeline_shape(spec).depth) /
-                          static_cast<double>(physical_rows(table));
-    auto factors = cache_load_factors(table, traffic.curve(), pinned / kPinnedShare, {pinned});
-    const DataType output = output_type_of(spec, table);
-    const Comms comms = spec.training.comms.value_or(Comms{output, output});
-    double sequence_ids = 0;
-    double pooled_bags = 0;
-    for (const Feature& feature : features_of(table)) {
-      const auto bags = static_cast<double>(feature.batch_size.value_or(batch_per_rank(spec)));
-      if (pooling_of(table, feature) == Pooling::kNone) {
-        sequence_ids += feature.pooling_factor * bags;
-      } else {
-        pooled_bags += bags;
-      }
-    }
-    const double sequence_share = sequence_ids > 0 ? sequence_ids / traffic.ids_per_rank() : 0;
-    return {.traffic = std::move(traffic),
-            .width = static_cast<double>(table.embedding_dim),
-            .element_bytes = static_cast<double>(size_of(table.data_type)),
-            .output_bytes = static_cast<double>(size_of(output)),
-            .forward_bytes = static_cast<double>(size_of(comms.forward)),
-            .backward_bytes = static_cast<double>(size_of(comms.backward)),
-            .optimizer = optimizer_of(spec, table).type,
-            .sequence_share = sequence_share,
-            .pooled_bags = pooled_bags,
-            .weighted = table.weighted,
-            .pinned_factor = pinned,
-            .load_factors = std::move(factors),
-            .pruning = table.pruning,
-            .ids_per_row = static_cast<double>(table.num_embeddings) /
-                           static_cast<double>(physical_rows(table))};
+  RowExchange row_exchange(std::size_t table, int rank) const {
+    return {timing_,
+            ms_per_byte_[rank],
+            tables_[table],
+            layout_.table(table),
+            domain_size_,
+            world_ / domain_size_,
+            static_cast<double>(tables_.size())};
   }
 
   /// How many row shards add their sums on one host.
@@ -244,32 +169,39 @@ class NativeModel final : public CostModel {
       // Rows that find no line free are served from where they are.
       from_host = std::max(0.0, 1 - shard.cache_load_factor / table.pinned_factor);
     }
-    return {.ids = ids,
-            .distinct = distinct,
-            .sources = sources,
-            .sequence_outputs = ids * table.sequence_share,
-            .pooled_outputs = sources * table.pooled_bags,
-            .columns = columns,
-            .row_bytes = in_sectors(columns * table.element_bytes),
-            .line_bytes = in_sectors(static_cast<double>(layout.line_bytes(shard.size.columns))),
-            .from_host = from_host};
+    Work work{.ids = ids,
+              .distinct = distinct,
+              .sources = sources,
+              .sequence_outputs = ids * table.sequence_share,
+              .pooled_outputs = sources * table.pooled_bags,
+              .columns = columns,
+              .row_bytes = in_sectors(columns * table.element_bytes),
+              .line_bytes = in_sectors(static_cast<double>(layout.line_bytes(shard.size.columns))),
+              .output_bytes = in_sectors(columns * table.output_bytes),
+              .gradient_bytes = in_sectors(columns * table.output_bytes),
+              .bags = sources * static_cast<double>(layout.bags()),
+              .from_host = from_host};
+    if (!layout.deduplicates(shard.split)) return work;
+    // Each source's requests are a sequence of one bag.
+    work.sequence_outputs = ids;
+    work.pooled_outputs = 0;
+    work.output_bytes = in_sectors(layout.row_format().row_bytes(shard.size.columns));
+    work.gradient_bytes = in_sectors(layout.row_format().gradient_bytes(shard.size.columns));
+    work.bags = sources;
+    return work;
   }
 
   void add_forward(const ShardQuery& shard, const Work& work, Cost& cost) const {
-    const TableFacts& table = tables_[shard.table];
     const MsPerByte& per_byte = ms_per_byte_[shard.rank];
-    const double bags = work.sources * static_cast<double>(layout_.table(shard.table).bags());
-    cost[kInput] =
-        timing_.shard_us * kMsPerMicrosecond +
-        per_byte.memory * (timing_.sorted_id_bytes * work.ids +
-                           timing_.sorted_row_bytes * work.distinct + timing_.bag_bytes * bags);
+    cost[kInput] = timing_.shard_us * kMsPerMicrosecond +
+                   per_byte.memory *
+                       (timing_.sorted_id_bytes * work.ids +
+                        timing_.sorted_row_bytes * work.distinct + timing_.bag_bytes * work.bags);
 
     const double first = work.distinct * work.row_bytes;
     const double repeated = (work.ids - work.distinct) * work.row_bytes;
-    cost[kLookup] = per_byte.memory * (timing_.lookup_id_bytes * work.ids +
-                                       timing_.first_read * first + timing_.repeat_read * repeated +
-                                       timing_.output * work.outputs() *
-                                           in_sectors(work.columns * table.output_bytes)) +
+    cost[kLookup] = per_byte.memory * lookup_bytes(timing_, work.ids, work.distinct, work.row_bytes,
+                                                   work.outputs() * work.output_bytes) +
                     per_byte.host * work.from_host *
                         (timing_.host_read * first + timing_.host_repeat * repeated);
   }
@@ -312,14 +244,13 @@ class NativeModel final : public CostModel {
   void add_update(const ShardQuery& shard, const Work& work, Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
     const MsPerByte& per_byte = ms_per_byte_[shard.rank];
-    const double first = std::min(work.outputs(), work.ids);
     const double gradient_pass =
-        timing_.gradient_id_bytes * work.ids +
-        in_sectors(work.columns * table.output_bytes) *
-            (timing_.gradient * first + timing_.repeat_gradient * (work.ids - first));
+        gradient_pass_bytes(timing_, work.ids, work.outputs(), work.gradient_bytes);
     double bytes = gradient_pass + update_bytes(table, work, work.distinct);
     if (shares_squares(shard)) bytes += gradient_pass;
-    if (table.weighted) bytes += gradient_pass + timing_.repeat_read * work.ids * work.row_bytes;
+    if (table.weighted && !layout_.table(shard.table).deduplicates(shard.split)) {
+      bytes += gradient_pass + timing_.repeat_read * work.ids * work.row_bytes;
+    }
     cost[kUpdate] = per_byte.memory * bytes + per_byte.host * work.from_host * work.distinct *
                                                   work.line_bytes *
                                                   (timing_.host_read + timing_.host_write);
@@ -336,10 +267,8 @@ class NativeModel final : public CostModel {
     const MsPerByte& per_byte = ms_per_byte_[shard.rank];
     const double ids_per_source = work.ids / world_;
     const auto bags = static_cast<double>(layout_.table(shard.table).bags());
-    cost[kInput] +=
-        per_byte.all_peers * (ids_per_source * (kIdBytes + (any_weighted_ ? kFloatBytes : 0) +
-                                                (any_scores_ ? kFloatBytes : 0)) +
-                              bags * kOffsetBytes);
+    cost[kInput] += per_byte.all_peers *
+                    (ids_per_source * layout_.table(shard.table).id_bytes() + bags * kOffsetBytes);
 
     const double group = group_size(shard.table, shard.split);
     double ms_per_byte = per_byte.all_peers / group;
@@ -355,11 +284,13 @@ class NativeModel final : public CostModel {
     if (!table.trained()) return;
     cost[kBackwardComms] = ms_per_element_byte * table.backward_bytes;
     if (table.weighted) cost[kBackwardComms] += per_byte.all_peers * ids_per_source * kFloatBytes;
-    if (shares_squares(shard)) {
-      const bool one_domain = shard.split.sharding_type == ShardingType::kTableColumnWise;
-      const double link = one_domain ? per_byte.in_domain : per_byte.all_peers / (world_ - 1);
-      cost[kBackwardComms] += link * (shard.split.column_parts - 1) * work.ids * kFloatBytes;
-    }
+  }
+
+  void add_squares(const ShardQuery& shard, const Work& work, Cost& cost) const {
+    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
+    const bool one_domain = shard.split.sharding_type == ShardingType::kTableColumnWise;
+    const double link = one_domain ? per_byte.in_domain : per_byte.all_peers / (world_ - 1);
+    cost[kBackwardComms] += link * (shard.split.column_parts - 1) * work.ids * kFloatBytes;
   }
 
   /// Replicas add up dense gradients, and then each updates every row that any of them saw.
@@ -382,13 +313,46 @@ class NativeModel final : public CostModel {
   bool routes_ahead_;
   bool overlaps_;
   bool any_trained_ = false;
-  bool any_weighted_ = false;
-  bool any_scores_ = false;
   std::vector<MsPerByte> ms_per_byte_;
   std::vector<TableFacts> tables_;
 };
 
 }  // namespace
+
+TableFacts facts_of(const Spec& spec, const Table& table, const TableLayout& layout) {
+  TableTraffic traffic(spec, table, layout);
+  const double pinned = traffic.curve().distinct_rows(1 + pipeline_shape(spec).depth) /
+                        static_cast<double>(physical_rows(table));
+  auto factors = cache_load_factors(table, traffic.curve(), pinned / kPinnedShare, {pinned});
+  const DataType output = output_type_of(spec, table);
+  const Comms comms = spec.training.comms.value_or(Comms{output, output});
+  double sequence_ids = 0;
+  double pooled_bags = 0;
+  for (const Feature& feature : features_of(table)) {
+    const auto bags = static_cast<double>(feature.batch_size.value_or(batch_per_rank(spec)));
+    if (pooling_of(table, feature) == Pooling::kNone) {
+      sequence_ids += feature.pooling_factor * bags;
+    } else {
+      pooled_bags += bags;
+    }
+  }
+  const double sequence_share = sequence_ids > 0 ? sequence_ids / traffic.ids_per_rank() : 0;
+  return {.traffic = std::move(traffic),
+          .width = static_cast<double>(table.embedding_dim),
+          .element_bytes = static_cast<double>(size_of(table.data_type)),
+          .output_bytes = static_cast<double>(size_of(output)),
+          .forward_bytes = static_cast<double>(size_of(comms.forward)),
+          .backward_bytes = static_cast<double>(size_of(comms.backward)),
+          .optimizer = optimizer_of(spec, table).type,
+          .sequence_share = sequence_share,
+          .pooled_bags = pooled_bags,
+          .weighted = table.weighted,
+          .pinned_factor = pinned,
+          .load_factors = std::move(factors),
+          .pruning = table.pruning,
+          .ids_per_row = static_cast<double>(table.num_embeddings) /
+                         static_cast<double>(physical_rows(table))};
+}
 
 std::unique_ptr<CostModel> make_native_model(const Spec& spec) {
   return std::make_unique<NativeModel>(spec);

@@ -19,6 +19,8 @@ TableTraffic::TableTraffic(const Spec& spec, const Table& table, const TableLayo
       rows_(physical_rows(table)),
       ids_per_rank_(rowstow::ids_per_rank(spec, table)),
       ids_(ids_per_rank_ * spec.topology.world_size),
+      domain_size_(spec.topology.domain_size()),
+      domain_count_(spec.topology.domain_count()),
       pruned_(table.pruning.has_value()) {
   const RowMap map(RowOrder::kScrambled, table.num_embeddings, qualified_name(table));
   const double even = 1 / static_cast<double>(table.num_embeddings);
@@ -38,13 +40,31 @@ TableTraffic::TableTraffic(const Spec& spec, const Table& table, const TableLayo
   }
 }
 
-ShardTraffic TableTraffic::of_leading(std::int64_t rows) const {
-  const double ids = ids_ * layout_->busiest_share({}, rows);
-  const double distinct = curve_.unique_lookups();
-  const auto count = static_cast<double>(rows);
-  // Nearly all repeats are of the first few rows.
-  const double least = distinct * count / static_cast<double>(rows_);
-  return {ids, std::min(std::max(ids - std::max(ids_ - distinct, 0.0), least), count)};
+ShardTraffic TableTraffic::in_order(const ShardQuery& shard, ShardTraffic whole) const {
+  const auto of_leading = [&](std::int64_t rows) -> ShardTraffic {
+    const double ids = whole.ids * layout_->busiest_share({}, rows);
+    const auto count = static_cast<double>(rows);
+    // Nearly all repeats are of the first few rows.
+    const double repeats = std::max(whole.ids - whole.distinct_rows, 0.0);
+    const double least = whole.distinct_rows * count / static_cast<double>(rows_);
+    return {ids, std::min(std::max(ids - repeats, least), count)};
+  };
+  const ShardTraffic before = of_leading(shard.first_row);
+  const ShardTraffic through = of_leading(shard.first_row + shard.size.rows);
+  return {through.ids - before.ids, through.distinct_rows - before.distinct_rows};
+}
+
+ShardRequests TableTraffic::requests(const ShardQuery& shard) const {
+  const auto part_of = [&](double ranks, double distinct) {
+    if (is_in_order(shard.split.row_order)) {
+      return in_order(shard, {ids_per_rank_ * ranks, distinct}).distinct_rows;
+    }
+    return distinct * static_cast<double>(shard.size.rows) / static_cast<double>(rows_);
+  };
+  const double per_rank = part_of(1, layout_->distinct().of_rank);
+  const bool relayed = layout_->exchange_of(shard.split) == Exchange::kHostRows;
+  return {per_rank,
+          relayed ? part_of(domain_size_, layout_->distinct().of_domain) : domain_size_ * per_rank};
 }
 
 ShardTraffic TableTraffic::of(const ShardQuery& shard) const {
@@ -55,14 +75,16 @@ ShardTraffic TableTraffic::of(const ShardQuery& shard) const {
   const std::int64_t end = shard.first_row + shard.size.rows;
   const double even = static_cast<double>(shard.size.rows) / static_cast<double>(rows_);
   ShardTraffic traffic{ids_ * cold_share_ * even, distinct * even};
-  if (shard.split.row_order == RowOrder::kIdentity && !pruned_) {
-    const ShardTraffic before = of_leading(shard.first_row);
-    const ShardTraffic through = of_leading(end);
-    traffic = {through.ids - before.ids, through.distinct_rows - before.distinct_rows};
+  if (is_in_order(shard.split.row_order)) {
+    traffic = in_order(shard, {ids_, distinct});
   } else {
     for (const HotRow& row : hot_) {
       if (row.position >= shard.first_row && row.position < end) traffic.ids += ids_ * row.share;
     }
+  }
+  if (layout_->deduplicates(shard.split)) {
+    const auto [per_near_rank, per_far_domain] = requests(shard);
+    traffic.ids = domain_size_ * per_near_rank + (domain_count_ - 1) * per_far_domain;
   }
   traffic.distinct_rows = std::min(traffic.distinct_rows, traffic.ids);
   return traffic;
@@ -70,7 +92,7 @@ ShardTraffic TableTraffic::of(const ShardQuery& shard) const {
 
 std::vector<std::int64_t> TableTraffic::hot_rows(RowOrder order) const {
   std::vector<std::int64_t> positions;
-  if (order == RowOrder::kIdentity && !pruned_) return positions;
+  if (is_in_order(order)) return positions;
   for (const HotRow& row : hot_) positions.push_back(row.position);
   return positions;
 }

@@ -9,8 +9,16 @@ namespace rowstow::internal {
 
 /// What reaches a shard in one step.
 struct ShardTraffic {
+  /// Under an exchange of rows, one for each request.
   double ids = 0;
   double distinct_rows = 0;
+};
+
+/// The requests that reach a shard under an exchange of rows.
+struct ShardRequests {
+  /// From each rank of its own link domain, and from each other domain.
+  double per_near_rank = 0;
+  double per_far_domain = 0;
 };
 
 /// How a table's ids fall on its shards. Lower ids are taken to be the more frequent.
@@ -19,6 +27,7 @@ class TableTraffic {
   TableTraffic(const Spec& spec, const Table& table, const TableLayout& layout);
 
   ShardTraffic of(const ShardQuery& shard) const;
+  ShardRequests requests(const ShardQuery& shard) const;
   /// The positions of the rows that are costed one by one.
   std::vector<std::int64_t> hot_rows(RowOrder order) const;
 
@@ -31,14 +40,17 @@ class TableTraffic {
     double share;
   };
 
-  /// Of the first `rows` ids.
-  ShardTraffic of_leading(std::int64_t rows) const;
+  /// The shard's part of these lookups and of their distinct ids, if the most frequent lie first.
+  ShardTraffic in_order(const ShardQuery& shard, ShardTraffic whole) const;
+  bool is_in_order(RowOrder order) const { return order == RowOrder::kIdentity && !pruned_; }
 
   const TableLayout* layout_;
   MissCurve curve_;
   std::int64_t rows_;
   double ids_per_rank_;
   double ids_;
+  double domain_size_;
+  double domain_count_;
   /// Under the scrambled order.
   std::vector<HotRow> hot_;
   double cold_share_ = 1;

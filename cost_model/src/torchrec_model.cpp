@@ -26,7 +26,7 @@ constexpr Bytes kSortScratch = 5;
 constexpr Bytes kCacheFillScratch = 7;
 
 /// Bytes of an element, forward and backward.
-using WireBytes = std::array<double, 2>;
+using ElementBytes = std::array<double, 2>;
 
 /// In one rank's batch.
 struct Inputs {
@@ -42,10 +42,12 @@ struct TorchRecTable {
   double element_bytes;
   double output_bytes;
   double cache_element_bytes;
-  WireBytes all_to_all;
-  WireBytes reduce_scatter;
+  ElementBytes all_to_all;
+  ElementBytes reduce_scatter;
   Inputs timed;
   Inputs all;
+  /// The ids that a rank de-duplicates, so that only the distinct ones are timed.
+  double deduplicated_ids;
   /// The optimizer's fp32 state: floats for each weight, and bytes for each row of a shard.
   double state_floats;
   double row_state_bytes;
@@ -96,6 +98,16 @@ class TorchRecModel final : public CostModel {
     return cost;
   }
 
+  /// After de-duplication, a rank copies a row for each id, and adds up their gradients.
+  Cost every_rank_cost(std::size_t index, const Split& /*split*/, int rank) const override {
+    const TorchRecTable& table = tables_[index];
+    Cost cost;
+    cost[kLookup] = table.deduplicated_ids * (kIdBytes + 2 * table.width * table.output_bytes) /
+                    (on_cpu_ ? rates_[rank].ddr : rates_[rank].hbm);
+    cost[kUpdate] = table.trained ? cost[kLookup] : 0;
+    return cost;
+  }
+
   std::array<std::size_t, kTimeTerms> phases() const override { return {}; }
   Rating rating() const override { return {}; }
 
@@ -143,7 +155,11 @@ class TorchRecModel final : public CostModel {
       ++seen;
       if (seen <= settings.timed_features.value_or(seen)) timed = all;
     }
-    const auto wire = [&](const std::vector<double>& given) -> WireBytes {
+    const double deduplicated_ids = sequence && settings.index_dedup ? timed.ids : 0;
+    if (deduplicated_ids > 0) {
+      timed.ids = timed.outputs = distinct_ids(table, zipf_of(spec, table), timed.ids);
+    }
+    const auto wire = [&](const std::vector<double>& given) -> ElementBytes {
       if (!given.empty()) return {given[0], given[1]};
       const Comms types = spec.training.comms.value_or(Comms{table.data_type, table.data_type});
       return {1.0 * size_of(types.forward), 1.0 * size_of(types.backward)};
@@ -164,6 +180,7 @@ class TorchRecModel final : public CostModel {
             .reduce_scatter = wire(settings.reduce_scatter_bytes),
             .timed = timed,
             .all = all,
+            .deduplicated_ids = deduplicated_ids,
             .state_floats = rowwise ? 0 : state_factor(optimizer, width),
             .row_state_bytes = static_cast<double>(settings.extra_row_bytes + (rowwise ? 4 : 0)),
             .state_factor = state_factor(settings.estimated_optimizer.value_or(optimizer), width),
@@ -211,7 +228,7 @@ class TorchRecModel final : public CostModel {
     const Traffic traffic = traffic_of(shard, table.timed);
     const double kernel = kernel_rate(shard);
     const bool whole_rows = type == kTableWise || type == kColumnWise || type == kTableColumnWise;
-    WireBytes wire = whole_rows || table.sequence ? table.all_to_all : table.reduce_scatter;
+    ElementBytes wire = whole_rows || table.sequence ? table.all_to_all : table.reduce_scatter;
     if (type == kDataParallel) wire.fill(table.element_bytes);
     const auto [forward_bytes, backward_bytes] = wire;
 

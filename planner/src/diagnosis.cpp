@@ -255,6 +255,7 @@ std::vector<std::string> constraint_keys(const Constraints& constraints) {
   std::vector<std::string> keys;
   if (!constraints.compute_kernels.empty()) keys.emplace_back("compute_kernels");
   if (!constraints.sharding_types.empty()) keys.emplace_back("sharding_types");
+  if (!constraints.exchanges.empty()) keys.emplace_back("exchanges");
   if (!constraints.colocate.empty()) keys.emplace_back("colocate");
   if (!constraints.ranks.empty()) keys.emplace_back("ranks");
   if (constraints.cache_load_factor) keys.emplace_back("cache_load_factor");

@@ -86,37 +86,56 @@ class Enumerator {
 
   std::vector<ShardingOption> run() const {
     std::vector<ShardingOption> options;
-    for (ShardingType type : internal::requested_types(spec_, table_)) {
-      if (internal::rule_against(spec_, table_, type)) continue;
-      const auto kernels = internal::allowed_kernels(spec_, table_, type);
-      for (RowSplit& rows : row_splits(type)) {
-        const bool divided = type != kDataParallel && rows.parts > 1;
-        for (std::int64_t row : hot_rows_) {
-          if (divided) isolate(rows.runs, row);
-        }
-        const bool on_whole_domains = divided && fills_whole_domains(rows);
-        for (std::int64_t width : widths(type)) {
-          for (ComputeKernel kernel : kernels) {
-            const Split split{.sharding_type = type,
-                              .compute_kernel = kernel,
-                              .row_parts = divided ? rows.parts : 1,
-                              .column_parts = static_cast<int>(table_.embedding_dim / width),
-                              .row_order = divided ? row_order_ : RowOrder::kIdentity,
-                              .fills_hosts = on_whole_domains};
-            options.push_back({.split = split,
-                               .width = width,
-                               .runs = rows.runs,
-                               .span = rows.parts,
-                               .stride = rows.stride,
-                               .fixed_ranks = rows.fixed_ranks});
-          }
-        }
+    for (Exchange exchange : all_values<Exchange>()) {
+      for (ShardingType type : internal::requested_types(spec_, table_)) {
+        if (internal::rule_against(spec_, table_, type) || !is_offered(exchange, type)) continue;
+        for (RowSplit& rows : row_splits(type)) add(exchange, type, std::move(rows), options);
       }
     }
     return options;
   }
 
  private:
+  /// Of exchanges that run alike on this cluster, only the first that is allowed.
+  bool is_offered(Exchange exchange, ShardingType type) const {
+    const auto allowed = internal::allowed_exchanges(spec_, table_, type);
+    const bool relays = topology_.domain_size() > 1 && topology_.domain_count() > 1;
+    const Exchange last_distinct = topology_.world_size == 1 ? Exchange::kPooled
+                                   : relays                  ? Exchange::kHostRows
+                                                             : Exchange::kRows;
+    const auto twin = std::ranges::find_if(allowed, [&](Exchange other) {
+      return std::min(other, last_distinct) == std::min(exchange, last_distinct);
+    });
+    return twin != allowed.end() && *twin == exchange;
+  }
+
+  void add(Exchange exchange, ShardingType type, RowSplit rows,
+           std::vector<ShardingOption>& options) const {
+    const bool divided = type != kDataParallel && rows.parts > 1;
+    // Under the other exchanges a hot row is asked for once, like any other.
+    for (std::int64_t row : hot_rows_) {
+      if (divided && exchange == Exchange::kPooled) isolate(rows.runs, row);
+    }
+    const bool on_whole_domains = divided && fills_whole_domains(rows);
+    for (std::int64_t width : widths(type)) {
+      for (ComputeKernel kernel : internal::allowed_kernels(spec_, table_, type)) {
+        const Split split{.sharding_type = type,
+                          .compute_kernel = kernel,
+                          .row_parts = divided ? rows.parts : 1,
+                          .column_parts = static_cast<int>(table_.embedding_dim / width),
+                          .row_order = divided ? row_order_ : RowOrder::kIdentity,
+                          .fills_hosts = on_whole_domains,
+                          .exchange = exchange};
+        options.push_back({.split = split,
+                           .width = width,
+                           .runs = rows.runs,
+                           .span = rows.parts,
+                           .stride = rows.stride,
+                           .fixed_ranks = rows.fixed_ranks});
+      }
+    }
+  }
+
   /// A split into a multiple of a host's ranks has a stride that starts it on a host.
   bool fills_whole_domains(const RowSplit& rows) const {
     if (std::ranges::count(rows.runs, 0, &RowRun::rows) > 0) return false;

@@ -89,6 +89,14 @@ Bottleneck bottleneck_of(const Spec& spec, const Plan& plan, const Evaluation& e
   return bottleneck;
 }
 
+std::optional<double> cost_if_pooled(Spec spec, const Plan& plan, const CostModel& model) {
+  Plan pooled = plan;
+  for (TablePlan& table : pooled.tables) table.exchange = Exchange::kPooled;
+  if (pooled == plan) return std::nullopt;
+  for (Table& table : spec.tables) table.constraints.exchanges.clear();
+  return check(spec, pooled, model).cost_ms;
+}
+
 /// The spec in which tables may use one more GiB of every device.
 Spec with_another_gib(Spec spec) {
   const auto grown = [](Bytes hbm, const Reserve& reserve) {
@@ -175,6 +183,7 @@ Explanation explain(const Spec& spec, const Plan& plan, const std::string& table
   const Evaluation& evaluation = explanation.evaluation;
   if (evaluation.ranks.empty()) return explanation;
   explanation.bottleneck = bottleneck_of(spec, plan, evaluation, *model);
+  explanation.pooled_cost_ms = cost_if_pooled(spec, plan, *model);
   if (!table.empty()) {
     const Problem problem(spec, options);
     const int index = table_named(problem.spec, table);

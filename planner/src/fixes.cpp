@@ -124,7 +124,7 @@ class FixFinder {
             : "allow every kernel";
     if (split || lift("colocate") || lift("ranks") || lift("cache_load_factor") ||
         (has("compute_kernels") && offer_constraint("compute_kernels", "null", offloading)) ||
-        lift("min_cache_load_factor") || lift("max_partition")) {
+        lift("min_cache_load_factor") || lift("max_partition") || lift("exchanges")) {
       return;
     }
     offer_constraint("min_partition", "4", "allow narrower column shards");

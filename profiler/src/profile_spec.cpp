@@ -116,6 +116,21 @@ void fill_in(Table& table, std::span<const Tally> tallies, std::int64_t samples,
   }
 }
 
+/// The ids of a table's features, one sample after another. They may lie in `merged`.
+std::span<const std::int64_t> by_sample(std::span<const ColumnIds> columns,
+                                        std::vector<std::int64_t>& merged) {
+  if (columns.size() == 1) return columns.front().ids;
+  merged.clear();
+  std::vector<std::size_t> next(columns.size());
+  for (std::size_t sample = 0; sample < columns.front().lengths.size(); ++sample) {
+    for (std::size_t f = 0; f < columns.size(); ++f) {
+      for (int i = 0; i < columns[f].lengths[sample]; ++i)
+        merged.push_back(columns[f].ids[next[f]++]);
+    }
+  }
+  return merged;
+}
+
 /// Feeds the whole trace to the profilers, and returns the number of samples in it.
 std::int64_t scan(TraceReader& reader, std::int64_t batch, const std::vector<Subject>& subjects,
                   const TraceProfileOptions& options, std::vector<AccessProfiler>& profilers,
@@ -124,14 +139,16 @@ std::int64_t scan(TraceReader& reader, std::int64_t batch, const std::vector<Sub
   const std::size_t chunk_ids =
       std::clamp(64 * tallies.size(), profiler::kChunkIds, 64 * profiler::kChunkIds);
   std::vector<ColumnIds> chunk;
+  std::vector<std::int64_t> merged;
   std::int64_t samples = 0;
   while (const std::size_t count = reader.read(batch - samples % batch, chunk, chunk_ids)) {
     samples += static_cast<std::int64_t>(count);
     const bool batch_ends = samples % batch == 0;
     for (std::size_t s = 0; s < subjects.size(); ++s) {
+      profilers[s].add(by_sample(
+          std::span(chunk).subspan(subjects[s].first_column, subjects[s].features), merged));
       for (std::size_t f = 0; f < subjects[s].features; ++f) {
         const ColumnIds& column = chunk[subjects[s].first_column + f];
-        profilers[s].add(column.ids);
         Tally& tally = tallies[subjects[s].first_column + f];
         tally.longest_sample = std::max(tally.longest_sample, std::ranges::max(column.lengths));
         tally.in_current_batch += std::ssize(column.ids);

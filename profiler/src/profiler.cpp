@@ -9,6 +9,7 @@
 #include "reuse_counter.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/simplify_curve.hpp"
+#include "window_counter.hpp"
 
 namespace rowstow {
 namespace {
@@ -120,6 +121,7 @@ struct AccessProfiler::State {
   std::int64_t rows;
   ColdMisses cold_misses;
   ReuseCounter counter;
+  profiler::WindowCounter windows;
   std::int64_t batches = 0;
   std::int64_t ids = 0;
   std::int64_t ids_in_batch = 0;
@@ -133,6 +135,7 @@ struct AccessProfiler::State {
   }
   void add(std::span<const std::int64_t> added) {
     counter.add(added);
+    windows.add(added);
     ids_in_batch += std::ssize(added);
   }
 };
@@ -164,6 +167,7 @@ void AccessProfiler::add(std::span<const std::int64_t> ids) {
 
 void AccessProfiler::end_batch() {
   state_->counter.end_batch();
+  state_->windows.end_batch();
   ++state_->batches;
   state_->ids += state_->ids_in_batch;
   state_->ids_in_batch = 0;
@@ -201,6 +205,8 @@ AccessProfile AccessProfiler::result() const {
       std::min(std::round(unique * 1e4) / 1e4, static_cast<double>(state.rows));
   profile.access.miss_curve =
       simplified(measured_curve(state.counter, state.rows, state.cold_misses));
+  profile.access.distinct_ids = state.windows.points(
+      {ratio(state.ids, state.batches), std::min(unique, static_cast<double>(state.rows))});
   judge_length(state.counter, state.rows, state.cold_misses, profile);
   return profile;
 }

@@ -118,7 +118,8 @@ int sibling(const SearchSpace& space, int table, int candidate, ComputeKernel ke
   const auto found = std::ranges::find_if(candidates, [&](const Candidate& other) {
     const ShardingOption& option = other.option;
     return option.split.compute_kernel == kernel &&
-           option.split.sharding_type == own.split.sharding_type && option.width == own.width &&
+           option.split.sharding_type == own.split.sharding_type &&
+           option.split.exchange == own.split.exchange && option.width == own.width &&
            option.runs == own.runs && option.fixed_ranks == own.fixed_ranks && other.fits();
   });
   return found == candidates.end() ? -1 : static_cast<int>(found - candidates.begin());

@@ -49,8 +49,9 @@ std::optional<Choice> matching_choice(const SearchSpace& space, int table,
       choice.ranks.push_back(placed_by_pattern ? 0 : shards[unit * option.span].rank);
     }
     const bool same_cuts = !replicas && option.shards(choice.ranks) == shards;
-    const int score = 8 * (own.row_order == split.row_order) + 4 * same_cuts +
-                      2 * (own.compute_kernel == split.compute_kernel) +
+    const int score = 16 * (own.row_order == split.row_order) + 8 * same_cuts +
+                      4 * (own.compute_kernel == split.compute_kernel) +
+                      2 * (own.exchange == split.exchange) +
                       (own.sharding_type == split.sharding_type);
     if (score <= best_score || !is_allowed(space, table, choice)) continue;
     best_score = score;

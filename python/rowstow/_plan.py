@@ -36,6 +36,7 @@ class TablePlan:
     module: str = ""
     cache_load_factor: float | None = None
     row_order: str = "identity"
+    exchange: str = "pooled"
 
 
 class Plan:

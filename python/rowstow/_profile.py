@@ -25,6 +25,7 @@ class Profile:
 
     unique_lookups: float
     miss_curve: list[tuple[float, float]] = field(repr=False)
+    distinct_ids: list[tuple[float, float]] = field(repr=False)
     ids: int
     batches: int
     distinct_rows: int
@@ -36,8 +37,11 @@ class Profile:
     @property
     def access(self) -> Json:
         """A table's `access` block."""
-        curve = [list(point) for point in self.miss_curve]
-        return {"unique_lookups": self.unique_lookups, "miss_curve": curve}
+        return {
+            "unique_lookups": self.unique_lookups,
+            "miss_curve": [list(point) for point in self.miss_curve],
+            "distinct_ids": [list(point) for point in self.distinct_ids],
+        }
 
 
 def _chunks(ids: ArrayLike) -> Iterator[NDArray[np.int64]]:

@@ -94,20 +94,23 @@ void bind_search(nb::module_& module) {
           "proposer"_a, "effort"_a, "seed"_a, "threads"_a, "progress"_a.none());
 }
 
+template <class Point>
+std::vector<std::pair<double, double>> as_pairs(const std::vector<Point>& points) {
+  std::vector<std::pair<double, double>> pairs;
+  pairs.reserve(points.size());
+  for (const auto& [x, y] : points) pairs.emplace_back(x, y);
+  return pairs;
+}
+
 void bind_profiler(nb::module_& module) {
   using Ids = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   nb::class_<AccessProfile>(module, "Profile")
       .def_prop_ro("unique_lookups",
                    [](const AccessProfile& self) { return self.access.unique_lookups; })
       .def_prop_ro("miss_curve",
-                   [](const AccessProfile& self) {
-                     std::vector<std::pair<double, double>> points;
-                     points.reserve(self.access.miss_curve.size());
-                     for (const MissPoint& point : self.access.miss_curve) {
-                       points.emplace_back(point.load_factor, point.miss_share);
-                     }
-                     return points;
-                   })
+                   [](const AccessProfile& self) { return as_pairs(self.access.miss_curve); })
+      .def_prop_ro("distinct_ids",
+                   [](const AccessProfile& self) { return as_pairs(self.access.distinct_ids); })
       .def_ro("ids", &AccessProfile::ids)
       .def_ro("batches", &AccessProfile::batches)
       .def_ro("distinct_rows", &AccessProfile::distinct_rows)

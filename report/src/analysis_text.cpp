@@ -67,12 +67,13 @@ std::string table_section(const TableExplanation& explanation, bool color) {
   const TablePlan& chosen = explanation.chosen.table;
   add(explanation.chosen, fmt::format("chosen, on rank{} {}", chosen.shards.size() > 1 ? "s" : "",
                                       ranks_in_words(chosen)));
-  // The first few, and then the best of each sharding type and kernel not yet seen.
+  // The first few, and then the best of each sharding type, kernel and exchange not yet seen.
   std::vector<const TablePlan*> shown{&chosen};
   for (const Alternative& option : explanation.runners_up) {
     const bool is_new =
         std::ranges::count(shown, option.table.sharding_type, &TablePlan::sharding_type) == 0 ||
-        std::ranges::count(shown, option.table.compute_kernel, &TablePlan::compute_kernel) == 0;
+        std::ranges::count(shown, option.table.compute_kernel, &TablePlan::compute_kernel) == 0 ||
+        std::ranges::count(shown, option.table.exchange, &TablePlan::exchange) == 0;
     if (shown.size() > kMaxRunnersUp && !is_new) continue;
     add(option, option.reason);
     shown.push_back(&option.table);
@@ -147,6 +148,7 @@ std::string to_text(const Spec& spec, const Explanation& explanation, const Text
   std::string text = verdict_line(spec, evaluation, "Valid", options.color) +
                      lines_of({bottleneck_sentence(explanation), slowest_rank_sentence(evaluation),
                                cost_parts_sentence(explanation.bottleneck.parts)});
+  if (explanation.pooled_cost_ms) text += exchange_sentence(explanation) + "\n";
   text += explanation.table ? table_section(*explanation.table, options.color)
                             : phase_section(explanation.bottleneck, options.color);
   if (explanation.tradeoff) text += tradeoff_section(*explanation.tradeoff, options.color);

@@ -226,6 +226,7 @@ std::string to_json(const Explanation& explanation) {
   Json document = evaluation_document(explanation.evaluation);
   if (explanation.evaluation.ranks.empty()) return dump_by_line(document);
   document["bottleneck"] = bottleneck_value(explanation.bottleneck);
+  if (explanation.pooled_cost_ms) document["pooled_cost_ms"] = *explanation.pooled_cost_ms;
   if (explanation.tradeoff) document["cache_tradeoff"] = tradeoff_value(*explanation.tradeoff);
   if (explanation.table) {
     document["chosen"] = alternative_value(explanation.table->chosen);

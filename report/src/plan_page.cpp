@@ -95,9 +95,10 @@ std::string plan_sections(const Spec& spec, const Plan& plan, const Explanation&
   if (const auto& tradeoff = explanation.tradeoff) {
     caches = element("p", another_gib_sentence(*tradeoff)) + caches + tradeoff_figure(*tradeoff);
   }
+  std::string time = cost_parts_sentence(explanation.bottleneck.parts);
+  if (explanation.pooled_cost_ms) time += " " + exchange_sentence(explanation);
   return section("Memory", memory_figures(evaluation)) +
-         section("Time per rank", element("p", cost_parts_sentence(explanation.bottleneck.parts)) +
-                                      time_figure(explanation)) +
+         section("Time per rank", element("p", time) + time_figure(explanation)) +
          section("Placement", placement_figure(spec, plan, evaluation)) + section("Caches", caches);
 }
 

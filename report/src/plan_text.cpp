@@ -76,20 +76,21 @@ std::string rank_section(const Evaluation& evaluation, bool color) {
 std::string table_section(const Plan& plan, const Evaluation& evaluation, bool color) {
   double all_ms = 0;
   for (const TableEstimate& table : evaluation.tables) all_ms += table.cost.total_ms();
-  TextTable text({"table", "sharding", ">shards", "kernel", ">cache", ">misses", ">HBM",
+  TextTable text({"table", "sharding", ">shards", "exchange", "kernel", ">cache", ">misses", ">HBM",
                   ">host memory", ">work"});
   const auto time_of = [](const TableEstimate& table) { return table.cost.total_ms(); };
   for (std::size_t index : largest(evaluation.tables, kMaxTablesInText, time_of)) {
     const TableEstimate& table = evaluation.tables[index];
     const TablePlan& planned = *find_table(plan, table.name, table.module);
     const auto factor = planned.cache_load_factor;
-    text.add_row(
-        {qualified_name(table.module, table.name), std::string(name_of(planned.sharding_type)),
-         fmt::to_string(planned.shards.size()), std::string(name_of(planned.compute_kernel)),
-         factor ? fmt::format("{:.3g}%", 100 * *factor) : "",
-         factor ? percent(table.misses.value_or(0), table.unique_lookups.value_or(0)) : "",
-         format_bytes(table.cost.memory.hbm.total()), format_bytes(table.cost.memory.host.total()),
-         percent(time_of(table), all_ms)});
+    text.add_row({qualified_name(table.module, table.name),
+                  std::string(name_of(planned.sharding_type)),
+                  fmt::to_string(planned.shards.size()), std::string(name_of(planned.exchange)),
+                  std::string(name_of(planned.compute_kernel)),
+                  factor ? fmt::format("{:.3g}%", 100 * *factor) : "",
+                  factor ? percent(table.misses.value_or(0), table.unique_lookups.value_or(0)) : "",
+                  format_bytes(table.cost.memory.hbm.total()),
+                  format_bytes(table.cost.memory.host.total()), percent(time_of(table), all_ms)});
   }
   std::vector<std::string> kernels;
   for (ComputeKernel kernel : all_values<ComputeKernel>()) {

@@ -97,7 +97,8 @@ Sheet table_sheet(const Spec& spec, const Plan& plan, const Evaluation& evaluati
                {"misses", "miss_share", true},
                {"HBM", "hbm_bytes", true},
                {"host memory", "ddr_bytes", true},
-               {"work", "work_ms", true}}};
+               {"work", "work_ms", true},
+               {"exchange", "exchange"}}};
   const std::vector<std::size_t> order = table_order(spec);
   std::map<std::pair<std::string_view, std::string_view>, const TablePlan*> by_name;
   for (const TablePlan& table : plan.tables) by_name[{table.module, table.name}] = &table;
@@ -119,7 +120,8 @@ Sheet table_sheet(const Spec& spec, const Plan& plan, const Evaluation& evaluati
                           {miss_share ? percent(*miss_share, 1) : "", miss_share},
                           bytes_cell(rated.cost.memory.hbm.total()),
                           bytes_cell(rated.cost.memory.host.total()),
-                          {format_ms(work(rated)), work(rated)}});
+                          {format_ms(work(rated)), work(rated)},
+                          {std::string(name_of(planned.exchange))}});
   }
   return sheet;
 }

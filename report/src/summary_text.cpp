@@ -30,6 +30,7 @@ std::string option_in_words(const TablePlan& table) {
   if (table.row_order != RowOrder::kIdentity) text += fmt::format(" {}", name_of(table.row_order));
   text += fmt::format(", {}", name_of(table.compute_kernel));
   if (table.cache_load_factor) text += fmt::format(" {:.3g}%", 100 * *table.cache_load_factor);
+  if (table.exchange != Exchange::kPooled) text += fmt::format(", {}", name_of(table.exchange));
   return text;
 }
 
@@ -141,6 +142,16 @@ std::string cost_parts_sentence(const CostParts& parts) {
       "Spread evenly, the work would take {}; uneven packing adds {}, and prefetch "
       "delay adds {}.",
       format_ms(parts.even_ms), adds(parts.imbalance_ms), adds(parts.prefetch_delay_ms));
+}
+
+std::string exchange_sentence(const Explanation& explanation) {
+  if (!explanation.pooled_cost_ms) return {};
+  const double pooled_ms = *explanation.pooled_cost_ms;
+  const double saved = 1 - explanation.evaluation.cost_ms / pooled_ms;
+  return fmt::format(
+      "Sending distinct rows {} {:.0f}%: with every exchange pooled, the same shards would take "
+      "{}.",
+      saved >= 0 ? "saves" : "adds", 100 * std::abs(saved), format_ms(pooled_ms));
 }
 
 std::string another_gib_sentence(const CacheTradeoff& tradeoff) {

@@ -37,7 +37,7 @@ struct MemoryTotals {
 };
 MemoryTotals memory_totals(const Evaluation& evaluation);
 
-/// "row_wise x8, fused_uvm_caching 12%".
+/// "row_wise x8, fused_uvm_caching 12%, rows".
 std::string option_in_words(const TablePlan& table);
 /// "0-3, 6".
 std::string ranks_in_words(const TablePlan& table);
@@ -58,6 +58,8 @@ std::string bottleneck_sentence(const Explanation& explanation);
 /// The largest terms and tables on the slowest rank.
 std::string slowest_rank_sentence(const Evaluation& evaluation);
 std::string cost_parts_sentence(const CostParts& parts);
+/// Empty if every exchange is `pooled`.
+std::string exchange_sentence(const Explanation& explanation);
 std::string another_gib_sentence(const CacheTradeoff& tradeoff);
 
 /// "Fewest devices within 5 ms".

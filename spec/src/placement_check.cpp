@@ -111,6 +111,8 @@ class TableChecker {
             fmt::format("{} is not among its sharding_types", name_of(plan_.sharding_type)));
     require(allows(constraints.compute_kernels, plan_.compute_kernel),
             fmt::format("{} is not among its compute_kernels", name_of(plan_.compute_kernel)));
+    require(allows(constraints.exchanges, plan_.exchange),
+            fmt::format("{} is not among its exchanges", name_of(plan_.exchange)));
     const auto stray = std::ranges::find_if(
         plan_.shards, [&](const Shard& shard) { return !allows(constraints.ranks, shard.rank); });
     if (stray != plan_.shards.end()) {
@@ -190,6 +192,7 @@ class TableChecker {
     const bool by_domain = type == kTableRowWise || type == kGridShard;
     const bool sequence = pooling_of(table_, features_of(table_).front()) == Pooling::kNone;
     require(plan_.row_order == RowOrder::kIdentity, "TorchRec supports only row_order identity");
+    require(plan_.exchange == Exchange::kPooled, "TorchRec supports only exchange pooled");
     require(type != kGridShard || !table_.constraints.sharding_types.empty(),
             "TorchRec uses grid_shard only where sharding_types names it");
     require(!sequence || !(by_domain || type == kTableColumnWise),

@@ -19,9 +19,10 @@ void read_set(const Node& node, std::string_view key, std::vector<Value>& values
 
 void read_constraints(const Node& node, Constraints& constraints) {
   node.allow_only({"sharding_types", "compute_kernels", "min_partition", "min_cache_load_factor",
-                   "cache_load_factor", "ranks", "colocate", "max_partition"});
+                   "cache_load_factor", "ranks", "colocate", "max_partition", "exchanges"});
   read_set(node, "sharding_types", constraints.sharding_types);
   read_set(node, "compute_kernels", constraints.compute_kernels);
+  read_set(node, "exchanges", constraints.exchanges);
   read_set(node, "ranks", constraints.ranks);
   node.read("min_partition", constraints.min_partition);
   node.read("max_partition", constraints.max_partition);
@@ -31,10 +32,24 @@ void read_constraints(const Node& node, Constraints& constraints) {
   if (node.is_null("colocate")) constraints.colocate.clear();
 }
 
+template <class Point>
+std::vector<Point> read_points(const Node& list, const char* rule) {
+  std::vector<Point> points;
+  for (const Node& point : list.elements()) {
+    const auto pair = point.as<std::vector<double>>();
+    if (pair.size() != 2) point.fail(rule);
+    points.push_back({pair[0], pair[1]});
+  }
+  return points;
+}
+
 Access read_access(const Node& node) {
   node.allow_only({"zipf", "unique_lookups", "miss_curve", "global_batch_size", "num_embeddings",
-                   "pooling_factor"});
+                   "pooling_factor", "distinct_ids"});
   Access access;
+  if (const auto points = node.find("distinct_ids")) {
+    access.distinct_ids = read_points<DistinctPoint>(*points, "must be [lookups, distinct ids]");
+  }
   node.read("zipf", access.zipf);
   node.read("global_batch_size", access.global_batch_size);
   node.read("num_embeddings", access.num_embeddings);
@@ -45,11 +60,8 @@ Access read_access(const Node& node) {
 
   const std::string hint = R"(give "zipf", or both "unique_lookups" and "miss_curve")";
   access.unique_lookups = node.require("unique_lookups", hint).number();
-  for (const Node& point : node.require("miss_curve", hint).elements()) {
-    const auto pair = point.as<std::vector<double>>();
-    if (pair.size() != 2) point.fail("must be [load factor, miss share]");
-    access.miss_curve.push_back({pair[0], pair[1]});
-  }
+  access.miss_curve =
+      read_points<MissPoint>(node.require("miss_curve", hint), "must be [load factor, miss share]");
   return access;
 }
 
@@ -68,7 +80,8 @@ Pruning read_pruning(const Node& node, Pruning pruning) {
 
 void read_torchrec(const Node& node, TorchRecSettings& settings) {
   node.allow_only({"cache_algorithm", "cache_data_type", "extra_row_bytes", "estimated_optimizer",
-                   "timed_features", "all_to_all_bytes", "reduce_scatter_bytes"});
+                   "timed_features", "all_to_all_bytes", "reduce_scatter_bytes", "index_dedup"});
+  node.read("index_dedup", settings.index_dedup);
   node.read("cache_algorithm", settings.cache_algorithm);
   node.read("cache_data_type", settings.cache_data_type);
   node.read("extra_row_bytes", settings.extra_row_bytes);

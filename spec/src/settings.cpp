@@ -252,19 +252,28 @@ std::optional<Spec> read_if_valid(const Json& document, ReadContext context) {
   }
 }
 
-/// Records where each miss curve was taken, if the edits moved the spec away from there.
+/// Records where each table's ids were measured, if the edits moved the spec away from there.
 void pin_miss_curves(const Spec& before, Spec& after) {
   for (std::size_t i = 0; i < std::min(before.tables.size(), after.tables.size()); ++i) {
     const Table& old_table = before.tables[i];
     Table& table = after.tables[i];
-    if (!table.access || table.access->zipf || table.access != old_table.access) continue;
+    if (!table.access || !old_table.access) continue;
+    Access& access = *table.access;
+    const Access& old_access = *old_table.access;
+    // Points that were measured under another law would overrule the new one.
+    if (!access.distinct_ids.empty() && access.distinct_ids == old_access.distinct_ids &&
+        (access.zipf != old_access.zipf || access.unique_lookups != old_access.unique_lookups)) {
+      access.distinct_ids.clear();
+      if (access.zipf) access = {.zipf = access.zipf};
+    }
+    if (access != old_access || (access.zipf && access.distinct_ids.empty())) continue;
     const auto pin = [](auto& pinned, auto old_value, auto value) {
       if (!pinned && old_value != value) pinned = old_value;
     };
-    pin(table.access->global_batch_size, global_batch(before), global_batch(after));
-    pin(table.access->num_embeddings, old_table.num_embeddings, table.num_embeddings);
+    if (!access.zipf) pin(access.global_batch_size, global_batch(before), global_batch(after));
+    pin(access.num_embeddings, old_table.num_embeddings, table.num_embeddings);
     if (const double factor = total_pooling_factor(old_table); factor > 0) {
-      pin(table.access->pooling_factor, factor, total_pooling_factor(table));
+      pin(access.pooling_factor, factor, total_pooling_factor(table));
     }
   }
 }

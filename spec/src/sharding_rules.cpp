@@ -58,6 +58,9 @@ std::optional<std::string_view> rule_against(const Spec& spec, const Table& tabl
   if (type == kDataParallel && !may_be_replicated(spec, table)) {
     return "is not trained by TorchRec's fused optimizer, so sharding_types must ask for it";
   }
+  if (allowed_exchanges(spec, table, type).empty()) {
+    return "takes only the exchange pooled, which constraints.exchanges rules out";
+  }
   if (const auto rule = rule_against_width(spec, table, type)) return rule;
   if (table.pruning && type == kDataParallel) {
     return "cannot be pruned, since no one rank sees all lookups of a row";
@@ -102,6 +105,17 @@ std::vector<ComputeKernel> allowed_kernels(const Spec& spec, const Table& table,
     return !listed.empty() && std::ranges::count(listed, kernel) == 0;
   });
   return kernels;
+}
+
+std::vector<Exchange> allowed_exchanges(const Spec& spec, const Table& table, ShardingType type) {
+  const bool only_pooled = type == kDataParallel || spec.cost_model == CostModelKind::kTorchRec;
+  const auto& listed = table.constraints.exchanges;
+  std::vector<Exchange> exchanges;
+  for (Exchange exchange : all_values<Exchange>()) {
+    if (only_pooled && exchange != Exchange::kPooled) break;
+    if (listed.empty() || std::ranges::count(listed, exchange) > 0) exchanges.push_back(exchange);
+  }
+  return exchanges;
 }
 
 std::int64_t narrowest_width(const Spec& spec, const Table& table) {

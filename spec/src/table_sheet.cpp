@@ -34,7 +34,7 @@ struct Column {
   std::string_view aliases;
 };
 
-constexpr std::array<Column, 25> kColumns{{
+constexpr std::array<Column, 26> kColumns{{
     {"name", Kind::kText, "", " table table_name "},
     {"module", Kind::kText},
     {"num_embeddings", Kind::kCount, "", " rows num_rows hash_size "},
@@ -51,6 +51,7 @@ constexpr std::array<Column, 25> kColumns{{
     {"physical_rows", Kind::kCount, "pruning"},
     {"sharding_types", Kind::kList, "constraints", " sharding_type "},
     {"compute_kernels", Kind::kList, "constraints", " compute_kernel "},
+    {"exchanges", Kind::kList, "constraints", " exchange "},
     {"min_partition", Kind::kCount, "constraints"},
     {"max_partition", Kind::kCount, "constraints"},
     {"min_cache_load_factor", Kind::kNumber, "constraints"},

@@ -59,13 +59,42 @@ void validate_one_kind_of_feature(const Table& table, const Fields& fields) {
               "set cost_model to native, or give each kind of feature its own table");
 }
 
+void validate_distinct_ids(const std::vector<DistinctPoint>& points, std::int64_t rows,
+                           const Fields& fields) {
+  if (points.size() > kMaxCurvePoints) {
+    fields.fail("distinct_ids", "", fmt::format("must have at most {} points", kMaxCurvePoints));
+  }
+  for (std::size_t i = 0; i < points.size(); ++i) {
+    const DistinctPoint& point = points[i];
+    const auto require = [&](bool holds, const char* rule) {
+      if (holds) return;
+      fields.fail(fmt::format("distinct_ids[{}]", i),
+                  fmt::format("[{}, {}]", point.lookups, point.distinct), rule,
+                  "each point is [neighbouring lookups, distinct ids among them]");
+    };
+    require(point.distinct >= 1e-9 && point.lookups <= 1e18, "must be from 1e-9 to 1e18");
+    require(point.distinct <= point.lookups, "more distinct ids than lookups");
+    require(point.distinct <= static_cast<double>(rows), "more distinct ids than the table has");
+    if (i == 0) continue;
+    require(point.lookups > points[i - 1].lookups, "lookups must increase");
+    require(point.distinct >= points[i - 1].distinct, "more lookups cannot have fewer ids");
+  }
+}
+
 void validate_access(const Access& access, const Table& table, const Fields& fields) {
   fields.within("global_batch_size", access.global_batch_size, 1, kMaxBatch * kMaxRanks);
   fields.within("num_embeddings", access.num_embeddings, 1, kMaxRows);
   fields.within("pooling_factor", access.pooling_factor, 1e-9, 1e12);
+  const std::int64_t rows = access.num_embeddings.value_or(table.num_embeddings);
+  validate_distinct_ids(access.distinct_ids, rows, fields);
   if (access.zipf) {
     fields.within("zipf", access.zipf, 0, 10);
-    if (access != Access{.zipf = access.zipf}) {
+    Access allowed{.zipf = access.zipf, .distinct_ids = access.distinct_ids};
+    if (!access.distinct_ids.empty()) {
+      allowed.num_embeddings = access.num_embeddings;
+      allowed.pooling_factor = access.pooling_factor;
+    }
+    if (access != allowed) {
       fields.fail("zipf", fmt::to_string(*access.zipf),
                   "describes the table at any size, so no other key may stand beside it",
                   "keep \"zipf\" alone");
@@ -73,7 +102,6 @@ void validate_access(const Access& access, const Table& table, const Fields& fie
     return;
   }
   fields.within("unique_lookups", access.unique_lookups, 0, static_cast<double>(kMaxRows));
-  const std::int64_t rows = access.num_embeddings.value_or(table.num_embeddings);
   if (access.unique_lookups > static_cast<double>(rows)) {
     fields.fail("unique_lookups", fmt::to_string(access.unique_lookups),
                 fmt::format("more distinct rows than the table's {}", rows),
@@ -196,6 +224,11 @@ void validate_table(const Spec& spec, const Table& table, const Fields& fields) 
   validate_load_factors(table.constraints, constraints);
   for (int rank : table.constraints.ranks) {
     constraints.within("ranks", rank, 0, spec.topology.world_size - 1);
+  }
+  if (allowed_exchanges(spec, table, ShardingType::kTableWise).empty()) {
+    constraints.fail("exchanges", '[' + listed(table.constraints.exchanges) + ']',
+                     "only rowstow's own runtime exchanges rows",
+                     "set cost_model to native, or allow pooled");
   }
   validate_some_option(spec, table, constraints);
 }

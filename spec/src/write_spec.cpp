@@ -124,10 +124,13 @@ Json training_value(const Training& training) {
 }
 
 Json access_value(const Access& access) {
-  if (access.zipf) return {{"zipf", *access.zipf}};
-  Json value{{"unique_lookups", access.unique_lookups}};
+  Json value =
+      access.zipf ? Json{{"zipf", *access.zipf}} : Json{{"unique_lookups", access.unique_lookups}};
   for (const MissPoint& point : access.miss_curve) {
     value["miss_curve"].push_back({point.load_factor, point.miss_share});
+  }
+  for (const DistinctPoint& point : access.distinct_ids) {
+    value["distinct_ids"].push_back({point.lookups, point.distinct});
   }
   put(value, "global_batch_size", access.global_batch_size);
   put(value, "num_embeddings", access.num_embeddings);
@@ -139,6 +142,7 @@ Json constraints_value(const Constraints& constraints) {
   Json value = Json::object();
   put(value, "sharding_types", constraints.sharding_types);
   put(value, "compute_kernels", constraints.compute_kernels);
+  put(value, "exchanges", constraints.exchanges);
   put(value, "min_partition", constraints.min_partition);
   put(value, "max_partition", constraints.max_partition);
   put(value, "min_cache_load_factor", constraints.min_cache_load_factor);
@@ -161,6 +165,7 @@ Json torchrec_value(const TorchRecSettings& settings) {
   if (settings.extra_row_bytes != 0) value["extra_row_bytes"] = settings.extra_row_bytes;
   if (settings.estimated_optimizer)
     value["estimated_optimizer"] = name_of(*settings.estimated_optimizer);
+  if (settings.index_dedup) value["index_dedup"] = true;
   put(value, "timed_features", settings.timed_features);
   if (!settings.all_to_all_bytes.empty()) value["all_to_all_bytes"] = settings.all_to_all_bytes;
   if (!settings.reduce_scatter_bytes.empty()) {

@@ -75,20 +75,24 @@ Zipf zipf_of(const Spec& spec, const Table& table) {
 double distinct_ids(const Table& table, const Zipf& law, double lookups) {
   if (lookups <= 0) return 0;
   const double by_law = law.distinct_rows(lookups);
-  if (!table.access || table.access->distinct_ids.empty()) return by_law;
-  const std::vector<DistinctPoint>& points = table.access->distinct_ids;
-  const auto above = std::ranges::lower_bound(points, lookups, {}, &DistinctPoint::lookups);
-  double distinct = 0;
-  if (above == points.begin() || above == points.end()) {
-    const DistinctPoint nearest = above == points.end() ? points.back() : *above;
-    distinct = nearest.distinct * by_law / law.distinct_rows(nearest.lookups);
-  } else {
+  const double most = std::min(lookups, static_cast<double>(table.num_embeddings));
+  if (!table.access || table.access->distinct_ids.empty()) return std::min(by_law, most);
+  // The measurement is read at as many samples, and then moved as the law moves.
+  const Access& access = *table.access;
+  const double now = total_pooling_factor(table);
+  double at = now > 0 ? lookups * access.pooling_factor.value_or(now) / now : lookups;
+  const std::vector<DistinctPoint>& points = access.distinct_ids;
+  at = std::clamp(at, points.front().lookups, points.back().lookups);
+  const auto above = std::ranges::lower_bound(points, at, {}, &DistinctPoint::lookups);
+  double measured = above->distinct;
+  if (above != points.begin()) {
     const DistinctPoint below = above[-1];
-    const double share =
-        std::log(lookups / below.lookups) / std::log(above->lookups / below.lookups);
-    distinct = below.distinct * std::pow(above->distinct / below.distinct, share);
+    const double share = std::log(at / below.lookups) / std::log(above->lookups / below.lookups);
+    measured = below.distinct * std::pow(above->distinct / below.distinct, share);
   }
-  return std::min({distinct, lookups, static_cast<double>(table.num_embeddings)});
+  const Zipf then(static_cast<double>(access.num_embeddings.value_or(table.num_embeddings)),
+                  law.exponent());
+  return std::min(measured * (by_law / then.distinct_rows(at)), most);
 }
 
 double profiled_lookups(const Spec& spec, const Table& table) {

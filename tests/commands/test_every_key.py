@@ -277,6 +277,15 @@ SPEC_KEYS = {
     "access.global_batch_size": rises(Lab.time, "tables[cached].access.global_batch_size=64"),
     "access.num_embeddings": rises(Lab.time, "tables[cached].access.num_embeddings=500"),
     "access.pooling_factor": rises(Lab.time, "tables[cached].access.pooling_factor=1.5"),
+    "access.distinct_ids": falls(
+        Lab.planned_time, "tables[unified].access.distinct_ids=[[1000,2]]", *LARGE
+    ),
+    "constraints.exchanges": constrains(
+        "exchanges=host_rows", lambda t: t.get("exchange") == "host_rows"
+    ),
+    "torchrec.index_dedup": falls(
+        Lab.planned_time, "tables.torchrec.index_dedup=true", "tables.pooling=none", *BY_ROW
+    ),
     "constraints.sharding_types": constrains(
         "sharding_types=grid_shard", lambda t: t["sharding_type"] == "grid_shard"
     ),
@@ -387,6 +396,7 @@ PLAN_KEYS = {
     "table.compute_kernel": (with_table(2, compute_kernel="fused_uvm"), None),
     "table.cache_load_factor": (with_table(0, cache_load_factor=0.4), None),
     "table.row_order": (with_table(3, row_order="scrambled"), None),
+    "table.exchange": (with_table(3, exchange="rows"), None),
     "shard.rank": (with_shard(rank=3), None),
     "shard.offset": (with_shard(offset=[1, 0]), "shared"),
     "shard.size": (with_shard(size=[2047, 8]), "shared"),

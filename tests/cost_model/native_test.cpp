@@ -161,6 +161,7 @@ TEST_CASE("the planner stops buying cache once the delay is hidden") {
 TEST_CASE("a hot row loads its shard, and scrambling spreads the rest") {
   Spec spec = native(8, 8, {zipf_table("t", 8 * kGiB, 100, 1.2)});
   spec.tables[0].constraints = {{kRowWise}, {kFused}};
+  spec.tables[0].constraints.exchanges = {Exchange::kPooled};
   const PlanResult result = planned(spec);
   TablePlan table = result.plan.tables.at(0);
   CHECK(table.row_order == RowOrder::kScrambled);

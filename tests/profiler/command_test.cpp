@@ -29,7 +29,7 @@ TEST_CASE("profile prints one table's access block") {
       {"profile", "-", "--rows", "4e0", "--lookups-per-batch", "2", "--cold-misses", "exclude"},
       ids);
   CHECK_THAT(text.out, mentions("1.7 distinct rows in a batch (measured, exact)"));
-  CHECK_THAT(text.out, mentions("[1.0, 0.0]]}"));
+  CHECK_THAT(text.out, mentions(R"([1.0, 0.0]], "distinct_ids": [[2.0, 1.67]]})"));
 }
 
 TEST_CASE("profile fills in a spec, and a failed run leaves the output as it was") {

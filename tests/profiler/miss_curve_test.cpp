@@ -137,7 +137,7 @@ TEST_CASE("sampling stays within half a point of the exact curve") {
   CHECK(error < 0.005);
 }
 
-TEST_CASE("the order within a batch, and how the ids arrive, change nothing") {
+TEST_CASE("the order within a batch, and how the ids arrive, do not change the curve") {
   Ids ids = skewed_ids(5000, 20'000, 4);
   const Access expected = profile_of(ids, 5000, 200).access;
   for (std::size_t at = 0; at < ids.size(); at += 200) std::sort(&ids[at], &ids[at] + 200);
@@ -146,7 +146,8 @@ TEST_CASE("the order within a batch, and how the ids arrive, change nothing") {
     profiler.add_in_batches(std::span(ids).subspan(at, 125), 200);
   }
   profiler.add(Ids{1, 2, 4999});  // a batch that never ends
-  CHECK(profiler.result().access == expected);
+  CHECK(profiler.result().access.miss_curve == expected.miss_curve);
+  CHECK(profiler.result().access.unique_lookups == expected.unique_lookups);
 }
 
 TEST_CASE("empty batches lower the mean, and a one-row table has a curve") {
@@ -155,8 +156,9 @@ TEST_CASE("empty batches lower the mean, and a one-row table has a curve") {
     if (batch % 2 == 0) profiler.add(Ids{0, 0});
     profiler.end_batch();
   }
-  CHECK(profiler.result().access ==
-        Access{.unique_lookups = 0.5, .miss_curve = {{0, 1}, {1, 0.25}}});
+  CHECK(profiler.result().access == Access{.unique_lookups = 0.5,
+                                           .miss_curve = {{0, 1}, {1, 0.25}},
+                                           .distinct_ids = {{1, 0.5}}});
 }
 
 TEST_CASE("the profiler refuses bad arguments, and keeps what it had") {
@@ -169,6 +171,22 @@ TEST_CASE("the profiler refuses bad arguments, and keeps what it had") {
   CHECK_THROWS_WITH(profiler.add_in_batches(Ids{2, -1}, 1), mentions("id -1"));
   profiler.add_in_batches(Ids{3}, 1);
   CHECK(profiler.result().distinct_rows == 1);
+}
+
+TEST_CASE("distinct ids are counted among neighbouring lookups, also in a batch that is sampled") {
+  // Each id comes four times in a row, and again half a batch later.
+  const std::int64_t batch = GENERATE(1024, 1 << 19);
+  AccessProfiler profiler(batch);
+  std::vector<std::int64_t> ids(batch);
+  for (std::int64_t i = 0; i < batch; ++i) ids[i] = i % (batch / 2) / 4;
+  for (int i = 0; i < 2; ++i) profiler.add_in_batches(ids, batch);
+  const std::vector<DistinctPoint> points = profiler.result().access.distinct_ids;
+  REQUIRE(points.size() >= 5);
+  CHECK(points.front().lookups == 64);
+  CHECK(points.back() == DistinctPoint{1.0 * batch, batch / 8.0});
+  for (const DistinctPoint& point : std::span(points).first(points.size() - 1)) {
+    CHECK(point.distinct == Approx(point.lookups / 4).epsilon(batch == 1024 ? 0 : 0.02));
+  }
 }
 
 }  // namespace

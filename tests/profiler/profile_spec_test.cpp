@@ -39,7 +39,8 @@ TEST_CASE("a spec gets the pooling factors and curves of its trace") {
   REQUIRE(result.tables.size() == 2);
   CHECK(result.spec.tables[0].access == Access{.unique_lookups = 1.5,
                                                .miss_curve = {{0, 1}, {0.1, 0.66667}, {1, 0.66667}},
-                                               .global_batch_size = 2});
+                                               .global_batch_size = 2,
+                                               .distinct_ids = {{2, 1.5}}});
 
   const Table& item = result.spec.tables[1];
   CHECK(item.features[0].pooling_factor == 1.5);
@@ -48,7 +49,8 @@ TEST_CASE("a spec gets the pooling factors and curves of its trace") {
   // Both features share the batches {10, 11, 12} and {10, 13}.
   CHECK(item.access == Access{.unique_lookups = 2.5,
                               .miss_curve = {{0, 1}, {0.03, 0.8}, {1, 0.8}},
-                              .global_batch_size = 2});
+                              .global_batch_size = 2,
+                              .distinct_ids = {{4, 2.5}}});
 
   CHECK(result.spec.tables[2] == shop().tables[2]);
   REQUIRE(result.warnings.size() == 2);

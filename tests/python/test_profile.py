@@ -27,7 +27,7 @@ def test_a_profile_is_the_commands(command, spec):
         (np.asfortranarray(IDS), 1000),
         (np.array_split(IDS.ravel(), 7), 1000),
         (IDS.astype(">u2"), None),
-        (IDS.astype(np.uint64)[:, ::-1], None),
+        (IDS[:, ::-1].astype(np.uint64)[:, ::-1], None),
         ((batch.reshape(50, 20) for batch in IDS), None),
     ],
 )

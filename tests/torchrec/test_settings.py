@@ -9,6 +9,7 @@ import torch
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
@@ -167,6 +168,16 @@ def test_a_sharders_own_limits_hold():
 
     sharding = planner().plan(model_of(bag()), [ByRow()]).plan["sparse"]["t"]
     assert (sharding.sharding_type, sharding.compute_kernel) == ("row_wise", "fused_uvm")
+
+
+@pytest.mark.parametrize("dedup", [False, True])
+def test_index_dedup_is_read_from_the_sharder(dedup):
+    table = torchrec.EmbeddingConfig(
+        name="t", num_embeddings=100, embedding_dim=8, feature_names=["f"]
+    )
+    model = torch.nn.ModuleDict({"sparse": torchrec.EmbeddingCollection([table], META)})
+    spec = planner().spec(model, [EmbeddingCollectionSharder(use_index_dedup=dedup)]).to_dict()
+    assert spec["tables"][0].get("torchrec", {}).get("index_dedup", False) == dedup
 
 
 def test_unequal_devices_are_read():

@@ -8,6 +8,7 @@ import math
 import statistics
 from typing import Any
 
+from torchrec.distributed.embedding import get_ec_index_dedup
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel
 from torchrec.distributed.planner import Topology
 from torchrec.distributed.types import ShardingType
@@ -75,6 +76,10 @@ def _settings(table: ModelTable, row_bytes: int) -> Json:
         block["cache_algorithm"] = "lfu"
     if (precision := name_of(fused.get("cache_precision"))) in FLOAT_TYPES:
         block["cache_data_type"] = precision
+    # The sharder of a managed-collision collection holds the one that looks rows up.
+    sharder = getattr(table.sharder, "_e_sharder", table.sharder)
+    if not table.pooled and (getattr(sharder, "_use_index_dedup", False) or get_ec_index_dedup()):
+        block["index_dedup"] = True
     return block
 
 

@@ -18,7 +18,13 @@ Json access_block(const Access& access) {
   for (const MissPoint& point : access.miss_curve) {
     curve.push_back({point.load_factor, point.miss_share});
   }
-  return {{"unique_lookups", access.unique_lookups}, {"miss_curve", std::move(curve)}};
+  Json points = Json::array();
+  for (const DistinctPoint& point : access.distinct_ids) {
+    points.push_back({point.lookups, point.distinct});
+  }
+  return {{"unique_lookups", access.unique_lookups},
+          {"miss_curve", std::move(curve)},
+          {"distinct_ids", std::move(points)}};
 }
 
 Json document_of(const AccessProfile& profile) {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "rowstow/base/internal/text.hpp"
+#include "rowstow/cost_model/wire_bytes.hpp"
 #include "rowstow/planner/check.hpp"
 #include "rowstow/report/internal/format.hpp"
 #include "rowstow/report/internal/text_table.hpp"
@@ -25,11 +26,12 @@ struct Prediction {
   /// Per step, by index into `spec.tables`; absent without a cache.
   std::vector<std::optional<double>> misses;
   std::vector<MemoryBytes> ranks;
+  std::vector<WireBytes> wire;
 };
 
 Prediction predict(const Spec& spec, const Plan& plan) {
   Prediction prediction{std::vector<std::optional<double>>(spec.tables.size()),
-                        plan_bytes(spec, plan)};
+                        plan_bytes(spec, plan), wire_bytes(spec, plan)};
   const std::vector<std::size_t> order = table_order(spec);
   const Evaluation evaluation = check(spec, plan);
   for (std::size_t i = 0; i < evaluation.tables.size(); ++i) {
@@ -117,6 +119,10 @@ Json run_document(const Spec& spec, const RunReport& report, const Prediction& p
          {"planned_host_bytes", prediction.ranks[r].host.total()},
          {"carved_host_bytes", rank.carved_host_bytes},
          {"bytes_sent", per_step(rank.bytes_sent, report)},
+         {"predicted_bytes_sent", prediction.wire[r].sent},
+         {"bytes_sent_across_hosts", per_step(rank.bytes_sent_across_hosts, report)},
+         {"predicted_bytes_sent_across_hosts", prediction.wire[r].across_hosts},
+         {"spilled_batches", rank.spilled_batches},
          {"host_waits", rank.host_waits},
          {"back_pressure_waits", rank.back_pressure_waits},
          {"step_ms", rank.step_ms},
@@ -174,16 +180,28 @@ std::string pruned_rows(const Spec& spec, const RunReport& report) {
 }
 
 std::string rank_rows(const RunReport& report, const Prediction& prediction) {
-  TextTable rows(
-      {">Rank", ">HBM in use", ">Planned", ">Host memory in use", ">Planned", ">Sent per step"});
+  TextTable rows({">Rank", ">HBM in use", ">Planned", ">Host memory in use", ">Planned"});
   for (std::size_t r = 0; r < std::min(report.ranks.size(), kMaxRows); ++r) {
     const RankReport& rank = report.ranks[r];
-    rows.add_row(
-        {std::to_string(r), format_bytes(rank.carved_hbm_bytes),
-         format_bytes(prediction.ranks[r].hbm.total()), format_bytes(rank.carved_host_bytes),
-         format_bytes(prediction.ranks[r].host.total()), bytes_per_step(rank.bytes_sent, report)});
+    rows.add_row({std::to_string(r), format_bytes(rank.carved_hbm_bytes),
+                  format_bytes(prediction.ranks[r].hbm.total()),
+                  format_bytes(rank.carved_host_bytes),
+                  format_bytes(prediction.ranks[r].host.total())});
   }
   return rows.render() + more_than_shown(report.ranks.size());
+}
+
+std::string wire_rows(const RunReport& report, const Prediction& prediction) {
+  if (report.ranks.size() == 1) return {};
+  TextTable rows({">Rank", ">Sent per step", ">Predicted", ">Across hosts", ">Predicted"});
+  for (std::size_t r = 0; r < std::min(report.ranks.size(), kMaxRows); ++r) {
+    const RankReport& rank = report.ranks[r];
+    rows.add_row({std::to_string(r), bytes_per_step(rank.bytes_sent, report),
+                  format_bytes(std::llround(prediction.wire[r].sent)),
+                  bytes_per_step(rank.bytes_sent_across_hosts, report),
+                  format_bytes(std::llround(prediction.wire[r].across_hosts))});
+  }
+  return "\n" + rows.render() + more_than_shown(report.ranks.size());
 }
 
 }  // namespace
@@ -210,7 +228,7 @@ std::string to_text(const Spec& spec, const Plan& plan, const RunReport& report,
         fmt::format("Time of each stage on its slowest rank, in ms: {}\n", fmt::join(stages, ", "));
   }
   text += "\n" + table_rows(spec, report, prediction) + "\n" + pruned_rows(spec, report) +
-          rank_rows(report, prediction);
+          rank_rows(report, prediction) + wire_rows(report, prediction);
   text += fmt::format("\nWeights checksum {:016x} at step {}\n",
                       report.weights_checksum.value_or(0), report.last_step);
   text += fmt::format(
@@ -233,8 +251,18 @@ std::vector<std::string> warnings_of(const Spec& spec, const RunReport& report) 
     const std::int64_t count = report.whole.tables[t].rejected_values;
     if (count > 0) tables.push_back(fmt::format("{} in {}", count, qualified_name(spec.tables[t])));
   }
-  if (tables.empty()) return {};
-  return {"updates that would have been NaN or infinite were skipped: " + listed(tables)};
+  std::vector<std::string> warnings;
+  if (!tables.empty()) {
+    warnings.push_back("updates that would have been NaN or infinite were skipped: " +
+                       listed(tables));
+  }
+  if (const auto spilled = over_ranks(report, &RankReport::spilled_batches); spilled > 0) {
+    warnings.push_back(fmt::format(
+        "{} of the ranks' batches had more distinct rows than the spec's \"access\" expects, and "
+        "went through host memory, which is slower; profile the ids, or raise training.id_headroom",
+        spilled));
+  }
+  return warnings;
 }
 
 std::string to_json(const Spec& spec, const Plan& plan, const RunReport& report) {

@@ -168,6 +168,9 @@ class RankRun {
       own_.host_waits += after.host_waits - before.host_waits;
       own_.back_pressure_waits += after.back_pressure_waits - before.back_pressure_waits;
       own_.bytes_sent += after.bytes_sent - before.bytes_sent;
+      own_.bytes_sent_across_hosts +=
+          after.bytes_sent_across_hosts - before.bytes_sent_across_hosts;
+      own_.spilled_batches += after.spilled_batches - before.spilled_batches;
     }
     if (feed_.reference() == nullptr) return;
     HostMatrix output(runtime_.layout());

@@ -93,7 +93,8 @@ class CostModel {
   virtual Rating rating() const = 0;
 
   virtual CacheSizes cache_sizes(std::size_t table) const = 0;
-  /// Rows that make their row shard cost more than another of its size.
+  /// Rows that make their row shard cost more than another of its size, under the exchange
+  /// `pooled`.
   virtual std::vector<std::int64_t> hot_rows(std::size_t /*table*/, RowOrder /*order*/) const {
     return {};
   }

@@ -83,6 +83,8 @@ struct Explanation {
   /// If it could not rate the plan, nothing else is filled.
   Evaluation evaluation;
   Bottleneck bottleneck;
+  /// If any table exchanges rows: the cost of the same shards with every exchange `pooled`.
+  std::optional<double> pooled_cost_ms;
   /// For a valid plan that keeps rows in host memory, unless a table was asked about.
   std::optional<CacheTradeoff> tradeoff;
   std::optional<TableExplanation> table;

@@ -29,7 +29,7 @@ struct ProfileOptions {
 
 /// What the whole batches of a trace show of one table.
 struct AccessProfile {
-  /// `unique_lookups` and `miss_curve`.
+  /// `unique_lookups`, `miss_curve` and `distinct_ids`.
   Access access;
   std::int64_t batches = 0;
   std::int64_t ids = 0;
@@ -47,7 +47,8 @@ struct AccessProfile {
 ///
 /// Each distinct row of a batch is one lookup, which hits if the row is cached when the batch
 /// starts. The cache holds the rows of the latest batches; those of one batch are equally old, so
-/// the order of ids within a batch changes nothing.
+/// the order of ids within a batch does not change the curve. For `distinct_ids`, give them sample
+/// by sample.
 class AccessProfiler {
  public:
   explicit AccessProfiler(std::int64_t num_embeddings, const ProfileOptions& options = {});

@@ -62,7 +62,8 @@ struct Access {
   double unique_lookups = 0;
   std::vector<MissPoint> miss_curve;
 
-  // Where the curve was taken, if not at the spec's own figures. It is re-derived for those.
+  // Where the curve and the points were taken, if not at the spec's own figures. They are
+  // re-derived for those.
   std::optional<std::int64_t> global_batch_size;
   std::optional<std::int64_t> num_embeddings;
   /// Summed over the table's features.
@@ -135,6 +136,8 @@ struct TorchRecSettings {
   /// Bytes of an element on the wire, forward and backward. If empty, `training.comms` says.
   std::vector<double> all_to_all_bytes;
   std::vector<double> reduce_scatter_bytes;
+  /// The sharder's `use_index_dedup`: a rank sends each distinct id of a sequence table once.
+  bool index_dedup = false;
 
   bool operator==(const TorchRecSettings&) const = default;
 };

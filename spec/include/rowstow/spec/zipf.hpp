@@ -43,7 +43,8 @@ class Zipf {
 Zipf zipf_of(const Spec& spec, const Table& table);
 
 /// How many distinct ids there are among this many neighbouring lookups. It follows the table's
-/// measured points if it has any, and beyond them the shape of `law`, which is its `zipf_of`.
+/// measured points if it has any. Beyond them, and at another table size or pooling factor, it
+/// follows the shape of `law`, which is the table's `zipf_of`.
 double distinct_ids(const Table& table, const Zipf& law, double lookups);
 
 /// The lookups in the global batch at which the table's miss curve was taken.

@@ -78,7 +78,8 @@ struct RankReport {
   Bytes hbm_bytes = 0, host_bytes = 0;
   /// What the runtime's arrays take of those.
   Bytes carved_hbm_bytes = 0, carved_host_bytes = 0;
-  Bytes bytes_sent = 0;
+  Bytes bytes_sent = 0, bytes_sent_across_hosts = 0;
+  std::int64_t spilled_batches = 0;
   std::int64_t host_waits = 0, back_pressure_waits = 0;
   double seconds = 0;
   /// Medians over the steps. An exchange includes the wait for slower ranks.

@@ -28,6 +28,9 @@ std::vector<ShardingType> requested_types(const Spec& spec, const Table& table);
 /// The kernels that the table's constraints, the type and the device all allow.
 std::vector<ComputeKernel> allowed_kernels(const Spec& spec, const Table& table, ShardingType type);
 
+/// The exchanges that the table's constraints, the type and the cost model all allow.
+std::vector<Exchange> allowed_exchanges(const Spec& spec, const Table& table, ShardingType type);
+
 /// The narrowest column shard, at most the table's width.
 std::int64_t narrowest_width(const Spec& spec, const Table& table);
 
