@@ -7,6 +7,7 @@ rowstow_library(cost_model
     src/row_exchange.cpp
     src/shard_traffic.cpp
     src/sharding_option.cpp
+    src/step_time.cpp
     src/torchrec_model.cpp
     src/wire_bytes.cpp
   PUBLIC rowstow::spec

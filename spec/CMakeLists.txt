@@ -29,6 +29,7 @@ rowstow_library(spec
     src/spec_files.cpp
     src/spreadsheet_numbers.cpp
     src/sheet_totals.cpp
+    src/stated_spec.cpp
     src/table_sheet.cpp
     src/units.cpp
     src/validate.cpp

@@ -5,6 +5,7 @@
 #include "models.hpp"
 #include "row_exchange.hpp"
 #include "rowstow/cost_model/internal/memory_slowdown.hpp"
+#include "rowstow/cost_model/step_time.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -22,7 +23,7 @@ class NativeModel final : public CostModel {
         timing_(spec.topology.timing),
         world_(spec.topology.world_size),
         domain_size_(spec.topology.domain_size()),
-        dense_ms_(spec.training.dense_ms),
+        dense_ms_(dense_ms_of(spec)),
         routes_ahead_(timing_.overlaps && pipeline_of(spec) != Pipeline::kNone),
         overlaps_(timing_.overlaps && pipeline_of(spec) == Pipeline::kPrefetch) {
     const double touched = timing_.on_chip_saving > 0 ? touched_bytes(spec) : 0;
@@ -131,11 +132,12 @@ class NativeModel final : public CostModel {
  private:
   MsPerByte ms_per_byte_of(const Bandwidths& rate, ComputeDevice device, double slowdown) const {
     const bool on_cpu = device == ComputeDevice::kCpu;
-    MsPerByte per_byte{
-        .memory = slowdown / (on_cpu ? rate.ddr : rate.hbm),
-        .host = slowdown / (on_cpu ? rate.ddr : rate.host_link),
-        .in_domain = world_ > 1 ? slowdown * timing_.wire / rate.intra_host : 0,
-        .across_domains = world_ > domain_size_ ? slowdown * timing_.wire / rate.inter_host : 0};
+    MsPerByte per_byte{.memory = slowdown / (on_cpu ? rate.ddr : rate.hbm),
+                       .host = slowdown / (on_cpu ? rate.ddr : rate.host_link),
+                       .in_domain = world_ > 1 ? slowdown * timing_.wire / rate.intra_host : 0,
+                       .across_domains = world_ > domain_size_
+                                             ? slowdown * timing_.network_wire / rate.inter_host
+                                             : 0};
     per_byte.all_peers =
         (domain_size_ - 1) * per_byte.in_domain + (world_ - domain_size_) * per_byte.across_domains;
     return per_byte;

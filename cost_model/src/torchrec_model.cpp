@@ -76,7 +76,7 @@ class TorchRecModel final : public CostModel {
  public:
   explicit TorchRecModel(const Spec& spec)
       : world_(spec.topology.world_size),
-        domain_size_(spec.topology.domain_size()),
+        host_size_(spec.topology.local_world_size),
         domains_(spec.topology.domain_count()),
         on_cpu_(spec.topology.compute_device == ComputeDevice::kCpu),
         pipeline_(pipeline_of(spec)),
@@ -258,11 +258,11 @@ class TorchRecModel final : public CostModel {
     cost[kUpdate] = cost[kLookup] * (table.weighted ? kWeightedBackwardFactor : kBackwardFactor);
     cost[kBackwardComms] = comms_ms(1);
     if (type == kDataParallel) {
-      const double nodes = std::min(domains_, 2.0);
+      const double nodes = std::min(world_ / host_size_, 2.0);
       const double all_reduce =
-          table.bytes() * (2 * nodes - 1) / nodes / (rate.inter_host * domain_size_);
-      cost[kBackwardComms] =
-          all_reduce * (domains_ > 2 ? 2 : 1) + kDenseUpdateFactor * table.bytes() / kernel;
+          table.bytes() * (2 * nodes - 1) / nodes / (rate.inter_host * host_size_);
+      cost[kBackwardComms] = all_reduce * (world_ > 2 * host_size_ ? 2 : 1) +
+                             kDenseUpdateFactor * table.bytes() / kernel;
     } else if (!whole_rows) {
       cost[kBackwardComms] +=
           kGradientCopyFactor * traffic.output_elements * backward_bytes / kernel;
@@ -329,7 +329,7 @@ class TorchRecModel final : public CostModel {
   }
 
   double world_;
-  double domain_size_;
+  double host_size_;
   double domains_;
   bool on_cpu_;
   Pipeline pipeline_;

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "rowstow/base/internal/text.hpp"
+#include "rowstow/cost_model/step_time.hpp"
 #include "rowstow/spec/internal/placement_check.hpp"
 #include "rowstow/spec/internal/sharding_rules.hpp"
 #include "torchrec_groups.hpp"
@@ -122,6 +123,13 @@ class Rater {
       include(slowest_without_prefetch, without);
     }
     result_.cost_ms = rating(slowest);
+    double exchange_ms = 0;
+    for (const RankEstimate& each : result_.ranks) {
+      exchange_ms = std::max(
+          exchange_ms, each.cost[TimeTerm::kForwardComms] + each.cost[TimeTerm::kBackwardComms]);
+    }
+    result_.step_ms = step_ms_of(
+        spec_, {result_.cost_ms, exposed_ms(slowest), exchange_ms, slowest[kOverlappedPhase]});
     result_.prefetch_delay_ms = result_.cost_ms - rating(slowest_without_prefetch);
     const int rank = result_.slowest_rank = static_cast<int>(
         std::ranges::max_element(result_.ranks, {}, &RankEstimate::ms) - result_.ranks.begin());
@@ -198,8 +206,7 @@ class Rater {
       require_within(fmt::format("rank {}", rank), "HBM", estimate.cost.memory.hbm.total(),
                      estimate.cost.hbm_margin, estimate.usable_hbm);
       if (rank % sharing == 0) {
-        const Bytes capacity =
-            device_figures(topology, rank).ddr.value_or(topology.ddr_per_host.value_or(0));
+        const Bytes capacity = usable_ddr(topology, rank);
         result_.pools.push_back({.first_rank = rank, .ranks = sharing, .capacity = capacity});
       }
       result_.pools.back().used += estimate.cost.memory.host;
@@ -233,6 +240,14 @@ class Rater {
           fmt::format("Up to {} of a rank's HBM is left free, because TorchRec's estimate counts "
                       "optimizer state in caches although FBGEMM keeps none there.",
                       format_bytes(kept.cost.hbm_margin)));
+    }
+    if (const Topology& topology = spec_.topology;
+        (topology.domain_count() - 1) * topology.nvlink_domain_size >= topology.world_size) {
+      result_.notes.push_back(
+          fmt::format("NVLink domains must be equal, so {} devices are planned as {} domains of "
+                      "{}. A count that "
+                      "divides evenly into racks would be faster.",
+                      topology.world_size, topology.domain_count(), topology.domain_size()));
     }
     if (const auto asked = spec_.training.global_batch_size;
         asked && *asked != global_batch(spec_)) {

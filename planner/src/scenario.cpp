@@ -40,8 +40,7 @@ void report_progress(const PlanOptions& options, std::string_view stage, double 
 
 double Scenario::samples_per_s() const {
   if (!feasible()) return 0;
-  return 1e3 * static_cast<double>(global_batch(spec)) /
-         (result.evaluation.cost_ms + spec.training.dense_ms);
+  return 1e3 * static_cast<double>(global_batch(spec)) / result.evaluation.step_ms;
 }
 
 std::optional<double> Scenario::usd_per_hour() const {

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "rowstow/base/internal/files.hpp"
 #include "rowstow/base/internal/text.hpp"
@@ -38,6 +37,12 @@ std::vector<std::string> split_values(std::string_view text) {
   return values;
 }
 
+bool gives_own_value(const std::vector<std::string>& settings, std::string_view path_end) {
+  return std::ranges::any_of(settings, [&](const std::string& setting) {
+    return setting_path(setting).ends_with(path_end) && !setting_value(setting).starts_with('x');
+  });
+}
+
 Variant read_variant(const Json& value, const Node& node) {
   node.allow_only({"name", "settings"});
   Variant variant;
@@ -52,13 +57,11 @@ Variant read_variant(const Json& value, const Node& node) {
     variant.settings.push_back(item.key() + "=" +
                                (given.is_string() ? given.get<std::string>() : given.dump()));
   }
-  return variant;
-}
-
-bool gives_own_value(const std::vector<std::string>& settings, std::string_view path_end) {
-  return std::ranges::any_of(settings, [&](const std::string& setting) {
-    return setting_path(setting).ends_with(path_end) && !setting_value(setting).starts_with('x');
+  // An object has no order, so what it gives for a batch is for its own.
+  std::stable_partition(variant.settings.begin(), variant.settings.end(), [](const std::string& s) {
+    return !gives_own_value({s}, "dense_ms") && !gives_own_value({s}, ".features");
   });
+  return variant;
 }
 
 }  // namespace
@@ -110,8 +113,7 @@ std::vector<Variant> combinations(const std::vector<Variant>& variants,
 
 SpecMaker::SpecMaker(const SpecSource& source, const std::map<std::string, double>& prices)
     : source_(source), files_(source.files) {
-  batch_per_rank_ = batch_per_rank(
-      parse_spec(source.text, {source.settings, &defaults_used_, &files_}, source.path));
+  parse_spec(source.text, {source.settings, &defaults_used_, &files_}, source.path);
   for (const auto& [preset, price] : prices) {
     if (!(price > 0 && price < 1e9)) {
       throw InputError(fmt::format("the price of {} is {}: must be above 0", preset, price),
@@ -133,20 +135,6 @@ Spec SpecMaker::make(const std::vector<std::string>& settings) const {
   if (price != prices_.end() && !gives_own_value(settings, "price_per_device_hour")) {
     spec.topology.price_per_device_hour = price->second;
   }
-  if (batch_per_rank(spec) == batch_per_rank_) return spec;
-  const double scale =
-      static_cast<double>(batch_per_rank(spec)) / static_cast<double>(batch_per_rank_);
-  if (!gives_own_value(settings, "training.dense_ms")) spec.training.dense_ms *= scale;
-  if (!gives_own_value(settings, ".features")) {
-    for (Table& table : spec.tables) {
-      for (Feature& feature : table.features) {
-        if (!feature.batch_size) continue;
-        const double scaled = static_cast<double>(*feature.batch_size) * scale;
-        feature.batch_size = std::llround(std::clamp(scaled, 1.0, 1e18));
-      }
-    }
-  }
-  validate(spec);
   return spec;
 }
 
@@ -158,7 +146,7 @@ SpecSource read_source(const std::filesystem::path& path, std::vector<std::strin
 
 SpecSource source_of(const Spec& spec) {
   validate(spec);
-  return {to_json(spec)};
+  return {to_stated_json(spec)};
 }
 
 std::vector<Variant> parse_variants(std::string_view text, const std::string& source) {

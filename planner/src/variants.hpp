@@ -33,7 +33,6 @@ class SpecMaker {
   mutable SpecFiles files_;
   std::map<std::string, double> prices_;
   std::vector<UsedDefault> defaults_used_;
-  std::int64_t batch_per_rank_ = 0;
 };
 
 }  // namespace rowstow::internal

@@ -132,7 +132,7 @@ bool changes_a_figure(const Scenario& scenario, const Spec& other, const PlanOpt
     return std::tie(rank.cost.ms, rank.cost.memory, rank.usable_hbm);
   };
   return own.cost_ms != rated.cost_ms || global_batch(spec) != global_batch(other) ||
-         spec.training.dense_ms != other.training.dense_ms ||
+         own.step_ms != rated.step_ms ||
          spec.topology.price_per_device_hour != other.topology.price_per_device_hour ||
          !std::ranges::equal(spec.tables, other.tables, {}, &Table::constraints,
                              &Table::constraints) ||

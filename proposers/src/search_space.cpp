@@ -63,7 +63,7 @@ SearchSpace::SearchSpace(const Spec& spec, const CostModel& model,
 void SearchSpace::describe_ranks() {
   const Topology& topology = spec_.topology;
   std::vector<Bandwidths> class_rates;
-  if (topology.ddr_per_host) pools_.assign(topology.host_count(), *topology.ddr_per_host);
+  if (topology.ddr_per_host) pools_.assign(topology.host_count(), usable_ddr(topology, 0));
   for (int rank = 0; rank < topology.world_size; ++rank) {
     const DeviceFigures device = device_figures(topology, rank);
     const auto device_class =
@@ -73,7 +73,7 @@ void SearchSpace::describe_ranks() {
       classes_.push_back({.first_rank = rank});
     }
     ++classes_[device_class].ranks;
-    if (device.ddr) pools_.push_back(*device.ddr);
+    if (device.ddr) pools_.push_back(usable_ddr(topology, rank));
     ranks_.push_back({usable_hbm(spec_, rank), static_cast<int>(device_class),
                       device.ddr ? rank : topology.host_of(rank),
                       model_.load_of(model_.fixed_cost(rank))});

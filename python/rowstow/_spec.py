@@ -67,7 +67,8 @@ class Spec:
         return dict(json.loads(self.to_json()))
 
     def save(self, path: FilePath) -> None:
-        _core.write_file(path, self.to_json())
+        """Writes what was stated, and leaves the rest to the preset and the defaults."""
+        _core.write_file(path, self._handle.to_stated_json())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spec) and self.to_json() == other.to_json()
@@ -76,7 +77,7 @@ class Spec:
         return hash(self.to_json())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Spec.from_json, (self.to_json(),)
+        return Spec.from_json, (self._handle.to_stated_json(),)
 
     def __repr__(self) -> str:
         spec = self.to_dict()

@@ -69,7 +69,10 @@ void bind_spec(nb::module_& module) {
       .def_prop_ro("defaults_used",
                    [](const SourcedSpec& self) { return to_lines(self.defaults_used); })
       .def(
-          "to_json", [](const SourcedSpec& self) { return to_json(self.spec); }, WithoutGil());
+          "to_json", [](const SourcedSpec& self) { return to_json(self.spec); }, WithoutGil())
+      .def(
+          "to_stated_json", [](const SourcedSpec& self) { return to_stated_json(self.spec); },
+          WithoutGil());
 }
 
 void bind_plan(nb::module_& module) {

@@ -1,5 +1,6 @@
 #include "rowstow/spec/internal/json.hpp"
 
+#include "rowstow/cost_model/step_time.hpp"
 #include "rowstow/report/data.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/settings.hpp"
@@ -28,9 +29,13 @@ Json times_value(const Cost& cost) {
 }
 
 Json evaluation_document(const Evaluation& evaluation) {
-  Json document{{"valid", evaluation.valid()}, {"faults", evaluation.faults}, {"cost_ms", nullptr}};
+  Json document{{"valid", evaluation.valid()},
+                {"faults", evaluation.faults},
+                {"cost_ms", nullptr},
+                {"step_ms", nullptr}};
   if (evaluation.ranks.empty()) return document;
   document["cost_ms"] = evaluation.cost_ms;
+  document["step_ms"] = evaluation.step_ms;
   document["slowest_rank"] = evaluation.slowest_rank;
   document["prefetch_delay_ms"] = evaluation.prefetch_delay_ms;
   document["basis"] = evaluation.basis;
@@ -102,6 +107,7 @@ void put_parts(Json& object, const CostParts& parts) {
 void put_totals(Json& object, const Evaluation& evaluation) {
   const MemoryTotals memory = memory_totals(evaluation);
   object["cost_ms"] = evaluation.cost_ms;
+  object["step_ms"] = evaluation.step_ms;
   object["prefetch_delay_ms"] = evaluation.prefetch_delay_ms;
   object["hbm_bytes"] = memory.hbm;
   object["fullest_hbm_share"] = memory.fullest_hbm;
@@ -181,11 +187,13 @@ Json scenario_value(const Study& study, std::size_t index) {
   value["passes"] = scenario.passes();
   value["status"] = name_of(result.status);
   value["cost_ms"] = nullptr;
+  value["step_ms"] = nullptr;
   value["samples_per_s"] = scenario.feasible() ? Json(scenario.samples_per_s()) : Json();
   if (scenario.has_spec) {
     value["world_size"] = scenario.spec.topology.world_size;
     value["global_batch_size"] = global_batch(scenario.spec);
-    value["dense_ms"] = scenario.spec.training.dense_ms;
+    value["dense_ms"] = dense_ms_of(scenario.spec);
+    value["all_reduce_ms"] = all_reduce_ms_of(scenario.spec);
   }
   value["usd_per_hour"] = or_null(scenario.usd_per_hour());
   value["usd_per_billion_samples"] = or_null(scenario.usd_per_billion_samples());

@@ -2,6 +2,7 @@
 
 #include "figures.hpp"
 #include "page.hpp"
+#include "rowstow/cost_model/step_time.hpp"
 #include "summary_text.hpp"
 
 namespace rowstow {
@@ -21,7 +22,7 @@ std::string faults_html(std::vector<std::string> faults) {
 
 std::string plan_tiles(const Spec& spec, const Plan& plan, const Evaluation& evaluation) {
   const MemoryTotals memory = memory_totals(evaluation);
-  const double step_ms = evaluation.cost_ms + spec.training.dense_ms;
+  const double step_ms = evaluation.step_ms;
   // The plan's bound holds only for the spec that it was made for.
   const bool bounded = evaluation.valid() && plan.estimate &&
                        std::abs(plan.estimate->cost_ms / evaluation.cost_ms - 1) < 1e-9 &&
@@ -31,7 +32,8 @@ std::string plan_tiles(const Spec& spec, const Plan& plan, const Evaluation& eva
        bounded ? fmt::format("{:.1f}% above the lower bound", 100 * plan.estimate->gap())
                : "predicted"},
       {"Samples per second", format_count(1e3 * static_cast<double>(global_batch(spec)) / step_ms),
-       spec.training.dense_ms > 0 ? "with the dense model" : "embedding work alone"}};
+       dense_ms_of(spec) > 0 ? format_ms(step_ms) + " a step, with the dense model"
+                             : "embedding work alone"}};
   if (memory.usable_hbm > 0) {
     figures.push_back({"HBM in use", percent(memory.hbm, memory.usable_hbm),
                        usage(memory.hbm, memory.usable_hbm)});
@@ -77,8 +79,10 @@ std::vector<std::string> spec_assumptions(const Spec& spec) {
   add(on_cpu, "host memory", rates.ddr);
   add(!on_cpu, "HBM", rates.hbm);
   add(!on_cpu, "host link", rates.host_link);
-  add(topology.domain_size() > 1, "within a host", rates.intra_host);
-  add(topology.domain_count() > 1, "between hosts", rates.inter_host);
+  const bool racks = topology.domain_size() > topology.local_world_size;
+  add(topology.domain_size() > 1, racks ? "within an NVLink domain" : "within a host",
+      rates.intra_host);
+  add(topology.domain_count() > 1, racks ? "between domains" : "between hosts", rates.inter_host);
   return {fmt::format("Cluster: {}; {}{}.", cluster_in_words(topology), memory,
                       topology.devices.empty() ? "" : "; some ranks have figures of their own"),
           fmt::format("Rates per device: {}.", fmt::join(links, ", ")),
@@ -86,7 +90,7 @@ std::vector<std::string> spec_assumptions(const Spec& spec) {
                       "of dense work.",
                       counted(batch_per_rank(spec), "sample"), global_batch(spec),
                       name_of(spec.training.optimizer.type), name_of(pipeline_of(spec)),
-                      spec.training.dense_ms)};
+                      dense_ms_of(spec))};
 }
 
 std::string plan_sections(const Spec& spec, const Plan& plan, const Explanation& explanation) {

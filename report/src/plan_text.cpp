@@ -170,11 +170,16 @@ std::string fix_list(const std::vector<Fix>& fixes, bool color) {
 std::string verdict_line(const Spec& spec, const Evaluation& evaluation, const std::string& verdict,
                          bool color) {
   const std::string faults = evaluation.valid() ? "" : fault_list(evaluation.faults, color) + "\n";
-  return faults + fmt::format("{} {} per step on {}, predicted by the {} model\n",
+  const std::string whole =
+      evaluation.step_ms > evaluation.cost_ms
+          ? fmt::format("; {} with the dense model", format_ms(evaluation.step_ms))
+          : "";
+  return faults + fmt::format("{} {} per step on {}, predicted by the {} model{}\n",
                               evaluation.valid() ? toned(verdict + ":", Tone::kGood, color)
                                                  : toned("If it fitted:", Tone::kBad, color),
                               format_ms(evaluation.cost_ms),
-                              counted(evaluation.ranks.size(), "rank"), name_of(spec.cost_model));
+                              counted(evaluation.ranks.size(), "rank"), name_of(spec.cost_model),
+                              whole);
 }
 
 std::string assumption_lines(const Evaluation& evaluation, const TextOptions& options) {

@@ -13,9 +13,17 @@ namespace rowstow {
 namespace internal {
 namespace {
 
+Dense read_dense(const Node& node) {
+  node.allow_only({"flops_per_sample", "parameters", "gradient_data_type"});
+  Dense dense{node.require("flops_per_sample").number(), node.require("parameters").count()};
+  node.read("gradient_data_type", dense.gradient_data_type);
+  return dense;
+}
+
 Training read_training(const Node& node) {
   node.allow_only({"batch_size", "global_batch_size", "optimizer", "pipeline", "prefetch_depth",
-                   "lookahead", "comms", "id_headroom", "dense_ms", "reserved_hbm_per_sample"});
+                   "lookahead", "comms", "id_headroom", "dense_ms", "dense",
+                   "reserved_hbm_per_sample"});
   Training training;
   node.read("batch_size", training.batch_size);
   node.read("global_batch_size", training.global_batch_size);
@@ -28,6 +36,7 @@ Training read_training(const Node& node) {
   node.read("lookahead", training.lookahead);
   node.read("id_headroom", training.id_headroom);
   node.read("dense_ms", training.dense_ms);
+  if (const auto dense = node.find("dense")) training.dense = read_dense(*dense);
   if (const auto reserve = node.find("reserved_hbm_per_sample")) {
     training.reserved_hbm_per_sample = reserve->bytes();
   }
@@ -84,12 +93,46 @@ void note_defaults(const Spec& spec, const Node& root, ReadContext& context) {
   if (spec.cost_model == CostModelKind::kNative) {
     if (!training.find("prefetch_depth")) used.push_back({"prefetch_depth", "1"});
     if (!training.find("id_headroom")) used.push_back({"id_headroom", "1.5"});
-    if (!training.find("dense_ms")) used.push_back({"dense_ms", "0"});
+    if (!training.find("dense_ms") && !spec.training.dense) used.push_back({"dense_ms", "0"});
   } else if (std::ranges::any_of(spec.tables,
                                  [](const Table& t) { return !t.constraints.min_partition; })) {
     used.push_back({"min_partition", "128"});
   }
   note_table_defaults(root, context);
+}
+
+/// A new type may leave the old one's keys idle, which a file may hold only among all the keys.
+void spell_out_optimizers(Json& document, const Spec& spec) {
+  const Json whole = spec_document(spec);
+  document["training"]["optimizer"] = whole["training"]["optimizer"];
+  if (Node(document).find("defaults")) document["defaults"].erase("optimizer");
+  for (std::size_t i = 0; i < spec.tables.size(); ++i) {
+    if (spec.tables[i].optimizer)
+      document["tables"][i]["optimizer"] = whole["tables"][i]["optimizer"];
+  }
+}
+
+/// A sheet's cells are text, which is given the spelling that the schema has.
+void respell(Json& stated, const Json& standard) {
+  if (!stated.is_object() || !standard.is_object()) {
+    stated = standard;
+    return;
+  }
+  for (const auto& member : stated.items()) {
+    if (standard.contains(member.key())) respell(member.value(), standard[member.key()]);
+  }
+}
+
+/// A preset's file may be out of reach of a saved spec, so its contents take the place of its name.
+SpecOrigin origin_of(Json document, const Spec& spec, const ReadContext& context) {
+  if (!context.preset_file.is_null()) document["topology"]["hardware"] = context.preset_file;
+  if (context.has_sheet) {
+    const Json standard = spec_document(spec)["tables"];
+    for (std::size_t i = 0; i < standard.size(); ++i) respell(document["tables"][i], standard[i]);
+  }
+  if (context.retypes_optimizer) spell_out_optimizers(document, spec);
+  return {std::make_shared<const std::string>(
+      document.dump(-1, ' ', false, Json::error_handler_t::replace))};
 }
 
 /// Replaces a `tables` that names a file by its rows, and points errors in them at their lines.
@@ -110,6 +153,7 @@ Spec read_with_sheet(Json& document, std::vector<std::string> settings, ReadCont
   Node(document).allow_version(kFormatVersion);
   TableSheet sheet = load_table_sheet(*tables, folder, context.files);
   document["tables"] = std::move(sheet.tables);
+  context.has_sheet = true;
   try {
     return read_spec_with(document, settings, context);
   } catch (const FieldError& error) {
@@ -137,6 +181,7 @@ Spec read_spec(const Json& document, ReadContext& context,
   validate_as_written(spec, root);
   refuse_idle_optimizer_keys(root, spec, context);
   note_defaults(spec, root, context);
+  spec.origin = origin_of(document, spec, context);
   return spec;
 }
 
@@ -164,7 +209,7 @@ Spec load_spec(const std::filesystem::path& path, const SpecOptions& options) {
 Spec with_settings(const Spec& spec, const std::vector<std::string>& settings) {
   SpecFiles files;
   internal::ReadContext context{files};
-  return read_spec_with(internal::spec_document(spec), settings, context);
+  return read_spec_with(internal::stated_document(spec), settings, context);
 }
 
 }  // namespace rowstow

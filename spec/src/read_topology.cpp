@@ -25,8 +25,9 @@ std::vector<std::string_view> device_keys(std::vector<std::string_view> others) 
 
 /// The keys that a preset may set, after `others`.
 std::vector<std::string_view> hardware_keys(std::vector<std::string_view> others) {
-  others.insert(others.end(), {"local_world_size", "compute_device", "ddr_per_host",
-                               "price_per_device_hour", "timing"});
+  others.insert(others.end(),
+                {"local_world_size", "compute_device", "ddr_per_host", "price_per_device_hour",
+                 "timing", "nvlink_domain_size", "reserved_ddr", "peak_flops"});
   return device_keys(std::move(others));
 }
 
@@ -72,7 +73,9 @@ void read_timing(const Node& node, Timing& timing) {
   std::vector<std::string_view> keys{"overlaps", "calibrated_on", "fit_error"};
   for (const TimingField& field : kTimingFields) keys.emplace_back(field.key);
   for (const TimingField& field : kSlowdownFields) keys.emplace_back(field.key);
+  for (const TimingField& field : kDenseFields) keys.emplace_back(field.key);
   node.allow_only(keys);
+  for (const auto& [key, coefficient] : kDenseFields) node.read(key, timing.*coefficient);
   for (const auto& [key, coefficient] : kSlowdownFields) node.read(key, timing.*coefficient);
   for (const auto& [key, coefficient] : kTimingFields) node.read(key, timing.*coefficient);
   node.read("overlaps", timing.overlaps);
@@ -83,12 +86,16 @@ void read_timing(const Node& node, Timing& timing) {
 /// Lays a preset's or a spec's figures over `topology`.
 void read_figures(const Node& node, Topology& topology) {
   node.read("local_world_size", topology.local_world_size);
+  node.read("nvlink_domain_size", topology.nvlink_domain_size);
+  node.read("peak_flops", topology.peak_flops);
   node.read("compute_device", topology.compute_device);
   node.read("price_per_device_hour", topology.price_per_device_hour);
   if (const auto hbm = node.find("hbm")) topology.hbm = read_memory(*hbm);
   if (const auto reserve = node.find("reserved_hbm")) {
     topology.reserved_hbm = read_reserve(*reserve);
   }
+  if (const auto reserve = node.find("reserved_ddr"))
+    topology.reserved_ddr = read_reserve(*reserve);
   node.allow_either("ddr_per_host", "ddr_per_rank");
   if (const auto pool = node.find("ddr_per_host")) {
     topology.ddr_per_host = read_memory(*pool);
@@ -102,7 +109,19 @@ void read_figures(const Node& node, Topology& topology) {
   if (const auto timing = node.find("timing")) read_timing(*timing, topology.timing);
 }
 
-void read_preset(const Node& hardware, const ReadContext& context, Topology& topology) {
+void read_preset_document(const Node& root, Topology& topology) {
+  root.allow_version(kFormatVersion);
+  root.allow_only({"version", "name", "description", "source", "topology"});
+  const Node figures = root.require("topology");
+  figures.allow_only(hardware_keys({}));
+  read_figures(figures, topology);
+}
+
+void read_preset(const Node& hardware, ReadContext& context, Topology& topology) {
+  if (hardware.is_object()) {
+    hardware.read("name", topology.hardware);
+    return read_preset_document(hardware, topology);
+  }
   topology.hardware = hardware.text();
   const auto presets = embedded_presets();
   const auto built_in =
@@ -117,12 +136,10 @@ void read_preset(const Node& hardware, const ReadContext& context, Topology& top
       built_in != presets.end() ? std::string(built_in->json) : context.files.read(file, kMiB);
   naming_source("preset " + topology.hardware, [&] {
     const Json document = parse_json(text);
-    const Node root(document);
-    root.allow_version(kFormatVersion);
-    root.allow_only({"version", "description", "source", "topology"});
-    const Node figures = root.require("topology");
-    figures.allow_only(hardware_keys({}));
-    read_figures(figures, topology);
+    read_preset_document(Node(document), topology);
+    if (built_in != presets.end()) return;
+    context.preset_file = document;
+    context.preset_file["name"] = topology.hardware;
   });
 }
 
@@ -155,6 +172,16 @@ Topology read_topology(const Node& node, ReadContext& context) {
   if (!node.find("local_world_size")) {
     context.defaults_used.push_back(
         {"local_world_size", fmt::to_string(topology.local_world_size)});
+  }
+  if (topology.ddr_per_host && !node.find("ddr_per_host")) {
+    context.defaults_used.push_back({"ddr_per_host", format_bytes(*topology.ddr_per_host)});
+  }
+  if (topology.ddr_per_rank && !node.find("ddr_per_rank")) {
+    context.defaults_used.push_back({"ddr_per_rank", format_bytes(*topology.ddr_per_rank)});
+  }
+  if (topology.ddr_per_host && !topology.reserved_ddr) {
+    context.defaults_used.push_back(
+        {"reserved_ddr", fmt::format("{:g}%", 100 * kDefaultReservedDdr.share)});
   }
   if (topology.compute_device == ComputeDevice::kCuda) {
     if (topology.hbm == 0) node.require("hbm", R"(add "hbm", or name a preset in "hardware")");

@@ -20,6 +20,9 @@ struct ReadContext {
   bool retypes_optimizer = false;
   /// The keys of optimizers that settings name.
   std::vector<std::string> optimizer_keys_set;
+  /// The preset that was read from a file, with its name; else null.
+  Json preset_file;
+  bool has_sheet = false;
 };
 
 /// Reads, lets `amend` change the result, and validates. Errors have a path but no file name.

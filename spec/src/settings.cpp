@@ -114,13 +114,14 @@ void assign(Json& object, const Keys& keys, Json value) {
   if (key == "zipf") parent->clear();
   for (const auto& [one, other] : {std::pair{"batch_size", "global_batch_size"},
                                    {"ddr_per_host", "ddr_per_rank"},
+                                   {"dense_ms", "dense"},
                                    {"pooling_factor", "features"}}) {
     if (key == one) parent->erase(other);
     if (key == other) parent->erase(one);
   }
   if (key == "hardware") {
-    for (const char* figure :
-         {"hbm", "devices", "price_per_device_hour", "compute_device", "timing"}) {
+    for (const char* figure : {"hbm", "devices", "price_per_device_hour", "compute_device",
+                               "timing", "nvlink_domain_size", "peak_flops"}) {
       parent->erase(figure);
     }
     for (const BandwidthField& field : kBandwidthFields) parent->erase(field.key);
@@ -147,6 +148,9 @@ Json current_figures(const Spec& spec) {
   const Bytes pool = topology.ddr_per_host.value_or(topology.ddr_per_rank.value_or(0) * local);
   figures["topology"]["ddr_per_host"] = pool;
   figures["topology"]["ddr_per_rank"] = pool / local;
+  if (topology.ddr_per_host && !topology.reserved_ddr) {
+    figures["topology"]["reserved_ddr"] = kDefaultReservedDdr.share;
+  }
   figures["training"]["batch_size"] = batch_per_rank(spec);
   figures["training"]["global_batch_size"] = global_batch(spec);
   figures["training"]["optimizer"] = spelled_out(spec.training.optimizer);
@@ -278,6 +282,54 @@ void pin_miss_curves(const Spec& before, Spec& after) {
   }
 }
 
+double batch_ratio(const Spec& before, const Spec& after) {
+  return static_cast<double>(batch_per_rank(after)) / static_cast<double>(batch_per_rank(before));
+}
+
+/// How many times longer dense work takes. Cards whose peak is not known compare by their HBM.
+double card_ratio(const Topology& before, const Topology& after) {
+  if (before.peak_flops > 0 && after.peak_flops > 0) return before.peak_flops / after.peak_flops;
+  const bool comparable = before.bandwidth.hbm > 0 && after.bandwidth.hbm > 0;
+  return before.hardware != after.hardware && comparable
+             ? before.bandwidth.hbm / after.bandwidth.hbm
+             : 1;
+}
+
+/// The spec in which a figure was stated: the file's, or what the last setting that gives the
+/// figure made of it. Absent if no setting comes after that.
+std::optional<Spec> where_stated(const Json& document, const std::vector<std::string>& settings,
+                                 const ReadContext& context, const Keys& keys) {
+  const auto gives_it = [&](const std::string& text) {
+    const Setting setting = parse_setting(text);
+    return !setting.factor && std::ranges::count(keys, setting.keys.back()) > 0;
+  };
+  for (auto end = std::find_if(settings.rbegin(), settings.rend(), gives_it).base();
+       end != settings.end(); ++end) {
+    try {
+      ReadContext own = context;
+      return read_spec_with(document, {settings.begin(), end}, own);
+    } catch (const InputError&) {
+      continue;  // a later setting may mend it
+    }
+  }
+  return std::nullopt;
+}
+
+bool has_own_batch(const Table& table) {
+  return std::ranges::any_of(table.features,
+                             [](const Feature& f) { return f.batch_size.has_value(); });
+}
+
+void scale_feature_batches(double ratio, Spec& spec) {
+  for (Table& table : spec.tables) {
+    for (Feature& feature : table.features) {
+      if (!feature.batch_size || *feature.batch_size < 1) continue;
+      const double scaled = static_cast<double>(*feature.batch_size) * ratio;
+      feature.batch_size = std::llround(std::clamp(scaled, 1.0, 1e18));
+    }
+  }
+}
+
 }  // namespace
 
 std::string setting_path(const std::string& setting) {
@@ -296,6 +348,7 @@ std::filesystem::path folder_for(const Json& value, const ReadContext& context) 
 Spec read_spec_with(const Json& document, const std::vector<std::string>& settings,
                     ReadContext& context) {
   if (settings.empty()) return read_spec(document, context);
+  const ReadContext unedited = context;
   std::vector<Setting> parsed;
   parsed.reserve(settings.size());
   for (const std::string& text : settings) parsed.push_back(parse_setting(text));
@@ -324,6 +377,19 @@ Spec read_spec_with(const Json& document, const std::vector<std::string>& settin
   Spec result = read_spec(edited, context, [&](Spec& spec) {
     // The batch is worked out from the topology, so both must be valid first.
     validate_cluster(spec);
+    if (spec.training.dense_ms > 0) {
+      if (const auto stated =
+              where_stated(document, settings, unedited, {"training", "dense_ms"})) {
+        spec.training.dense_ms *=
+            batch_ratio(*stated, spec) * card_ratio(stated->topology, spec.topology);
+      }
+    }
+    if (std::ranges::any_of(spec.tables, has_own_batch)) {
+      if (const auto stated =
+              where_stated(document, settings, unedited, {"defaults", "features"})) {
+        scale_feature_batches(batch_ratio(*stated, spec), spec);
+      }
+    }
     if (before) pin_miss_curves(*before, spec);
   });
   for (const Setting& setting : parsed) refuse_hidden_optimizer_keys(setting, result);

@@ -24,6 +24,10 @@ double total_pooling_factor(const Table& table) {
   return total;
 }
 
+Bytes Reserve::of(Bytes whole) const {
+  return bytes + static_cast<Bytes>(std::ceil(share * static_cast<double>(whole)));
+}
+
 DeviceFigures device_figures(const Topology& topology, int rank) {
   DeviceFigures figures{topology.hbm, topology.reserved_hbm, topology.ddr_per_rank,
                         topology.bandwidth};
@@ -37,6 +41,15 @@ DeviceFigures device_figures(const Topology& topology, int rank) {
     }
   }
   return figures;
+}
+
+Bytes usable_ddr(const Topology& topology, int rank) {
+  const Bytes whole =
+      topology.ddr_per_host.value_or(device_figures(topology, rank).ddr.value_or(0));
+  Reserve reserve =
+      topology.reserved_ddr.value_or(topology.ddr_per_host ? kDefaultReservedDdr : Reserve{});
+  if (!topology.ddr_per_host) reserve.bytes /= topology.host_capacity();
+  return std::max<Bytes>(0, whole - reserve.of(whole));
 }
 
 std::int64_t batch_per_rank(const Spec& spec) {
@@ -76,8 +89,7 @@ double ids_per_rank(const Spec& spec, const Table& table) {
 Bytes usable_hbm(const Spec& spec, int rank) {
   if (spec.topology.compute_device == ComputeDevice::kCpu) return 0;
   const DeviceFigures device = device_figures(spec.topology, rank);
-  const auto share = std::ceil(device.reserved_hbm.share * static_cast<double>(device.hbm));
-  return device.hbm - device.reserved_hbm.bytes - static_cast<Bytes>(share) -
+  return device.hbm - device.reserved_hbm.of(device.hbm) -
          spec.training.reserved_hbm_per_sample * batch_per_rank(spec);
 }
 

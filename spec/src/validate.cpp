@@ -9,14 +9,14 @@ namespace {
 
 constexpr const char* kPresetHint = R"(give it, or name a preset in "hardware")";
 
-void validate_reserve(const Reserve& reserve, const Fields& fields) {
-  fields.within("reserved_hbm", reserve.bytes, 0, kMaxMemory);
+void validate_reserve(const char* key, const Reserve& reserve, const Fields& fields) {
+  fields.within(key, reserve.bytes, 0, kMaxMemory);
   if (!(reserve.share >= 0 && reserve.share < 1)) {
-    fields.fail("reserved_hbm", fmt::format("\"{:g}%\"", reserve.share * 100),
+    fields.fail(key, fmt::format("\"{:g}%\"", reserve.share * 100),
                 "must be at least 0% and below 100%");
   }
   if (reserve.bytes > 0 && reserve.share > 0) {
-    fields.fail("reserved_hbm", "", "must be either bytes or a share");
+    fields.fail(key, "", "must be either bytes or a share");
   }
 }
 
@@ -54,7 +54,7 @@ void validate_devices(const Topology& topology, const Fields& fields) {
     }
     inner.within("hbm", device.hbm, 1, kMaxMemory);
     inner.within("ddr_per_rank", device.ddr_per_rank, 0, kMaxMemory);
-    if (device.reserved_hbm) validate_reserve(*device.reserved_hbm, inner);
+    if (device.reserved_hbm) validate_reserve("reserved_hbm", *device.reserved_hbm, inner);
     if (device.ddr_per_rank && topology.ddr_per_host) {
       inner.fail(
           "ddr_per_rank", fmt::to_string(*device.ddr_per_rank),
@@ -77,9 +77,25 @@ void validate_topology(const Topology& topology) {
         fmt::format("must be a multiple of local_world_size ({})", topology.local_world_size),
         "use whole hosts, or set local_world_size to the devices in each host");
   }
+  if (topology.nvlink_domain_size != 0) {
+    fields.within("nvlink_domain_size", topology.nvlink_domain_size, topology.local_world_size,
+                  kMaxRanks);
+    if (topology.host_count() > 1 && topology.nvlink_domain_size % topology.local_world_size != 0) {
+      fields.fail(
+          "nvlink_domain_size", fmt::to_string(topology.nvlink_domain_size),
+          fmt::format("must be a multiple of local_world_size ({})", topology.local_world_size),
+          "count the devices that NVLink joins, not the hosts");
+    }
+  }
   const bool gpu = topology.compute_device == ComputeDevice::kCuda;
   fields.within("hbm", topology.hbm, gpu ? 1 : 0, kMaxMemory);
-  validate_reserve(topology.reserved_hbm, fields);
+  validate_reserve("reserved_hbm", topology.reserved_hbm, fields);
+  if (topology.reserved_ddr) validate_reserve("reserved_ddr", *topology.reserved_ddr, fields);
+  fields.within("peak_flops", topology.peak_flops, 0, 1e21);
+  if (topology.peak_flops > 0 && topology.peak_flops < 1e6) {
+    fields.fail("peak_flops", fmt::to_string(topology.peak_flops), "is in FLOP/s, not TFLOP/s",
+                fmt::format("write {}e12", topology.peak_flops));
+  }
   if (topology.ddr_per_host.has_value() == topology.ddr_per_rank.has_value()) {
     fields.fail("ddr_per_host", "", "exactly one of ddr_per_host and ddr_per_rank is required",
                 kPresetHint);
@@ -96,6 +112,9 @@ void validate_topology(const Topology& topology) {
   timing.within("on_chip_bytes", topology.timing.on_chip_bytes, 0, 1e12);
   timing.within("on_chip_saving", topology.timing.on_chip_saving, 0, 0.99);
   timing.within("crowding", topology.timing.crowding, 0, 100);
+  timing.within("dense_efficiency", topology.timing.dense_efficiency, 1e-3, 1);
+  timing.within("dense_us", topology.timing.dense_us, 0, 1e9);
+  timing.within("dense_overlap", topology.timing.dense_overlap, 0, 1);
   timing.within("fit_error", topology.timing.fit_error, 0, 1e9);
 }
 
@@ -115,6 +134,18 @@ void validate_training(const Spec& spec) {
   fields.within("lookahead", training.lookahead, training.prefetch_depth, 256);
   fields.within("id_headroom", training.id_headroom, 1, 1000);
   fields.within("dense_ms", training.dense_ms, 0, 1e7);
+  if (const auto& dense = training.dense) {
+    if (training.dense_ms > 0) {
+      fields.fail("dense_ms", fmt::to_string(training.dense_ms), "excludes training.dense",
+                  "keep the measured time, or the model's size");
+    }
+    fields.inside("dense").within("flops_per_sample", dense->flops_per_sample, 0, 1e18);
+    fields.inside("dense").within("parameters", dense->parameters, 0, kMaxMemory);
+    if (spec.topology.peak_flops == 0) {
+      Fields(FieldPath{"topology"})
+          .fail("peak_flops", "", "is required by training.dense", kPresetHint);
+    }
+  }
   fields.within("reserved_hbm_per_sample", training.reserved_hbm_per_sample, 0, 64 * kGiB);
 }
 

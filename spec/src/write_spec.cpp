@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "quantity.hpp"
-#include "rowstow/base/internal/files.hpp"
 #include "rowstow/spec/internal/device_fields.hpp"
 #include "rowstow/spec/internal/documents.hpp"
 #include "rowstow/spec/internal/json.hpp"
@@ -53,6 +52,7 @@ Json timing_value(const Timing& timing) {
              {"overlaps", timing.overlaps}};
   for (const auto& [key, coefficient] : kTimingFields) value[key] = timing.*coefficient;
   for (const auto& [key, coefficient] : kSlowdownFields) value[key] = timing.*coefficient;
+  for (const auto& [key, coefficient] : kDenseFields) value[key] = timing.*coefficient;
   return value;
 }
 
@@ -72,9 +72,15 @@ Json topology_value(const Topology& topology) {
   value["reserved_hbm"] = reserve_value(topology.reserved_hbm);
   if (topology.ddr_per_host) value["ddr_per_host"] = bytes_value(*topology.ddr_per_host);
   if (topology.ddr_per_rank) value["ddr_per_rank"] = bytes_value(*topology.ddr_per_rank);
+  if (topology.reserved_ddr) value["reserved_ddr"] = reserve_value(*topology.reserved_ddr);
+  const Topology preset = built_in ? make_topology(topology.hardware, 1) : Topology{};
+  if (topology.nvlink_domain_size != 0 || preset.nvlink_domain_size != 0) {
+    value["nvlink_domain_size"] = topology.nvlink_domain_size;
+  }
+  if (topology.peak_flops != 0 || preset.peak_flops != 0) value["peak_flops"] = topology.peak_flops;
   put_bandwidths(value, topology.bandwidth, {});
   put(value, "price_per_device_hour", topology.price_per_device_hour);
-  if (topology.timing != (built_in ? make_topology(topology.hardware, 1).timing : Timing{})) {
+  if (topology.timing != preset.timing) {
     value["timing"] = timing_value(topology.timing);
   }
   for (const DeviceOverride& device : topology.devices) {
@@ -118,7 +124,13 @@ Json training_value(const Training& training) {
                       {"backward", name_of(training.comms->backward)}};
   }
   value["id_headroom"] = training.id_headroom;
-  value["dense_ms"] = training.dense_ms;
+  if (const auto& dense = training.dense) {
+    value["dense"] = {{"flops_per_sample", dense->flops_per_sample},
+                      {"parameters", dense->parameters},
+                      {"gradient_data_type", name_of(dense->gradient_data_type)}};
+  } else {
+    value["dense_ms"] = training.dense_ms;
+  }
   value["reserved_hbm_per_sample"] = training.reserved_hbm_per_sample;
   return value;
 }
@@ -230,10 +242,6 @@ Json preset_document(const Topology& topology, const std::string& description,
 
 std::string to_json(const Spec& spec) {
   return internal::dump_by_line(internal::spec_document(spec));
-}
-
-void save_spec(const Spec& spec, const std::filesystem::path& path) {
-  internal::write_file(path, to_json(spec));
 }
 
 }  // namespace rowstow

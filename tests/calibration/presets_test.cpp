@@ -2,6 +2,7 @@
 // moves a coefficient fails here, and the failure shows the value to write.
 
 #include <algorithm>
+#include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "rowstow/calibration/fit.hpp"
@@ -29,7 +30,7 @@ Timing assumed() {
           .shard_us = 1,
           .collective_us = 8,
           .message_us = 0.2,
-          .network_us = 10,
+          .network_us = 40,
           .routed_id_bytes = 32,
           .bag_bytes = 16,
           .sorted_id_bytes = 400,
@@ -93,11 +94,13 @@ Observation kernel_run(const nlohmann::json& run) {
   return observation;
 }
 
-/// Each rank sends the pooled output of a table of four columns, `bytes` in all.
-Observation all_to_all(const std::string& preset, int gpus, Bytes bytes, double us) {
-  Observation observation = with_tables(
-      {.topology = make_topology(preset, gpus), .training = {.batch_size = bytes / 16 / gpus}},
-      {.num_embeddings = 1, .embedding_dim = 4}, gpus, ComputeKernel::kFused);
+/// Each rank sends the pooled output of a table of these columns, `bytes` in all.
+Observation all_to_all(const std::string& preset, int gpus, Bytes bytes, double us,
+                       int columns = 4) {
+  Observation observation =
+      with_tables({.topology = make_topology(preset, gpus),
+                   .training = {.batch_size = bytes / 4 / columns / gpus}},
+                  {.num_embeddings = 1, .embedding_dim = columns}, gpus, ComputeKernel::kFused);
   observation.measurements = {{{kForwardComms}, us / 1000}};
   return observation;
 }
@@ -137,9 +140,11 @@ TEST_CASE("the presets' timing is the fit to the published measurements") {
       expected = links.timing;
       expected.merge = kernels.timing.merge;
     } else {
-      for (auto link : {&Timing::collective_us, &Timing::message_us, &Timing::wire}) {
-        expected.*link = Timing{}.*link;
-      }
+      // Borrowed from the nearest card. The GB200's rate is itself that of an all-to-all.
+      const Timing like = make_topology(model == "gb200" ? "b200-180gb" : "h100-80gb", 1).timing;
+      expected.collective_us = like.collective_us;
+      expected.message_us = like.message_us;
+      expected.wire = model == "gb200" ? 1 : like.wire;
     }
     const Timing shipped = make_topology(preset, 1).timing;
     for (const auto& field : internal::kTimingFields) {
@@ -148,4 +153,20 @@ TEST_CASE("the presets' timing is the fit to the published measurements") {
             Approx(expected.*field.coefficient).epsilon(0.01).margin(0.001));
     }
   }
+}
+
+TEST_CASE("the network terms predict published all-to-alls across hosts and racks", "[network]") {
+  const auto document = nlohmann::json::parse(
+      testing::read_text(testing::source_path("tests/data/all_to_all_multihost.json")));
+  std::vector<double> errors;
+  for (const auto& point : document["points"]) {
+    Observation sent = all_to_all(point[0], point[1], point[2], point[3], /*columns=*/64);
+    sent.spec.topology.timing.merge = 0;  // these benchmarks only move the bytes
+    const double ms = check(sent.spec, sent.plan).ranks.at(0).cost[kForwardComms];
+    errors.push_back(ms / sent.measurements[0].ms - 1);
+    std::printf("%s: %+.0f%%\n", point.dump().c_str(), 100 * errors.back());
+    CHECK(std::abs(errors.back()) < (point[2] < 16 * kMiB ? 0.35 : 0.15));
+  }
+  std::printf("median error: %.1f%%\n", 100 * median_size(errors));
+  CHECK(median_size(errors) < 0.1);
 }

@@ -69,8 +69,8 @@ def test_a_spec_that_fits_by_an_unlisted_cut_is_not_called_impossible(rowstow_js
 def test_the_shortfall_is_that_of_the_whole_pool(rowstow_json, write):
     spec = write("spec.json", [table("big", 2e9, 10, access={"zipf": 1.05})])
     answer = rowstow_json("plan", spec, "--set=topology.ddr_per_host=100GiB", status=1)
-    assert "needs at least 853.72 GiB of HBM" in answer["reason"]
-    assert "short by 309.72 GiB" in answer["reason"]  # 8 devices of 68 GiB
+    assert "needs at least 858.72 GiB of HBM" in answer["reason"]
+    assert "short by 317.12 GiB" in answer["reason"]  # 8 devices of 67.7 GiB
 
 
 def test_replanning_keeps_another_planners_row_shards(rowstow_json, write):
@@ -90,7 +90,7 @@ def test_a_saved_scenario_keeps_the_size_of_a_host(rowstow_json, write, host):
 
 
 @pytest.mark.parametrize(
-    ("key", "model", "least"), [("embedding_dim", "torchrec", 2.1), ("pooling_factor", "native", 9)]
+    ("key", "model", "least"), [("embedding_dim", "torchrec", 2.0), ("pooling_factor", "native", 9)]
 )
 def test_growth_ends_at_capacity_not_at_a_rule(rowstow_json, write, key, model, least):
     big = table("big", 2e9, 10, max_pooling_factor=20, access={"zipf": 1.05})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+DENSE = 'training.dense={"flops_per_sample": 1e9, "parameters": 1e7}'
 SCHEMAS = Path(__file__).resolve().parents[2] / "schemas"
 CURVE = {"unique_lookups": 100, "miss_curve": [[0, 1], [0.5, 0.2], [1, 0]]}
 PRUNING = {"physical_rows": 256, "interval": 3, "sample_interval": 1}
@@ -70,6 +71,9 @@ class Lab:
 
     def step_time(self, *settings):
         return self.total("cost_ms", settings)
+
+    def whole_step(self, *settings):
+        return self.rating(DENSE, *settings)["step_ms"]
 
     def memory(self, *settings):
         return self.total("hbm_bytes", settings)
@@ -179,6 +183,17 @@ SPEC_KEYS = {
         for key in keys_of("spec")
         if key.startswith("timing.")
     },
+    "timing.dense_efficiency": rises(Lab.whole_step, "topology.timing.dense_efficiency=0.1"),
+    "timing.dense_us": falls(Lab.whole_step, "topology.timing.dense_us=0"),
+    "timing.dense_overlap": rises(Lab.whole_step, "topology.timing.dense_overlap=0"),
+    "topology.peak_flops": rises(Lab.whole_step, "topology.peak_flops=1e13"),
+    "topology.nvlink_domain_size": falls(Lab.time, "topology.nvlink_domain_size=4"),
+    "topology.reserved_ddr": falls(Lab.host_room, "topology.reserved_ddr=50%"),
+    "training.dense.flops_per_sample": rises(Lab.whole_step, "training.dense.flops_per_sample=x9"),
+    "training.dense.parameters": rises(Lab.whole_step, "training.dense.parameters=x9"),
+    "training.dense.gradient_data_type": rises(
+        Lab.whole_step, "training.dense.gradient_data_type=fp32"
+    ),
     "timing.crowding": rises(Lab.time, "topology.timing.crowding=1"),
     "timing.on_chip_bytes": falls(Lab.time, ON_CHIP[0], ON_CHIP[1]),
     "timing.on_chip_saving": falls(Lab.time, ON_CHIP[1], ON_CHIP[0]),
@@ -354,7 +369,7 @@ SPEC_KEYS = {
 }
 BLOCKS = {"topology", "training", "tables", "topology.devices", "topology.timing"}
 BLOCKS |= {"training.optimizer", "training.comms", "table.features", "table.access"}
-BLOCKS |= {"table.constraints", "table.pruning", "table.torchrec"}
+BLOCKS |= {"training.dense", "table.constraints", "table.pruning", "table.torchrec"}
 NOTES = {"$schema", "description"}
 SHEET_KEYS = {"tables.file", "tables.decimal_mark"}
 

@@ -44,7 +44,8 @@ def test_the_preset(rewritten):
     figures = load(PRESET)["topology"]
     own = {key: load(SPEC)["topology"][key] for key in ("reserved_hbm", "ddr_per_host")}
     topology = rewritten("--set", f"topology.hardware={PRESET}")["topology"]
-    assert restricted(topology, figures | own) == figures | own
+    assert topology["hardware"]["topology"] == figures
+    assert restricted(topology, own) == own
 
 
 def test_the_plan(rowstow_json):

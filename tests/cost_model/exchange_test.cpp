@@ -13,7 +13,8 @@ namespace {
 /// One sequence table on two hosts of four.
 Spec sequences(const std::vector<std::string>& settings = {}) {
   return with_settings(parse_spec(R"({
-    "topology": {"hardware": "h100-80gb", "world_size": 8, "local_world_size": 4},
+    "topology": {"hardware": "h100-80gb", "world_size": 8, "local_world_size": 4,
+                 "inter_host_bandwidth": "25 GB/s"},
     "training": {"batch_size": 1024, "optimizer": "sgd"},
     "tables": [{"name": "t", "num_embeddings": "8M", "embedding_dim": 128, "pooling": "none",
                 "pooling_factor": 200, "access": {"zipf": 1.2}}]})"),

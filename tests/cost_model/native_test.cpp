@@ -93,7 +93,8 @@ TEST_CASE("a message costs latency plus bytes, at the rate of the link that it t
   const Evaluation step = rated(spec, {whole(spec.tables[0], 0)});
   CHECK(step.ranks[0].cost[kForwardComms] ==
         Approx(latency_us / 1e3 +
-               1e3 * timing.wire * bytes_per_peer * (1 / rate.intra_host + 2 / rate.inter_host)));
+               1e3 * bytes_per_peer *
+                   (timing.wire / rate.intra_host + 2 * timing.network_wire / rate.inter_host)));
   CHECK(step.ranks[1].cost[kForwardComms] == Approx(latency_us / 1e3));
 }
 

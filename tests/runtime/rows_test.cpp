@@ -83,6 +83,36 @@ TEST_CASE("relayed plans train to the reference, and count what pooled ones coun
   CHECK(gpu.outputs() == cpu.outputs());
 }
 
+TEST_CASE("an NVLink domain of several hosts trains to the reference") {
+  const int seed = GENERATE(range(700, 700 + seeds(12)));
+  Case problem{random_runtime_spec(seed, 8)};
+  problem.spec.topology.local_world_size = 1 + seed % 2;
+  problem.spec.topology.nvlink_domain_size = seed % 3 == 0 ? 8 : 6;
+  REQUIRE(problem.spec.topology.domain_size() == (seed % 3 == 0 ? 8 : 4));
+  problem.plan = random_plan(problem.spec, seed);
+  INFO("seed " << seed << "\n" << to_json(problem.spec) << to_json(problem.plan));
+  CHECK(train(problem, random_script(problem.spec, 4, seed), {}).mismatch() == kNoMismatch);
+}
+
+TEST_CASE("routes follow the domain, and bytes across hosts follow the host", "[no-gpu]") {
+  const Exchange exchange = GENERATE(Exchange::kPooled, Exchange::kHostRows);
+  Table table{.name = "t", .num_embeddings = 5000, .embedding_dim = 16, .pooling_factor = 10};
+  table.access = Access{.zipf = 1.1};
+  const Case hosts = spread_over_hosts({table}, 32, 2, 4, exchange);
+  Case racks = hosts;
+  racks.spec.topology.local_world_size = 2;
+  racks.spec.topology.nvlink_domain_size = 4;
+  const Script script = drawn_script(hosts.spec, 2);
+  const Outcome by_host = train(hosts, script, {});
+  const Outcome by_rack = train(racks, script, {});
+  CHECK(by_rack.mismatch() == kNoMismatch);
+  for (int rank = 0; rank < 8; ++rank) {
+    CHECK(by_rack.ranks[rank].counters.bytes_sent == by_host.ranks[rank].counters.bytes_sent);
+    CHECK(by_rack.ranks[rank].counters.bytes_sent_across_hosts >
+          by_host.ranks[rank].counters.bytes_sent_across_hosts);
+  }
+}
+
 TEST_CASE("a row crosses the network once for each rank, or once for each host", "[no-gpu]") {
   const Exchange exchange = GENERATE(Exchange::kRows, Exchange::kHostRows);
   Table table{.name = "t", .num_embeddings = 50'000, .embedding_dim = 32, .pooling_factor = 20};

@@ -89,11 +89,11 @@ TEST_CASE("a preset fills the topology, and the spec's own figures win") {
   std::vector<UsedDefault> defaults;
   const Spec spec =
       parse_spec(spec_text(kTable, "", R"(, "ddr_per_rank": "1 GiB")"), {{}, &defaults});
-  CHECK(spec.topology.hbm == 80 * kGiB);
+  CHECK(spec.topology.hbm == 81559 * kMiB);
   CHECK(spec.topology.local_world_size == 4);
   CHECK(spec.topology.ddr_per_rank == kGiB);
   CHECK_FALSE(spec.topology.ddr_per_host);
-  CHECK(usable_hbm(spec, 0) == 68 * kGiB);
+  CHECK(usable_hbm(spec, 0) == Approx(0.85 * 81559 * kMiB));
   const auto reserve = std::ranges::find(defaults, "reserved_hbm", &UsedDefault::key);
   CHECK((reserve != defaults.end() && reserve->value == "15%"));
   for (const std::string& name : preset_names()) {

@@ -41,7 +41,7 @@ TEST_CASE("defaults are worked out after the settings") {
 }
 
 TEST_CASE("another preset replaces the spec's device figures, but not other settings") {
-  CHECK(edited({"topology.hardware=h200-141gb"}).topology.hbm == 141 * kGiB);
+  CHECK(edited({"topology.hardware=h200-141gb"}).topology.hbm == 143771 * kMiB);
   CHECK(edited({"topology.hbm=5GiB", "topology.hardware=h200-141gb"}).topology.hbm == 5 * kGiB);
 
   const Spec calibrated = edited({"topology.timing.step_us=12345"});

@@ -117,6 +117,7 @@ Spec cluster(int world_size, int local_world_size, Bytes hbm) {
   spec.topology.full_host_size = 0;
   spec.topology.hbm = hbm;
   spec.topology.reserved_hbm = {};
+  spec.topology.reserved_ddr = Reserve{};
   return spec;
 }
 

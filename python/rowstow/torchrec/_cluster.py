@@ -76,12 +76,14 @@ def check_topology(topology: Topology) -> None:
             )
 
 
-def topology_block(topology: Topology, reserved: Topology, by_pod: bool) -> Json:
-    """`reserved` is what is left of `topology`. `by_pod` takes a pod as a host, as TorchRec does.
+def topology_block(topology: Topology, reserved: Topology, for_torchrec: bool) -> Json:
+    """`reserved` is what is left of `topology`. A pod becomes an NVLink domain.
 
-    A spec's hosts are equal, so 12 ranks on hosts of 8 become three hosts of 4.
+    A spec's hosts and domains are equal, so 12 ranks on hosts of 8 become three hosts of 4.
     """
-    group = topology.intra_group_size if by_pod else topology.local_world_size
+    world = topology.world_size
+    host = math.gcd(world, topology.local_world_size)
+    pod = math.gcd(world, min(world, topology.intra_group_size))
     ranks_with: dict[tuple[int, int, int], list[int]] = {}
     for whole, left in zip(topology.devices, reserved.devices, strict=True):
         hbm = int(max(whole.storage.hbm, left.storage.hbm))
@@ -91,14 +93,16 @@ def topology_block(topology: Topology, reserved: Topology, by_pod: bool) -> Json
     common, *others = sorted(ranks_with, key=lambda figures: -len(ranks_with[figures]))
     block = {
         "world_size": topology.world_size,
-        "local_world_size": math.gcd(topology.world_size, group),
+        "local_world_size": host,
         "compute_device": topology.compute_device,
         **dict(zip(keys, common, strict=True)),
         **{key: f"{getattr(topology, name) * 1000} B/s" for name, (key, _) in _RATES.items()},
     }
-    if min(group, topology.world_size) > topology.local_world_size:
-        # Even inside a pod, TorchRec's estimators take the rate across hosts.
-        block["intra_host_bandwidth"] = block["inter_host_bandwidth"]
+    if min(world, topology.intra_group_size) > topology.local_world_size:
+        block["nvlink_domain_size"] = pod
+        if for_torchrec:
+            # Even inside a pod, TorchRec's estimators take the rate across hosts.
+            block["intra_host_bandwidth"] = block["inter_host_bandwidth"]
     if others:
         block["devices"] = [
             {"ranks": ranks_with[figures], **dict(zip(keys, figures, strict=True))}
@@ -108,14 +112,14 @@ def topology_block(topology: Topology, reserved: Topology, by_pod: bool) -> Json
 
 
 def give_towers_hosts(tables: Sequence[ModelTable], blocks: Sequence[Json], cluster: Json) -> None:
-    """A tower's tables share a host. The largest tower goes first, each to the emptiest host."""
+    """A tower's tables share a host or pod. The largest goes first, each to the emptiest one."""
     towers: dict[object, list[Json]] = {}
     sizes: dict[object, int] = {}
     for table, block in zip(tables, blocks, strict=True):
         if table.part and (tower := table.part.tower) is not None:
             towers.setdefault(tower, []).append(block)
             sizes[tower] = sizes.get(tower, 0) + table.parameter.nbytes
-    local = cluster["local_world_size"]
+    local = cluster.get("nvlink_domain_size", cluster["local_world_size"])
     loads = dict.fromkeys(range(0, cluster["world_size"], local), 0)
     for key in sorted(towers, key=lambda each: -sizes[each]):
         first = min(loads, key=loads.__getitem__)

@@ -234,7 +234,7 @@ class Job:
     def _spec(self, stage: str, room: Topology, any_runnable: bool = False) -> Spec:
         """`any_runnable` also allows what runs, but is planned only if asked for."""
         tables = self.stages[stage]
-        cluster = _cluster.topology_block(self.topology, room, by_pod=stage == TORCHREC)
+        cluster = _cluster.topology_block(self.topology, room, for_torchrec=stage == TORCHREC)
         if stage == NATIVE:
             return _native.spec_of(tables, cluster, self.batch_size, self.stated_pipeline)
         blocks = [

@@ -23,6 +23,7 @@ struct PoolEstimate {
   int first_rank = 0;
   int ranks = 1;
   TierBytes used;
+  /// After the reserve.
   Bytes capacity = 0;
   /// The sum of its ranks' `Cost::host_margin`.
   Bytes margin = 0;
@@ -55,6 +56,8 @@ struct Evaluation {
   std::string basis;
   /// Assumptions that the reader should know of.
   std::vector<std::string> notes;
+  /// The whole step, with the dense model.
+  double step_ms = 0;
 
   bool valid() const { return faults.empty(); }
 };

@@ -41,6 +41,9 @@ Spec with_settings(const Spec& spec, const std::vector<std::string>& settings);
 /// The fully spelled-out form, one table a line.
 std::string to_json(const Spec& spec);
 std::string to_json(const Plan& plan);
+/// What `save_spec` writes: the spec as its author stated it, with the fields that have changed
+/// since. What came from a preset or a default is left to it. It names no other file.
+std::string to_stated_json(const Spec& spec);
 
 // Files are written whole or not at all; failure throws EnvironmentError.
 void save_spec(const Spec& spec, const std::filesystem::path& path);

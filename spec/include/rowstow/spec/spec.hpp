@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "rowstow/spec/table.hpp"
@@ -16,6 +18,17 @@ struct Comms {
   DataType backward = DataType::kFp32;
 
   bool operator==(const Comms&) const = default;
+};
+
+/// The dense model, which every rank holds a copy of.
+struct Dense {
+  /// Forward and backward.
+  double flops_per_sample = 0;
+  std::int64_t parameters = 0;
+  /// In which the gradients are all-reduced.
+  DataType gradient_data_type = DataType::kBf16;
+
+  bool operator==(const Dense&) const = default;
 };
 
 struct Training {
@@ -33,11 +46,21 @@ struct Training {
   std::optional<Comms> comms;
   /// Each rank's buffers hold this many times its expected ids.
   double id_headroom = 1.5;
-  /// Dense forward and backward time per step, behind which prefetch hides.
+  /// Dense forward and backward time per step on this card and batch. Prefetch hides behind it.
   double dense_ms = 0;
   Bytes reserved_hbm_per_sample = 0;
+  /// In place of `dense_ms`, for any card and batch.
+  std::optional<Dense> dense;
 
   bool operator==(const Training&) const = default;
+};
+
+/// The JSON that a spec was read from, so that saving it keeps what its author stated and left out.
+/// It is no part of the spec's value.
+struct SpecOrigin {
+  std::shared_ptr<const std::string> json;
+
+  bool operator==(const SpecOrigin&) const { return true; }
 };
 
 /// A planning problem: tables, how they are trained, and the cluster.
@@ -46,6 +69,7 @@ struct Spec {
   Topology topology;
   Training training;
   std::vector<Table> tables;
+  SpecOrigin origin;
 
   bool operator==(const Spec&) const = default;
 };

@@ -13,8 +13,8 @@ struct Timing {
   double collective_us = 6.45;
   /// For each peer in a collective.
   double message_us = 0.39;
-  /// For a collective that crosses hosts.
-  double network_us = 10;
+  /// For a collective that crosses link domains.
+  double network_us = 40;
 
   // The work on one item, as the bytes of device memory that could be read in the same time.
   double routed_id_bytes = 32;
@@ -45,8 +45,10 @@ struct Timing {
   double host_read = 0.689;
   double host_repeat = 0.357;
   double host_write = 0.0953;
-  // and of the links between ranks.
+  // of the links inside a domain,
   double wire = 1.19;
+  // and of the network between domains.
+  double network_wire = 1;
 
   // How the time of every byte changes with the spec as a whole.
   /// A step that touches this much memory finds half of it in the processor's own caches,
@@ -55,6 +57,14 @@ struct Timing {
   double on_chip_saving = 0;
   /// The share that each further rank of a host adds.
   double crowding = 0;
+
+  // For `training.dense`, whatever the cost model.
+  /// The share of `peak_flops` that the dense model reaches.
+  double dense_efficiency = 0.45;
+  /// What it takes at any batch size: launches, small kernels and its optimizer.
+  double dense_us = 800;
+  /// The share of the links' work, or of the device's if that is less, that runs beside the other.
+  double dense_overlap = 0.75;
 
   /// Whether the device fills caches while it does other work.
   bool overlaps = true;

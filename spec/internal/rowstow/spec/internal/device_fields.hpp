@@ -27,7 +27,7 @@ struct TimingField {
 };
 
 /// Those in which times are linear.
-inline constexpr std::array<TimingField, 28> kTimingFields{{
+inline constexpr std::array<TimingField, 29> kTimingFields{{
     {"step_us", &Timing::step_us},
     {"shard_us", &Timing::shard_us},
     {"collective_us", &Timing::collective_us},
@@ -56,12 +56,19 @@ inline constexpr std::array<TimingField, 28> kTimingFields{{
     {"host_repeat", &Timing::host_repeat},
     {"host_write", &Timing::host_write},
     {"wire", &Timing::wire},
+    {"network_wire", &Timing::network_wire},
 }};
 
 inline constexpr std::array<TimingField, 3> kSlowdownFields{{
     {"on_chip_bytes", &Timing::on_chip_bytes},
     {"on_chip_saving", &Timing::on_chip_saving},
     {"crowding", &Timing::crowding},
+}};
+
+inline constexpr std::array<TimingField, 3> kDenseFields{{
+    {"dense_efficiency", &Timing::dense_efficiency},
+    {"dense_us", &Timing::dense_us},
+    {"dense_overlap", &Timing::dense_overlap},
 }};
 
 }  // namespace rowstow::internal

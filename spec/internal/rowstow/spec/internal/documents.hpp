@@ -14,6 +14,8 @@ inline constexpr Bytes kMaxSpecBytes = 64 * kMiB;
 inline constexpr Bytes kMaxPlanBytes = kGiB;
 
 nlohmann::ordered_json spec_document(const Spec& spec);
+/// As `to_stated_json`.
+nlohmann::ordered_json stated_document(const Spec& spec);
 nlohmann::ordered_json plan_document(const Plan& plan);
 nlohmann::ordered_json preset_document(const Topology& topology, const std::string& description,
                                        const std::vector<std::string>& sources);
