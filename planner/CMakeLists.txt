@@ -2,6 +2,7 @@ rowstow_library(planner
   SOURCES
     src/alternatives.cpp
     src/check.cpp
+    src/confidence.cpp
     src/diagnosis.cpp
     src/diff.cpp
     src/enumerator.cpp
@@ -9,10 +10,12 @@ rowstow_library(planner
     src/find.cpp
     src/fixes.cpp
     src/group_search.cpp
+    src/plan_sharing.cpp
     src/planner.cpp
     src/problem.cpp
     src/replan.cpp
     src/scenario.cpp
+    src/setting_words.cpp
     src/tightening.cpp
     src/torchrec_groups.cpp
     src/variants.cpp

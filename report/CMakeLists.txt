@@ -1,6 +1,8 @@
 rowstow_library(report
   SOURCES
     src/analysis_text.cpp
+    src/answer_sections.cpp
+    src/answer_text.cpp
     src/cache_charts.cpp
     src/chart.cpp
     src/format.cpp

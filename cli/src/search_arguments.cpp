@@ -23,14 +23,12 @@ Enum named(const std::string& name) {
 
 }  // namespace
 
-std::vector<Argument> SearchArguments::after(std::vector<Argument> arguments,
-                                             const std::string& default_effort) {
+std::vector<Argument> SearchArguments::after(std::vector<Argument> arguments) {
   arguments.insert(
       arguments.end(),
       {{"--proposer", "The algorithm that chooses each table's sharding; auto by default",
         &proposer_, "NAME", false, proposer_names()},
-       {"--effort", "Multiplies how long the auto proposer searches; by default " + default_effort,
-        &effort_, "X"},
+       {"--effort", "Multiplies how long the auto proposer searches; 1 by default", &effort_, "X"},
        {"--threads", "Threads to use; all cores by default. It changes no result", &search_.threads,
         "N"},
        {"--seed", "Seeds the search; 0 by default", &seed_, "N"},

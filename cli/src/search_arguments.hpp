@@ -13,8 +13,7 @@ namespace rowstow::cli {
 class SearchArguments {
  public:
   /// Appends them to `arguments`.
-  std::vector<Argument> after(std::vector<Argument> arguments,
-                              const std::string& default_effort = "1");
+  std::vector<Argument> after(std::vector<Argument> arguments);
   /// Absent unless the user gave one.
   std::optional<double> effort() const { return effort_; }
   bool is_auto() const { return proposer_ == "auto"; }

@@ -6,6 +6,7 @@
 #include "rendering.hpp"
 #include "rowstow/base/internal/files.hpp"
 #include "rowstow/report/data.hpp"
+#include "rowstow/spec/internal/field_error.hpp"
 #include "search_arguments.hpp"
 
 namespace rowstow::cli {
@@ -27,6 +28,15 @@ std::map<std::string, double> read_prices(const std::vector<std::string>& words)
     }
   }
   return prices;
+}
+
+/// Any number, or a count as a spec spells it.
+double read_rate(const std::string& text) {
+  char* end = nullptr;
+  const double rate = std::strtod(text.c_str(), &end);
+  if (*end == '\0') return rate;
+  return static_cast<double>(
+      internal::naming_source("--min-samples-per-s", [&] { return parse_count(text); }));
 }
 
 class WhatIfCommand final : public Command {
@@ -52,17 +62,24 @@ class WhatIfCommand final : public Command {
               {goals.begin(), goals.end()}},
              {"--max-cost-ms", "Fail a scenario whose embedding work per step takes longer",
               &question_.max_cost_ms, "MS"},
+             {"--min-samples-per-s", "Fail a scenario that trains more slowly, such as 3M",
+              &min_rate_, "N"},
+             {"--yearly-growth", "Ask for today and for each year, as the tables grow by this much",
+              &question_.yearly_growth, "PERCENT"},
+             {"--years", "With --yearly-growth: how many years; 3 by default", &years_, "N"},
+             {"--no-confidence", "With --find: save time by leaving out how sure each answer is",
+              &no_confidence_},
              {"--price", "US dollars per device and hour; may be repeated", &prices_, "PRESET=USD"},
-             {"--grow", "What max-growth multiplies; 'tables[*].num_embeddings' by default", &grow_,
-              "PATH"},
+             {"--grow",
+              "What max-growth and --yearly-growth multiply; 'tables[*].num_embeddings' by default",
+              &grow_, "PATH"},
              {"--max-devices",
               "The most devices that fewest-devices and cheapest try; 1024 by default",
               &max_devices_, "N"},
              {"--html", "Write an HTML page; - for stdout", &html_, "FILE"},
              {"--csv", "Write one row for each scenario; - for stdout", &csv_, "FILE"},
              {"--save", "Write each scenario's spec and plan into this folder", &folder_, "DIR"},
-             spec_.set()},
-            fmt::format("{} for a sweep and 1 with --find", kSweepEffort))};
+             spec_.set()})};
   }
 
   Exit run(bool json) override {
@@ -91,9 +108,16 @@ class WhatIfCommand final : public Command {
     question_.prices = read_prices(prices_);
     question_.effort = search_.effort();
     if (!variants_.empty()) question_.variants = load_variants(variants_);
+    if (!min_rate_.empty()) question_.min_samples_per_s = read_rate(min_rate_);
+    if (no_confidence_ && !question_.find) throw InputError("--no-confidence is for --find");
+    question_.confidence = !no_confidence_;
+    if (years_) {
+      if (!question_.yearly_growth) throw InputError("--years is for --yearly-growth");
+      question_.years = static_cast<int>(std::clamp<std::int64_t>(*years_, -1e9, 1e9));
+    }
     if (!grow_.empty()) {
-      if (question_.find != Goal::kMaxGrowth) {
-        throw InputError("--grow is for --find max-growth",
+      if (question_.find != Goal::kMaxGrowth && !question_.yearly_growth) {
+        throw InputError("--grow is for --find max-growth and --yearly-growth",
                          "to sweep growth, use --vary PATH=x1,x2");
       }
       question_.grow = grow_;
@@ -120,6 +144,9 @@ class WhatIfCommand final : public Command {
   std::vector<std::string> prices_;
   std::string grow_;
   std::optional<std::int64_t> max_devices_;
+  std::string min_rate_;
+  std::optional<std::int64_t> years_;
+  bool no_confidence_ = false;
   std::string html_;
   std::string csv_;
   std::string folder_;

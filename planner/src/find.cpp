@@ -2,14 +2,19 @@
 // Memory, batch and growth are bisected, because more of the load or less of the memory never
 // helps.
 
+#include "find.hpp"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <numeric>
+#include <set>
+#include <utility>
 
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/settings.hpp"
-#include "scenario.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -22,6 +27,13 @@ constexpr std::int64_t kMaxBatch = std::int64_t{1} << 30;
 /// Growth is found to a hundredth.
 constexpr std::int64_t kGrowthSteps = 100;
 constexpr std::int64_t kMaxGrowth = 1'000'000 * kGrowthSteps;
+
+/// Of the candidates that have a plan, this many near the answer get the full search.
+constexpr std::size_t kFullyPlanned = 8;
+/// Another preset is a runner-up at up to this many times the answer's price.
+constexpr double kRunnerUpPrice = 3;
+/// A bisected answer counts as changed once it moves by this share.
+constexpr double kNotableMove = 0.05;
 
 Settings joined(Settings first, const Settings& second) {
   first.insert(first.end(), second.begin(), second.end());
@@ -48,146 +60,236 @@ std::vector<Settings> priced_hardware(const SpecMaker& maker, const Scenario& st
   return choices;
 }
 
+/// A cluster to try. `key` is its devices, or the least that it can cost an hour.
+struct Offer {
+  double key = 0;
+  Settings hardware;
+  int devices = 0;
+};
+
 class Finder {
  public:
-  Finder(const SpecMaker& maker, const Scenario& start, const PlanOptions& options, Study& study)
+  Finder(const Question& question, const SpecMaker& maker, const Scenario& start,
+         const PlanOptions& options, const Retrial* retrial = nullptr)
       : maker_(maker),
         start_(start),
-        question_(study.question),
-        scenarios_(study.scenarios),
-        first_(scenarios_.size()),
+        question_(question),
+        retrial_(retrial),
         full_(options),
         quick_(options) {
     quick_.search.effort = 0;
   }
 
-  Answer run(Goal goal) {
-    switch (goal) {
-      case Goal::kFewestDevices: fewest_devices(); break;
-      case Goal::kCheapest: cheapest(); break;
+  Findings run() {
+    switch (question_.find.value_or(Goal::kFewestDevices)) {
+      case Goal::kFewestDevices: best_cluster({{}}); break;
+      case Goal::kCheapest: best_cluster(priced_hardware(maker_, start_)); break;
       case Goal::kLeastHostMemory: least_host_memory(); break;
       case Goal::kLargestBatch: largest_batch(); break;
       case Goal::kMaxGrowth: max_growth(); break;
     }
+    if (answer_.headline.empty()) answer_.headline = answer_.summary;
     answer_.given = {start_.name, start_.settings};
+    for (const Table& table : start_.spec.tables) {
+      answer_.model_bytes += static_cast<double>(physical_rows(table)) *
+                             static_cast<double>(table.embedding_dim * size_of(table.data_type));
+    }
+    if (retrial_ != nullptr) return {answer_};
+    polish_nearest();
     sort_candidates();
-    return answer_;
+    return {answer_, std::move(scenarios_), std::move(holder_), std::move(rivals_)};
   }
 
  private:
-  /// A short search settles most candidates: by a plan that passes, or by proof that none can.
-  /// `key` orders the candidates for the reader.
-  std::size_t attempt(const Settings& settings, double key) {
-    Scenario scenario{start_.name, joined(start_.settings, settings)};
+  Scenario candidate(const Settings& settings) const {
+    const Variant variant{start_.name, joined(start_.settings, settings)};
     try {
-      scenario.spec = maker_.make(scenario.settings);
+      Scenario scenario = maker_.scenario(variant);
+      if (retrial_ != nullptr) retrial_->change(scenario);
+      return scenario;
     } catch (const InputError& error) {
+      Scenario scenario{variant.name, variant.settings};
       scenario.has_spec = false;
       scenario.result.status = Status::kInfeasible;
       scenario.failure = scenario.result.diagnosis.reason = error.what();
       scenario.failure_proved = true;
+      return scenario;
     }
-    if (scenario.has_spec) {
-      plan_scenario(scenario, question_.max_cost_ms, quick_);
-      if (!scenario.passes() && !scenario.failure_proved) {
-        plan_scenario(scenario, question_.max_cost_ms, full_);
-      }
-    }
-    scenarios_.push_back(std::move(scenario));
+  }
+
+  /// A short search settles most candidates: by a plan that passes, or by proof that none can.
+  /// `key` orders the candidates for the reader.
+  std::size_t attempt(const Settings& settings, double key) {
+    Scenario& scenario = scenarios_.emplace_back(candidate(settings));
     keys_.push_back(key);
+    if (scenario.has_spec) {
+      plan_scenario(scenario, question_, quick_);
+      scenario.rough = full_.search.effort > 0 && (scenario.feasible() || !scenario.failure_proved);
+      if (!scenario.passes() && !scenario.failure_proved) polish(scenario, full_);
+    }
     return scenarios_.size() - 1;
   }
 
-  /// Gives a scenario that the reader will look at the full search.
-  void polish(Index index) {
-    if (!index || !scenarios_[*index].feasible()) return;
-    Scenario again = scenarios_[*index];
-    plan_scenario(again, question_.max_cost_ms, full_);
-    if (again.feasible() && cost_of(again) <= cost_of(scenarios_[*index])) {
-      scenarios_[*index] = std::move(again);
-    }
+  /// Gives a candidate the plan that it would get alone, unless only the short search's passes.
+  void polish(Scenario& scenario, const PlanOptions& options) const {
+    if (!std::exchange(scenario.rough, false)) return;
+    Scenario again = scenario;
+    plan_scenario(again, question_, options);
+    if (again.passes() || !scenario.passes()) scenario = std::move(again);
   }
 
-  static double cost_of(const Scenario& scenario) {
-    return scenario.feasible() ? scenario.result.evaluation.cost_ms : HUGE_VAL;
+  void polish_nearest() {
+    const Index centre = answer_.best ? answer_.best : answer_.nearest_failure;
+    std::vector<std::size_t> order;
+    for (std::size_t i = 0; i < scenarios_.size(); ++i) {
+      if (scenarios_[i].rough) order.push_back(i);
+    }
+    std::ranges::stable_sort(order, {}, [&](std::size_t i) {
+      return std::pair(i != answer_.nearest_failure,
+                       std::abs(keys_[i] - keys_[centre.value_or(0)]));
+    });
+    order.resize(std::min(order.size(), kFullyPlanned));
+    plan_each(order.size(), "candidates", full_, [&](std::size_t i, const PlanOptions& options) {
+      polish(scenarios_[order[i]], options);
+    });
   }
 
   void sort_candidates() {
-    polish(answer_.best);
-    polish(answer_.nearest_failure);
     std::vector<std::size_t> order(keys_.size());
-    for (std::size_t i = 0; i < order.size(); ++i) order[i] = first_ + i;
-    std::ranges::stable_sort(order, {}, [&](std::size_t i) { return keys_[i - first_]; });
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](std::size_t i) { return keys_[i]; });
     std::vector<Scenario> sorted;
     sorted.reserve(order.size());
     for (std::size_t i : order) sorted.push_back(std::move(scenarios_[i]));
-    std::ranges::move(sorted, scenarios_.begin() + static_cast<std::ptrdiff_t>(first_));
-    for (Index* index : {&answer_.best, &answer_.nearest_failure}) {
-      if (*index) *index = first_ + (std::ranges::find(order, **index) - order.begin());
+    scenarios_ = std::move(sorted);
+    renumber(answer_, [&](std::size_t i) { return std::ranges::find(order, i) - order.begin(); });
+  }
+
+  bool by_price() const { return question_.find == Goal::kCheapest; }
+
+  /// Any count within one host, then whole hosts; the smallest or cheapest first.
+  std::vector<Offer> clusters_of(const std::vector<Settings>& choices) const {
+    std::vector<Offer> clusters;
+    for (const Settings& hardware : choices) {
+      const Topology topology = maker_.make(joined(start_.settings, hardware)).topology;
+      const double unit = by_price() ? topology.price_per_device_hour.value_or(0) : 1;
+      const int host = topology.host_capacity();
+      for (int n = 1; n <= question_.max_devices; n += n < host ? 1 : host) {
+        if (retrial_ != nullptr && (unit * n < retrial_->least || unit * n > retrial_->most))
+          continue;
+        clusters.push_back({unit * n, hardware, n});
+      }
     }
+    std::ranges::stable_sort(clusters, {}, &Offer::key);
+    return clusters;
   }
 
-  /// Any count within one host, then whole hosts.
-  std::vector<int> device_counts(const Settings& hardware) const {
-    const int host = maker_.make(joined(start_.settings, hardware)).topology.host_capacity();
-    std::vector<int> counts;
-    for (int n = 1; n <= question_.max_devices; n += n < host ? 1 : host) counts.push_back(n);
-    return counts;
+  std::size_t attempt(const Offer& cluster) {
+    const std::size_t index =
+        attempt(joined(cluster.hardware, {fmt::format("topology.world_size={}", cluster.devices)}),
+                cluster.key);
+    // The price depends on the plan, through its host memory.
+    if (scenarios_[index].passes() && retrial_ == nullptr) polish(scenarios_[index], full_);
+    return index;
   }
 
-  /// Tries the candidates in order, until one passes.
-  void take_first(const std::vector<std::pair<double, Settings>>& candidates) {
-    for (const auto& [key, settings] : candidates) {
-      // Of those at the same price, the fastest wins.
-      if (answer_.best && key > keys_[*answer_.best - first_]) break;
-      const std::size_t index = attempt(settings, key);
+  double expense_of(std::size_t index) const {
+    return by_price() ? scenarios_[index].usd_per_hour().value_or(0) : keys_[index];
+  }
+
+  /// Of those at the same price, to the cent, the fastest wins.
+  std::pair<double, double> rank_of(std::size_t index) const {
+    return {std::round(100 * expense_of(index)), -scenarios_[index].samples_per_s()};
+  }
+
+  void best_cluster(const std::vector<Settings>& choices) {
+    const std::vector<Offer> clusters = clusters_of(choices);
+    const double reach = retrial_ != nullptr ? 1 : kRunnerUpPrice;
+    std::map<Settings, std::size_t> best_of;
+    Settings winner;
+    for (const Offer& cluster : clusters) {
+      if (answer_.best && cluster.key > reach * expense_of(*answer_.best)) break;
+      const auto own = best_of.find(cluster.hardware);
+      if (own != best_of.end() && cluster.key > expense_of(own->second)) continue;
+      const std::size_t index = attempt(cluster);
       if (!scenarios_[index].passes()) continue;
-      if (answer_.best) {
-        polish(answer_.best);
-        polish(index);
-      }
-      if (!answer_.best ||
-          scenarios_[index].samples_per_s() > scenarios_[*answer_.best].samples_per_s()) {
-        answer_.best = index;
-      }
+      if (own == best_of.end() || rank_of(index) < rank_of(own->second))
+        best_of[cluster.hardware] = index;
+      if (answer_.best && rank_of(index) >= rank_of(*answer_.best)) continue;
+      answer_.best = index;
+      winner = cluster.hardware;
     }
-    for (std::size_t i = first_; i < scenarios_.size(); ++i) {
-      const Index nearest = answer_.nearest_failure;
+    find_nearest_failure();
+    if (!answer_.best) {
+      answer_.summary = fmt::format("none of up to {}", counted(question_.max_devices, "device"));
+      return;
+    }
+    const std::size_t best = *answer_.best;
+    const double expense = expense_of(best);
+    answer_.value = expense;
+    answer_.summary = answer_.headline = devices_in_words(scenarios_[best].spec.topology);
+    if (by_price()) answer_.summary += fmt::format(", ${:.2f} an hour", expense);
+    if (retrial_ != nullptr) return;
+
+    holder_ = scenarios_[best];
+    find_rivals(expense);
+    best_of.erase(winner);
+    for (const auto& other : best_of) answer_.runners_up.push_back(other.second);
+    const auto larger = std::ranges::find_if(clusters, [&](const Offer& cluster) {
+      return cluster.hardware == winner && cluster.key > expense;
+    });
+    if (larger != clusters.end()) add_if_faster(*larger);
+    std::ranges::sort(answer_.runners_up, {}, [&](std::size_t i) { return rank_of(i); });
+  }
+
+  void add_if_faster(const Offer& cluster) {
+    const std::size_t index = attempt(cluster);
+    if (scenarios_[index].passes() && scenarios_[index].samples_per_s() > holder_.samples_per_s()) {
+      answer_.runners_up.push_back(index);
+    }
+  }
+
+  /// The dearest failure below the answer; without an answer, the one nearest to the limit.
+  void find_nearest_failure() {
+    const auto slowness = [&](std::size_t i) {
+      const Scenario& scenario = scenarios_[i];
+      if (!scenario.feasible()) return HUGE_VAL;
+      return std::max(scenario.result.evaluation.cost_ms / question_.max_cost_ms.value_or(HUGE_VAL),
+                      question_.min_samples_per_s.value_or(0) / scenario.samples_per_s());
+    };
+    Index& nearest = answer_.nearest_failure;
+    for (std::size_t i = 0; i < scenarios_.size(); ++i) {
       if (scenarios_[i].passes()) continue;
-      if (answer_.best || !nearest || cost_of(scenarios_[i]) <= cost_of(scenarios_[*nearest])) {
-        answer_.nearest_failure = i;
+      if (answer_.best ? keys_[i] <= expense_of(*answer_.best)
+                       : !nearest || slowness(i) <= slowness(*nearest)) {
+        nearest = i;
       }
     }
-    answer_.summary =
-        answer_.best ? devices_in_words(scenarios_[*answer_.best].spec.topology)
-                     : fmt::format("none of up to {}", counted(question_.max_devices, "device"));
   }
 
-  void add_device_counts(const Settings& hardware, double price,
-                         std::vector<std::pair<double, Settings>>& candidates) const {
-    for (int count : device_counts(hardware)) {
-      candidates.emplace_back(price * count,
-                              joined(hardware, {fmt::format("topology.world_size={}", count)}));
+  /// Of each preset's cheaper clusters, the largest and the fastest.
+  void find_rivals(double expense) {
+    std::map<std::string, std::pair<std::size_t, std::size_t>> of_preset;
+    for (std::size_t i = 0; i < scenarios_.size(); ++i) {
+      const Scenario& scenario = scenarios_[i];
+      if (!scenario.has_spec || scenario.passes() || keys_[i] >= expense) continue;
+      auto& [largest, fastest] =
+          of_preset.try_emplace(scenario.spec.topology.hardware, i, i).first->second;
+      largest = i;
+      if (scenario.samples_per_s() >= scenarios_[fastest].samples_per_s()) fastest = i;
+    }
+    for (const auto& preset : of_preset) {
+      for (std::size_t i : std::set{preset.second.first, preset.second.second}) {
+        rivals_.push_back(scenarios_[i]);
+      }
     }
   }
 
-  void fewest_devices() {
-    std::vector<std::pair<double, Settings>> candidates;
-    add_device_counts({}, 1, candidates);
-    take_first(candidates);
-  }
-
-  void cheapest() {
-    std::vector<std::pair<double, Settings>> candidates;
-    for (const Settings& hardware : priced_hardware(maker_, start_)) {
-      const Spec spec = maker_.make(joined(start_.settings, hardware));
-      add_device_counts(hardware, spec.topology.price_per_device_hour.value_or(0), candidates);
-    }
-    std::ranges::stable_sort(candidates, {}, [](const auto& candidate) { return candidate.first; });
-    take_first(candidates);
-    if (!answer_.best) return;
-    answer_.summary +=
-        fmt::format(", ${:.2f} an hour", scenarios_[*answer_.best].usd_per_hour().value_or(0));
+  /// A smaller batch is no cure for too few samples a second, so that limit is applied last.
+  bool is_on_easy_side(const Scenario& scenario) const {
+    if (question_.find != Goal::kLargestBatch) return scenario.passes();
+    return scenario.feasible() &&
+           scenario.result.evaluation.cost_ms <= question_.max_cost_ms.value_or(HUGE_VAL);
   }
 
   /// The passing value nearest to `hardest`, starting from `present`. The values from `easiest`
@@ -199,7 +301,7 @@ class Finder {
     std::optional<std::int64_t> fails;
     const auto probe = [&](std::int64_t value) {
       const std::size_t index = attempt({setting_for(value)}, static_cast<double>(value));
-      const bool passes = scenarios_[index].passes();
+      const bool passes = is_on_easy_side(scenarios_[index]);
       (passes ? works : fails) = value;
       (passes ? answer_.best : answer_.nearest_failure) = index;
     };
@@ -213,6 +315,24 @@ class Finder {
       probe(value);
     }
     while (works && fails && std::abs(*works - *fails) > 1) probe((*works + *fails) / 2);
+    if (!works || !answer_.best) return std::nullopt;
+    if (!scenarios_[*answer_.best].passes()) {
+      answer_.nearest_failure = std::exchange(answer_.best, std::nullopt);
+      return std::nullopt;
+    }
+    answer_.value = static_cast<double>(*works);
+    if (retrial_ != nullptr) return works;
+
+    polish(scenarios_[*answer_.best], full_);
+    const auto moved = [&](std::int64_t towards, std::int64_t least) {
+      const std::int64_t step =
+          std::max<std::int64_t>(least, std::llround(kNotableMove * static_cast<double>(*works)));
+      return candidate({setting_for(std::clamp(towards, *works - step, *works + step))});
+    };
+    holder_ = moved(easiest, 0);
+    // The answer's plan is a good guess for one so near.
+    holder_.result = scenarios_[*answer_.best].result;
+    if (fails) rivals_.push_back(moved(hardest, 1));
     return works;
   }
 
@@ -249,6 +369,10 @@ class Finder {
     const auto steps = bisect(1, kGrowthSteps, kMaxGrowth, [&](std::int64_t value) {
       return fmt::format("{}=x{}", question_.grow, factor(value));
     });
+    if (steps) answer_.value = factor(*steps);
+    if (steps)
+      answer_.headline =
+          setting_in_words(fmt::format("{}=x{}", question_.grow, factor(*steps))) + or_more();
     answer_.summary = steps
                           ? fmt::format("{} times {}{}", factor(*steps), question_.grow, or_more())
                           : "no size passes, even a hundredth of the present one";
@@ -257,13 +381,15 @@ class Finder {
   const SpecMaker& maker_;
   const Scenario& start_;
   const Question& question_;
-  std::vector<Scenario>& scenarios_;
-  /// This answer's candidates start here, and `keys_` has one for each.
-  std::size_t first_;
+  const Retrial* retrial_;
+  std::vector<Scenario> scenarios_;
+  /// One for each scenario.
   std::vector<double> keys_;
   PlanOptions full_;
   PlanOptions quick_;
   Answer answer_;
+  Scenario holder_;
+  std::vector<Scenario> rivals_;
 };
 
 Settings searched_paths(Goal goal, const Question& question) {
@@ -300,10 +426,25 @@ void require_searchable(const Question& question, const SpecMaker& maker,
   }
 }
 
-void find_answer(const SpecMaker& maker, const Scenario& start, const PlanOptions& options,
-                 Study& study) {
-  const Goal goal = study.question.find.value_or(Goal::kFewestDevices);
-  study.answers.push_back(Finder(maker, start, options, study).run(goal));
+void renumber(Answer& answer, const std::function<std::size_t(std::size_t)>& new_index) {
+  for (Index* index : {&answer.best, &answer.nearest_failure}) {
+    if (*index) *index = new_index(**index);
+  }
+  for (std::size_t& index : answer.runners_up) index = new_index(index);
+}
+
+Findings find_answer(const Question& question, const SpecMaker& maker, const Scenario& start,
+                     const PlanOptions& options) {
+  return Finder(question, maker, start, options).run();
+}
+
+Outcome outcome_of(const Question& question, const Answer& answer) {
+  return {answer.value, question.find == Goal::kCheapest ? answer.summary : answer.headline};
+}
+
+Outcome find_again(const Question& question, const SpecMaker& maker, const Scenario& start,
+                   const PlanOptions& options, const Retrial& retrial) {
+  return outcome_of(question, Finder(question, maker, start, options, &retrial).run().answer);
 }
 
 }  // namespace rowstow::internal

@@ -3,37 +3,97 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <set>
+#include <thread>
+
+#include "rowstow/cost_model/step_time.hpp"
+#include "rowstow/proposers/internal/parallel.hpp"
 
 namespace rowstow {
 namespace internal {
+namespace {
 
-void plan_scenario(Scenario& scenario, std::optional<double> max_cost_ms,
-                   const PlanOptions& options) {
-  const PlanResult& result = scenario.result = plan(scenario.spec, options);
+/// With enough digits to tell it from the limit.
+std::string apart_from(double limit, double value) {
+  int digits = 4;
+  while (digits < 12 &&
+         fmt::format("{:.{}g}", value, digits) == fmt::format("{:.{}g}", limit, digits)) {
+    ++digits;
+  }
+  return fmt::format("{:.{}g}", value, digits);
+}
+
+}  // namespace
+
+void judge(Scenario& scenario, const Question& question) {
+  const PlanResult& result = scenario.result;
   scenario.failure = result.diagnosis.reason;
   scenario.failure_proved = result.status == Status::kInfeasible;
-  if (!result.plan.estimate || !max_cost_ms || result.evaluation.cost_ms <= *max_cost_ms) return;
-  const Estimate& estimate = *result.plan.estimate;
-  scenario.failure_proved = estimate.lower_bound_ms > *max_cost_ms;
-  // Enough digits to tell the cost from the limit.
-  const auto ms = [&](double value) {
-    int digits = 4;
-    while (digits < 12 &&
-           fmt::format("{:.{}g}", value, digits) == fmt::format("{:.{}g}", *max_cost_ms, digits)) {
-      ++digits;
+  if (!result.plan.estimate) return;
+  const double bound_ms = result.plan.estimate->lower_bound_ms;
+  if (const auto limit = question.max_cost_ms; limit && result.evaluation.cost_ms > *limit) {
+    scenario.failure = fmt::format("the best plan found costs {} ms, over the limit of {} ms",
+                                   apart_from(*limit, result.evaluation.cost_ms), *limit);
+    scenario.failure_proved = bound_ms > *limit;
+    if (scenario.failure_proved) {
+      scenario.failure +=
+          fmt::format(", and none costs less than {} ms", apart_from(*limit, bound_ms));
+      return;
     }
-    return fmt::format("{:.{}g} ms", value, digits);
-  };
-  scenario.failure = fmt::format("the best plan found costs {}, over the limit of {} ms",
-                                 ms(estimate.cost_ms), *max_cost_ms);
-  if (scenario.failure_proved) {
-    scenario.failure += ", and none costs less than " + ms(estimate.lower_bound_ms);
+  }
+  if (const auto least = question.min_samples_per_s; least && scenario.samples_per_s() < *least) {
+    const auto millions = [&](double rate) { return apart_from(*least / 1e6, rate / 1e6); };
+    const double most = 1e3 * static_cast<double>(global_batch(scenario.spec)) /
+                        least_step_ms(scenario.spec, bound_ms);
+    scenario.failure = fmt::format("the best plan found trains {} M samples/s, short of {:g} M",
+                                   millions(scenario.samples_per_s()), *least / 1e6);
+    scenario.failure_proved = most < *least;
+    if (scenario.failure_proved) scenario.failure += ", and none exceeds " + millions(most) + " M";
   }
 }
 
-void report_progress(const PlanOptions& options, std::string_view stage, double done) {
-  if (options.search.progress && !options.search.progress(stage, done)) throw Cancelled();
+void plan_scenario(Scenario& scenario, const Question& question, const PlanOptions& options) {
+  scenario.result = plan(scenario.spec, options);
+  judge(scenario, question);
+}
+
+std::optional<PlanResult> with_plan(const Scenario& scenario, const Plan& plan,
+                                    const PlanOptions& options) {
+  const Spec& spec = scenario.spec;
+  const auto model = options.cost_model ? options.cost_model(spec) : make_cost_model(spec);
+  PlanResult result{.plan = plan, .evaluation = check(spec, plan, *model)};
+  if (!result.evaluation.valid()) return std::nullopt;
+  const double cost_ms = result.evaluation.cost_ms;
+  const double bound_ms = scenario.result.plan.estimate.value_or(Estimate{}).lower_bound_ms;
+  const Estimate estimate{cost_ms, std::min(cost_ms, bound_ms)};
+  result.plan.estimate = estimate;
+  result.status = estimate.optimal() ? Status::kOptimal : Status::kFeasible;
+  return result;
+}
+
+void plan_each(std::size_t count, std::string_view items, const PlanOptions& options,
+               const std::function<void(std::size_t, const PlanOptions&)>& work) {
+  if (count == 0) return;
+  const int total = static_cast<int>(count);
+  const std::thread::id owner = std::this_thread::get_id();
+  std::atomic<int> done = 0;
+  std::atomic<bool> cancelled = false;
+  PlanOptions each = options;
+  // Each item has one thread, unless there are too few to fill the cores.
+  each.search.threads = std::max(1, thread_count(options.search.threads) / total);
+  each.search.progress = [&](std::string_view, double) {
+    if (options.search.progress && std::this_thread::get_id() == owner && !cancelled) {
+      cancelled = !options.search.progress(fmt::format("{} of {} {}", done.load(), total, items),
+                                           static_cast<double>(done) / total);
+    }
+    return !cancelled;
+  };
+  parallel_for(total, options.search.threads, [&](int i) {
+    if (!each.search.progress({}, 0)) throw Cancelled();
+    work(i, each);
+    ++done;
+  });
 }
 
 }  // namespace internal
@@ -43,9 +103,19 @@ double Scenario::samples_per_s() const {
   return 1e3 * static_cast<double>(global_batch(spec)) / result.evaluation.step_ms;
 }
 
+double Scenario::devices_paid_for() const {
+  const Topology& topology = spec.topology;
+  const double devices = topology.world_size;
+  if (!feasible() || !topology.ddr_per_host || topology.host_count() > 1) return devices;
+  const PoolEstimate& pool = result.evaluation.pools.front();
+  const double share = static_cast<double>(pool.used.total()) /
+                       static_cast<double>(std::max<Bytes>(pool.capacity, 1));
+  return std::max(devices, share * topology.host_capacity());
+}
+
 std::optional<double> Scenario::usd_per_hour() const {
   const auto price = spec.topology.price_per_device_hour;
-  return price ? std::optional(*price * spec.topology.world_size) : std::nullopt;
+  return price ? std::optional(*price * devices_paid_for()) : std::nullopt;
 }
 
 std::optional<double> Scenario::usd_per_billion_samples() const {

@@ -1,21 +1,25 @@
 #pragma once
 
+#include <functional>
+
 #include "variants.hpp"
 
 namespace rowstow::internal {
 
-/// Plans the scenario's spec, and says whether and why it fails.
-void plan_scenario(Scenario& scenario, std::optional<double> max_cost_ms,
-                   const PlanOptions& options);
+/// Says whether and why the scenario's result fails the question's limits.
+void judge(Scenario& scenario, const Question& question);
+/// Plans the scenario's spec, and judges it.
+void plan_scenario(Scenario& scenario, const Question& question, const PlanOptions& options);
+/// The result of using another scenario's plan. Absent if that is not valid for this one.
+std::optional<PlanResult> with_plan(const Scenario& scenario, const Plan& plan,
+                                    const PlanOptions& options);
 
-/// Tells the options' callback, if there is one. Throws Cancelled.
-void report_progress(const PlanOptions& options, std::string_view stage, double done);
+/// Runs `work` for each item on the options' threads, and gives it the options to plan with. The
+/// progress is reported in `items`. Throws Cancelled.
+void plan_each(std::size_t count, std::string_view items, const PlanOptions& options,
+               const std::function<void(std::size_t, const PlanOptions&)>& work);
 
-/// Throws InputError if the question's goal cannot be searched for from these scenarios.
-void require_searchable(const Question& question, const SpecMaker& maker,
-                        const std::vector<Scenario>& starts);
-/// Adds the goal's answer for one start to the study, with all candidates tried.
-void find_answer(const SpecMaker& maker, const Scenario& start, const PlanOptions& options,
-                 Study& study);
+/// A scenario that came out slower than one with less memory or slower links takes its plan.
+void share_plans(Study& study, const PlanOptions& options);
 
 }  // namespace rowstow::internal

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "rowstow/base/internal/files.hpp"
 #include "rowstow/base/internal/text.hpp"
@@ -111,6 +112,21 @@ std::vector<Variant> combinations(const std::vector<Variant>& variants,
   return all;
 }
 
+std::vector<Variant> variants_by_year(const Question& question) {
+  if (!question.yearly_growth) return question.variants;
+  std::vector<Variant> all;
+  for (const Variant& variant : combinations(question.variants, {})) {
+    for (int year = 0; year <= question.years; ++year) {
+      Variant& grown = all.emplace_back(variant);
+      grown.name += variant.name.empty() ? "" : ", ";
+      grown.name += year == 0 ? "today" : "in " + counted(year, "year");
+      grown.settings.push_back(fmt::format("{}=x{:.4g}", question.grow,
+                                           std::pow(1 + *question.yearly_growth / 100, year)));
+    }
+  }
+  return all;
+}
+
 SpecMaker::SpecMaker(const SpecSource& source, const std::map<std::string, double>& prices)
     : source_(source), files_(source.files) {
   parse_spec(source.text, {source.settings, &defaults_used_, &files_}, source.path);
@@ -119,23 +135,23 @@ SpecMaker::SpecMaker(const SpecSource& source, const std::map<std::string, doubl
       throw InputError(fmt::format("the price of {} is {}: must be above 0", preset, price),
                        "give US dollars per device and hour");
     }
-    prices_[read({"topology.hardware=" + preset}).topology.hardware] = price;
+    prices_[make({"topology.hardware=" + preset}).topology.hardware] = price;
   }
 }
 
-Spec SpecMaker::read(const std::vector<std::string>& settings) const {
-  SpecOptions options{.settings = source_.settings, .files = &files_};
-  options.settings.insert(options.settings.end(), settings.begin(), settings.end());
-  return parse_spec(source_.text, options, source_.path);
-}
-
-Spec SpecMaker::make(const std::vector<std::string>& settings) const {
-  Spec spec = read(settings);
-  const auto price = prices_.find(spec.topology.hardware);
-  if (price != prices_.end() && !gives_own_value(settings, "price_per_device_hour")) {
-    spec.topology.price_per_device_hour = price->second;
+Scenario SpecMaker::scenario(const Variant& variant) const {
+  std::vector<UsedDefault> defaults;
+  SpecOptions options{source_.settings, &defaults, &files_};
+  options.settings.insert(options.settings.end(), variant.settings.begin(), variant.settings.end());
+  Scenario made{variant.name, variant.settings, parse_spec(source_.text, options, source_.path)};
+  made.host_memory_guessed = std::ranges::any_of(
+      defaults, [](const UsedDefault& used) { return used.key.starts_with("ddr_per_"); });
+  Topology& topology = made.spec.topology;
+  const auto price = prices_.find(topology.hardware);
+  if (price != prices_.end() && !gives_own_value(variant.settings, "price_per_device_hour")) {
+    topology.price_per_device_hour = price->second;
   }
-  return spec;
+  return made;
 }
 
 }  // namespace internal

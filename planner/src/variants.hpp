@@ -15,20 +15,25 @@ std::vector<std::string> settings_of_variation(const std::string& variation);
 std::vector<Variant> combinations(const std::vector<Variant>& variants,
                                   const std::vector<std::string>& variations);
 
+/// The question's variants, each for every year if it has a yearly growth.
+std::vector<Variant> variants_by_year(const Question& question);
+
 /// Makes the specs of one question. It refers to the source.
 class SpecMaker {
  public:
   SpecMaker(const SpecSource& source, const std::map<std::string, double>& prices);
 
   /// Throws InputError.
-  Spec make(const std::vector<std::string>& settings) const;
+  Spec make(const std::vector<std::string>& settings) const {
+    return scenario({{}, settings}).spec;
+  }
+  /// Not yet planned. Throws InputError.
+  Scenario scenario(const Variant& variant) const;
   /// By each preset's own spelling.
   const std::map<std::string, double>& prices() const { return prices_; }
   const std::vector<UsedDefault>& defaults_used() const { return defaults_used_; }
 
  private:
-  Spec read(const std::vector<std::string>& settings) const;
-
   const SpecSource& source_;
   mutable SpecFiles files_;
   std::map<std::string, double> prices_;

@@ -3,16 +3,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
+#include <iterator>
 #include <set>
-#include <thread>
 #include <tuple>
 
+#include "find.hpp"
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
 #include "rowstow/spec/internal/settings.hpp"
-#include "scenario.hpp"
 
 namespace rowstow {
 namespace {
@@ -26,6 +25,12 @@ void validate_question(const Question& question, const SearchOptions& search) {
   };
   const double limit = question.max_cost_ms.value_or(1);
   require(limit > 0 && std::isfinite(limit), "max cost", limit, "above 0 ms");
+  const double rate = question.min_samples_per_s.value_or(1);
+  require(rate > 0 && std::isfinite(rate), "min samples per s", rate, "above 0");
+  const double growth = question.yearly_growth.value_or(1);
+  require(growth > -100 && growth != 0 && growth <= 1e4, "yearly growth", growth,
+          "a percentage above -100 and up to 10000, and not 0");
+  require(question.years >= 1 && question.years <= 20, "years", question.years, "from 1 to 20");
   require(question.max_devices >= 1 && question.max_devices <= 65536, "max devices",
           question.max_devices, "from 1 to 65536");
   require(search.threads >= 0 && search.threads <= 1024, "threads", search.threads,
@@ -63,7 +68,7 @@ std::vector<Scenario> make_scenarios(const std::vector<Variant>& variants, const
   std::vector<std::exception_ptr> errors(variants.size());
   internal::parallel_for(static_cast<int>(variants.size()), threads, [&](int i) {
     try {
-      scenarios[i] = {variants[i].name, variants[i].settings, maker.make(variants[i].settings)};
+      scenarios[i] = maker.scenario(variants[i]);
     } catch (const InputError&) {
       errors[i] = std::current_exception();
     }
@@ -185,51 +190,31 @@ void add_warnings(Study& study, const std::set<std::string>& varied, const SpecM
   }
 }
 
-constexpr double kDoubtfulGap = 0.15;
-
-/// Each scenario has one thread, unless there are too few to fill the cores.
 void plan_all(Study& study, const PlanOptions& options) {
-  const int count = static_cast<int>(study.scenarios.size());
-  const std::thread::id owner = std::this_thread::get_id();
-  std::atomic<int> done = 0;
-  std::atomic<bool> cancelled = false;
-  PlanOptions each = options;
-  each.search.threads = std::max(1, internal::thread_count(options.search.threads) / count);
-  each.search.progress = [&](std::string_view, double) {
-    if (options.search.progress && std::this_thread::get_id() == owner && !cancelled) {
-      cancelled = !options.search.progress(fmt::format("{} of {} scenarios", done.load(), count),
-                                           static_cast<double>(done) / count);
-    }
-    return !cancelled;
-  };
-  PlanOptions thorough = each;
-  thorough.search.effort = std::max(1.0, each.search.effort);
-  internal::parallel_for(count, options.search.threads, [&](int i) {
-    Scenario& scenario = study.scenarios[i];
-    internal::report_progress(each, {}, 0);
-    internal::plan_scenario(scenario, study.question.max_cost_ms, each);
-    // A short search must not be why a scenario fails, or looks much slower than it is.
-    const auto& estimate = scenario.result.plan.estimate;
-    const bool doubtful = (!scenario.passes() && !scenario.failure_proved) ||
-                          (estimate && estimate->gap() > kDoubtfulGap);
-    if (doubtful && !study.question.effort) {
-      internal::plan_scenario(scenario, study.question.max_cost_ms, thorough);
-    }
-    ++done;
-  });
+  internal::plan_each(study.scenarios.size(), "scenarios", options,
+                      [&](std::size_t i, const PlanOptions& each) {
+                        internal::plan_scenario(study.scenarios[i], study.question, each);
+                      });
+  internal::share_plans(study, options);
 }
 
 void find_all(Study& study, const std::vector<Scenario>& starts, const SpecMaker& maker,
               const PlanOptions& options) {
-  PlanOptions each = options;
-  each.search.progress = [&](std::string_view, double) {
-    return !options.search.progress ||
-           options.search.progress(
-               fmt::format("question {} of {}, candidate {}", study.answers.size() + 1,
-                           starts.size(), study.scenarios.size() + 1),
-               -1);
-  };
-  for (const Scenario& start : starts) internal::find_answer(maker, start, each, study);
+  const Question& question = study.question;
+  std::vector<internal::Findings> all(starts.size());
+  internal::plan_each(starts.size(), "questions", options,
+                      [&](std::size_t i, const PlanOptions& each) {
+                        all[i] = internal::find_answer(question, maker, starts[i], each);
+                      });
+  for (std::size_t i = 0; i < starts.size(); ++i) {
+    Answer answer = all[i].answer;
+    if (answer.best && question.confidence) {
+      answer.confidence = internal::confidence_in(all[i], question, maker, starts[i], options);
+    }
+    internal::renumber(answer, [&](std::size_t own) { return study.scenarios.size() + own; });
+    study.answers.push_back(std::move(answer));
+    std::ranges::move(all[i].candidates, std::back_inserter(study.scenarios));
+  }
 }
 
 void mark_pareto_front(Study& study) {
@@ -253,12 +238,12 @@ void mark_pareto_front(Study& study) {
   for (Scenario& scenario : study.scenarios) {
     const double expense = study.expense(scenario);
     const double speed = scenario.samples_per_s();
-    scenario.pareto =
-        scenario.passes() && std::ranges::none_of(study.scenarios, [&](const Scenario& other) {
-          return other.passes() && other.model == scenario.model &&
-                 study.expense(other) <= expense && other.samples_per_s() >= speed &&
-                 (study.expense(other) < expense || other.samples_per_s() > speed);
-        });
+    scenario.pareto = scenario.passes() && !scenario.rough &&
+                      std::ranges::none_of(study.scenarios, [&](const Scenario& other) {
+                        return other.passes() && other.model == scenario.model &&
+                               study.expense(other) <= expense && other.samples_per_s() >= speed &&
+                               (study.expense(other) < expense || other.samples_per_s() > speed);
+                      });
   }
 }
 
@@ -272,6 +257,7 @@ void drop_varied_defaults(Study& study) {
     };
     const auto sets_it = [&](const std::string& p) { return p == key || p.ends_with("." + key); };
     return std::ranges::any_of(paths, sets_it) ||
+           (key.starts_with("ddr_per_") && paths.contains("topology.hardware")) ||
            (key == "local_world_size" && std::ranges::any_of(study.scenarios, other_hosts));
   });
 }
@@ -295,14 +281,15 @@ Study whatif(const SpecSource& source, const Question& question, const PlanOptio
   validate_question(question, options.search);
   const SpecMaker maker(source, question.prices);
   const std::vector<std::string> variations = variations_of(question, maker);
-  std::vector<Scenario> scenarios = make_scenarios(
-      internal::combinations(question.variants, variations), maker, options.search.threads);
+  std::vector<Scenario> scenarios =
+      make_scenarios(internal::combinations(internal::variants_by_year(question), variations),
+                     maker, options.search.threads);
   refuse_overridden(variations, scenarios, maker);
   internal::require_searchable(question, maker, scenarios);
   const std::set<std::string> varied = paths_in(scenarios);
 
   Study study{.question = question,
-              .effort = question.effort.value_or(question.find ? 1 : kSweepEffort),
+              .effort = question.effort.value_or(1),
               .defaults_used = maker.defaults_used()};
   PlanOptions each = options;
   each.search.effort = study.effort;

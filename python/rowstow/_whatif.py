@@ -22,7 +22,7 @@ Goal = Literal["fewest-devices", "cheapest", "least-host-memory", "largest-batch
 
 @dataclass(frozen=True)
 class Scenario:
-    """One variant, planned. It passes if it is feasible and within `max_cost_ms`."""
+    """One variant, planned. It passes if it is feasible and within the limits."""
 
     name: str
     settings: Json
@@ -30,6 +30,7 @@ class Scenario:
     passes: bool
     reason: str | None
     cost_ms: float | None
+    step_ms: float | None
     samples_per_s: float | None
     usd_per_hour: float | None
     pareto: bool
@@ -50,12 +51,15 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Answer:
-    """The answer to `find` under the `given` settings."""
+    """The answer to `find` under the `given` settings. `confidence` is as in the JSON."""
 
     summary: str
     given: Json
     best: Scenario | None
     nearest_failure: Scenario | None
+    value: float | None
+    runners_up: list[Scenario]
+    confidence: Json | None
 
 
 class Study(Printable):
@@ -77,6 +81,7 @@ class Study(Printable):
             passes=entry["passes"],
             reason=entry.get("reason"),
             cost_ms=entry["cost_ms"],
+            step_ms=entry["step_ms"],
             samples_per_s=entry["samples_per_s"],
             usd_per_hour=entry["usd_per_hour"],
             pareto=entry["pareto"],
@@ -89,7 +94,16 @@ class Study(Printable):
             entry[key] and self.scenarios[entry[key]["scenario"] - 1]
             for key in ("best", "nearest_failure")
         )
-        return Answer(entry["summary"], entry["given"], best, nearest)
+        others = [self.scenarios[number - 1] for number in entry["runners_up"]]
+        return Answer(
+            entry["summary"],
+            entry["given"],
+            best,
+            nearest,
+            entry["value"],
+            others,
+            entry["confidence"],
+        )
 
     def to_csv(self) -> str:
         return self._handle.to_csv()
@@ -120,6 +134,10 @@ def whatif(
     scenarios: Iterable[Mapping[str, Any]] | FilePath | None = None,
     find: Goal | None = None,
     max_cost_ms: float | None = None,
+    min_samples_per_s: float | None = None,
+    yearly_growth: float | None = None,
+    years: int | None = None,
+    confidence: bool = True,
     prices: Mapping[str, float] | None = None,
     grow: str | None = None,
     max_devices: int | None = None,
@@ -139,7 +157,14 @@ def whatif(
     question.vary = [_variation(path, values) for path, values in (vary or {}).items()]
     question.prices = dict(prices or {})
     question.max_cost_ms = max_cost_ms
+    question.min_samples_per_s = min_samples_per_s
+    question.yearly_growth = yearly_growth
+    question.confidence = confidence
     question.effort = effort
+    if years is not None:
+        if yearly_growth is None:
+            raise InputError("years is for yearly_growth")
+        question.years = years
     if isinstance(scenarios, str | os.PathLike):
         question.load_scenarios(scenarios)
     elif scenarios is not None:
@@ -147,8 +172,10 @@ def whatif(
     if find is not None:
         question.find(find)
     if grow is not None:
-        if find != "max-growth":
-            raise InputError('grow is for find="max-growth"', "to sweep growth, use vary")
+        if find != "max-growth" and yearly_growth is None:
+            raise InputError(
+                'grow is for find="max-growth" and yearly_growth', "to sweep growth, use vary"
+            )
         question.grow = grow
     if max_devices is not None:
         if find not in ("fewest-devices", "cheapest"):

@@ -18,6 +18,12 @@ std::string tradeoff_figure(const CacheTradeoff& tradeoff);
 std::string shortage_figure(const Diagnosis& diagnosis);
 std::string pareto_figure(const Study& study);
 
+/// The verdict of a search, and each answer with its price, throughput and confidence.
+std::string answers_opening(const Study& study);
+std::string growth_figure(const Study& study);
+std::string runners_up_table(const Study& study);
+std::string sensitivity_table(const Study& study);
+
 /// All the charts of one plan, in sections.
 std::string plan_sections(const Spec& spec, const Plan& plan, const Explanation& explanation);
 /// The cluster and the training set-up, in words.

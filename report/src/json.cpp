@@ -1,5 +1,6 @@
 #include "rowstow/spec/internal/json.hpp"
 
+#include "answer_text.hpp"
 #include "rowstow/cost_model/step_time.hpp"
 #include "rowstow/report/data.hpp"
 #include "rowstow/spec/internal/documents.hpp"
@@ -177,6 +178,23 @@ Json settings_value(const std::vector<std::string>& settings) {
   return object;
 }
 
+Json confidence_value(const Confidence& confidence) {
+  const auto outcome_value = [](const Outcome& outcome) {
+    return Json{{"value", or_null(outcome.value)}, {"summary", outcome.summary}};
+  };
+  Json value{{"level", name_of(confidence.level)},
+             {"range",
+              {{"optimistic", outcome_value(confidence.optimistic)},
+               {"pessimistic", outcome_value(confidence.pessimistic)}}}};
+  for (const Sensitivity& each : confidence.sensitivities) {
+    value["sensitivities"].push_back({{"assumption", name_of(each.assumption)},
+                                      {"doubt", each.doubt},
+                                      {"worse", or_null(each.worse)},
+                                      {"better", or_null(each.better)}});
+  }
+  return value;
+}
+
 Json scenario_value(const Study& study, std::size_t index) {
   const Scenario& scenario = study.scenarios[index];
   const PlanResult& result = scenario.result;
@@ -195,6 +213,7 @@ Json scenario_value(const Study& study, std::size_t index) {
     value["dense_ms"] = dense_ms_of(scenario.spec);
     value["all_reduce_ms"] = all_reduce_ms_of(scenario.spec);
   }
+  if (scenario.has_spec) value["devices_paid_for"] = scenario.devices_paid_for();
   value["usd_per_hour"] = or_null(scenario.usd_per_hour());
   value["usd_per_billion_samples"] = or_null(scenario.usd_per_billion_samples());
   value["pareto"] = scenario.pareto;
@@ -203,6 +222,12 @@ Json scenario_value(const Study& study, std::size_t index) {
     put_totals(value, result.evaluation);
   } else {
     value.update(result_document(result));
+  }
+  if (scenario.plan_from) value["plan_from"] = *scenario.plan_from + 1;
+  if (scenario.rough) {
+    value["rough"] = true;
+    for (const char* key : {"cost_ms", "step_ms", "samples_per_s", "usd_per_billion_samples"})
+      value[key] = nullptr;
   }
   if (!scenario.passes()) {
     value["reason"] = scenario.failure;
@@ -271,7 +296,9 @@ std::string to_json(const Study& study) {
   const Question& question = study.question;
   Json document{{"find", question.find ? Json(name_of(*question.find)) : Json()},
                 {"max_cost_ms", or_null(question.max_cost_ms)},
+                {"min_samples_per_s", or_null(question.min_samples_per_s)},
                 {"effort", study.effort},
+                {"premises", premise_sentences(study)},
                 {"warnings", study.warnings},
                 {"answers", Json::array()}};
   const auto scenario_at = [&](std::optional<std::size_t> index) {
@@ -280,6 +307,11 @@ std::string to_json(const Study& study) {
   for (const Answer& answer : study.answers) {
     Json entry{{"summary", answer.summary}, {"given", settings_value(answer.given.settings)}};
     if (!answer.given.name.empty()) entry["name"] = answer.given.name;
+    entry["headline"] = answer.headline;
+    entry["value"] = or_null(answer.value);
+    entry["confidence"] = answer.confidence ? confidence_value(*answer.confidence) : Json();
+    entry["runners_up"] = Json::array();
+    for (std::size_t index : answer.runners_up) entry["runners_up"].push_back(index + 1);
     entry["best"] = scenario_at(answer.best);
     entry["nearest_failure"] = scenario_at(answer.nearest_failure);
     document["answers"].push_back(entry);

@@ -26,7 +26,8 @@ Axis axis_for(const std::vector<double>& values, const std::string& title, const
 std::string point_label(const Study& study, const Scenario& scenario) {
   std::string label = fmt::format("#{}", &scenario - study.scenarios.data() + 1);
   if (!scenario.pareto) return label;
-  if (!scenario.name.empty()) return label + ": " + shortened(printable(scenario.name), 20);
+  if (!scenario.name.empty() && !study.question.find)
+    return label + ": " + shortened(printable(scenario.name), 20);
   std::vector<std::string> values;
   for (const std::string& setting : scenario.settings) {
     const bool is_count = setting_path(setting) == "topology.world_size";
@@ -47,7 +48,9 @@ std::string pareto_figure(const Study& study) {
   std::vector<double> speeds;
   std::map<int, std::vector<const Scenario*>> by_model;
   for (const Scenario& scenario : study.scenarios) {
-    if (!scenario.feasible()) continue;
+    // A search's failures would bury the clusters that one can choose from.
+    if (!scenario.feasible() || scenario.rough || (study.question.find && !scenario.passes()))
+      continue;
     planned.push_back(&scenario);
     expenses.push_back(study.expense(scenario));
     speeds.push_back(scenario.samples_per_s());
@@ -100,15 +103,17 @@ std::string pareto_figure(const Study& study) {
   const std::string plain = coloured ? " ink" : " c0";
   legend.push_back({"dot" + plain, "on the Pareto front"});
   if (!std::ranges::all_of(planned, &Scenario::pareto)) {
-    legend.push_back({"ring" + plain, study.question.max_cost_ms ? "beaten, or over the limit"
-                                                                 : "beaten by another"});
+    legend.push_back({"ring" + plain, !std::ranges::all_of(planned, &Scenario::passes)
+                                          ? "beaten, or too slow"
+                                          : "beaten by another"});
   }
   std::string caption = fmt::format(
       "Up and to the left is better: for a scenario on the front, no other is faster {}.",
       study.priced ? "at the same price or less" : "on as few devices");
   if (by_model.size() > 1) caption += " Each size of the model has its own front.";
   if (planned.size() < study.scenarios.size())
-    caption += " Scenarios without a plan are only in the table.";
+    caption += goal ? " Failed candidates are left out."
+                    : " Scenarios without a plan are only in the table.";
   return figure("", legend, chart.svg("Speed against cost, with the Pareto front"), caption);
 }
 

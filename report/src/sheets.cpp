@@ -14,7 +14,6 @@ namespace {
 
 Cell whole_cell(std::int64_t number) { return {fmt::to_string(number), number}; }
 Cell bytes_cell(Bytes bytes) { return {bytes == 0 ? "" : format_bytes(bytes), bytes}; }
-Cell usd_cell(std::optional<double> usd) { return {usd ? format_usd(*usd) : "", usd}; }
 Cell share_cell(std::optional<double> share) {
   return {share ? fmt::format("{:.3g}%", 100 * *share) : "", share};
 }
@@ -42,14 +41,18 @@ std::string outcome_of(const Study& study, std::size_t index) {
   const Scenario& scenario = study.scenarios[index];
   if (scenario.feasible() && !scenario.passes()) {
     const double bound = scenario.result.plan.estimate.value_or(Estimate{}).lower_bound_ms;
-    return scenario.failure_proved ? "too slow: no plan is under " + format_ms(bound) : "too slow";
+    return bound > study.question.max_cost_ms.value_or(bound)
+               ? "too slow: no plan is under " + format_ms(bound)
+           : scenario.failure_proved ? "too slow with any plan"
+                                     : "too slow";
   }
   if (!scenario.passes()) {
     return (scenario.failure_proved ? "does not fit: " : "no plan found: ") + scenario.failure;
   }
   if (std::ranges::count(study.answers, std::optional(index), &Answer::best) > 0)
     return "the answer";
-  return scenario.pareto && !study.question.find ? "fits, Pareto front" : "fits";
+  return (scenario.pareto && !study.question.find ? "fits, Pareto front" : "fits") +
+         (scenario.plan_from ? fmt::format(", with the plan of #{}", *scenario.plan_from + 1) : "");
 }
 
 std::string csv_text(std::string_view text) {
@@ -79,6 +82,8 @@ std::string csv_of(const Sheet& sheet) {
 }
 
 }  // namespace
+
+Cell usd_cell(std::optional<double> usd) { return {usd ? format_usd(*usd) : "", usd}; }
 
 bool Sheet::shows(std::size_t column) const {
   return !columns[column].heading.empty() &&
@@ -128,12 +133,16 @@ Sheet table_sheet(const Spec& spec, const Plan& plan, const Evaluation& evaluati
 
 Sheet scenario_sheet(const Study& study) {
   const std::vector<std::string> paths = paths_of(study);
+  const bool dense = std::ranges::any_of(study.scenarios, [](const Scenario& scenario) {
+    return scenario.result.evaluation.step_ms > scenario.result.evaluation.cost_ms;
+  });
   Sheet sheet{{{"#", "scenario", true}, {"name", "name"}}};
   for (const std::string& path : paths) sheet.columns.push_back({short_path(path), path});
   sheet.columns.insert(sheet.columns.end(), {{"", "feasible"},
                                              {"", "passes"},
                                              {"", "pareto"},
-                                             {"step", "cost_ms", true},
+                                             {dense ? "embedding" : "step", "cost_ms", true},
+                                             {dense ? "step" : "", "step_ms", true},
                                              {"", "lower_bound_ms", true},
                                              {"samples/s", "samples_per_s", true},
                                              {"per hour", "usd_per_hour", true},
@@ -155,12 +164,16 @@ Sheet scenario_sheet(const Study& study) {
       row.push_back({flag ? "true" : "false"});
     }
     const MemoryTotals memory = memory_totals(evaluation);
-    const auto if_planned = [&](const Cell& cell) { return scenario.feasible() ? cell : Cell{}; };
+    const auto if_planned = [&](const Cell& cell) {
+      return scenario.feasible() && !scenario.rough ? cell : Cell{};
+    };
     row.insert(row.end(),
                {if_planned({format_ms(evaluation.cost_ms), evaluation.cost_ms}),
+                if_planned({format_ms(evaluation.step_ms), evaluation.step_ms}),
                 if_planned({"", scenario.result.plan.estimate.value_or(Estimate{}).lower_bound_ms}),
                 if_planned({format_count(scenario.samples_per_s()), scenario.samples_per_s()}),
-                usd_cell(scenario.usd_per_hour()), usd_cell(scenario.usd_per_billion_samples()),
+                usd_cell(scenario.usd_per_hour()),
+                if_planned(usd_cell(scenario.usd_per_billion_samples())),
                 if_planned({percent(memory.fullest_hbm, 1), memory.fullest_hbm}),
                 if_planned(bytes_cell(memory.host)), Cell{outcome_of(study, index)},
                 Cell{evaluation.basis}});

@@ -24,6 +24,8 @@ struct Cell {
   std::optional<double> number;
 };
 
+Cell usd_cell(std::optional<double> usd);
+
 struct Sheet {
   std::vector<Column> columns;
   std::vector<std::vector<Cell>> rows;

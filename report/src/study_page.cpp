@@ -1,5 +1,8 @@
 #include <fmt/format.h>
 
+#include <array>
+
+#include "answer_text.hpp"
 #include "figures.hpp"
 #include "page.hpp"
 #include "summary_text.hpp"
@@ -9,30 +12,6 @@ namespace {
 
 using namespace internal;
 
-std::string answers_verdict(const Study& study) {
-  const bool single = study.answers.size() == 1;
-  std::string html;
-  for (const Answer& answer : study.answers) {
-    std::string lead;
-    if (answer.given != Variant{})
-      lead = "With " + variant_in_words(answer.given.name, answer.given.settings);
-    if (!single) lead += (lead.empty() ? "" : ": ") + answer.summary;
-    html += "<p>" + (lead.empty() ? "" : element("strong", lead + ".") + " ");
-    if (answer.best) {
-      html += escaped(fmt::format("Scenario #{}: {}.", *answer.best + 1,
-                                  scenario_figures(study.scenarios[*answer.best])));
-    }
-    html += "</p>\n";
-    if (!answer.nearest_failure) continue;
-    html += element(
-        "p", "Nearest failure: " + nearest_failure_sentence(study, answer, *answer.nearest_failure),
-        "note");
-  }
-  const std::string goal = goal_in_words(study.question);
-  return verdict_block(study.any_passes(), single ? goal + ": " + study.answers[0].summary : goal,
-                       html);
-}
-
 std::string sweep_opening(const Study& study) {
   std::vector<Tile> figures;
   for (const Highlight& highlight : highlights(study)) {
@@ -40,14 +19,16 @@ std::string sweep_opening(const Study& study) {
     figures.push_back({fmt::format("{}: #{}", highlight.label, highlight.scenario + 1),
                        highlight.figure,
                        fmt::format("{}, {} per step", cluster_in_words(scenario.spec.topology),
-                                   format_ms(scenario.result.evaluation.cost_ms))});
+                                   format_ms(scenario.result.evaluation.step_ms))});
   }
   const std::string varied =
       study.question.vary.empty()
           ? ""
           : element("p", fmt::format("Varied: {}", fmt::join(study.question.vary, "; ")), "note");
   const std::string scope = highlights_scope(study);
-  return verdict_block(study.any_passes(), sweep_verdict(study), varied) +
+  return verdict_block(
+             study.any_passes(), sweep_verdict(study),
+             element("p", fmt::format("{}", fmt::join(premise_sentences(study), " "))) + varied) +
          (scope.empty() ? "" : element("p", scope)) + tiles(figures);
 }
 
@@ -74,22 +55,39 @@ std::string closest_failure(const Study& study) {
   return {};
 }
 
+/// A search's failures are many, and are folded away.
+std::string scenario_tables(const Study& study, std::optional<std::size_t> shown) {
+  const Sheet all = scenario_sheet(study);
+  std::array<Sheet, 2> sheets{Sheet{all.columns}, Sheet{all.columns}};
+  std::array<TableStyle, 2> styles;
+  styles.fill({.bar_key = "samples_per_s", .span_key = "cost_ms"});
+  for (std::size_t i = 0; i < all.rows.size(); ++i) {
+    const bool passes = study.scenarios[i].passes();
+    const bool best =
+        i == shown || std::ranges::count(study.answers, std::optional(i), &Answer::best) > 0;
+    const std::size_t part = study.question.find && !passes ? 1 : 0;
+    sheets[part].rows.push_back(all.rows[i]);
+    styles[part].row_classes.emplace_back(best ? "best" : passes ? "" : "fails");
+  }
+  std::string html = sheets[0].rows.empty() ? "" : sortable_table(sheets[0], styles[0]);
+  if (sheets[1].rows.empty()) return html;
+  return fmt::format("{}<details>{}{}</details>\n", html,
+                     element("summary", counted(sheets[1].rows.size(), "failed candidate")),
+                     sortable_table(sheets[1], styles[1]));
+}
+
 }  // namespace
 
 std::string to_html(const Study& study, const PageOptions& options) {
-  std::string html = study.question.find ? answers_verdict(study) : sweep_opening(study);
+  std::string html = study.question.find ? answers_opening(study) : sweep_opening(study);
   if (!study.warnings.empty()) html += section("Warnings", bullet_list(study.warnings));
+  html += section("As the model grows", growth_figure(study)) +
+          section("Runners-up", runners_up_table(study)) +
+          section("How sure", sensitivity_table(study));
   html += closest_failure(study) + section("Cost against speed", pareto_figure(study));
 
   const std::optional<std::size_t> shown = featured(study);
-  TableStyle style{.bar_key = "samples_per_s", .span_key = "cost_ms"};
-  for (std::size_t i = 0; i < study.scenarios.size(); ++i) {
-    const bool best =
-        i == shown || std::ranges::count(study.answers, std::optional(i), &Answer::best) > 0;
-    style.row_classes.emplace_back(best ? "best" : study.scenarios[i].passes() ? "" : "fails");
-  }
-  html += section(study.question.find ? "Candidates" : "Scenarios",
-                  sortable_table(scenario_sheet(study), style));
+  html += section(study.question.find ? "Candidates" : "Scenarios", scenario_tables(study, shown));
 
   std::vector<std::string> assumptions = study_assumptions(study);
   if (shown) {
@@ -99,7 +97,7 @@ std::string to_html(const Study& study, const PageOptions& options) {
     const Explanation explanation = explain(scenario.spec, scenario.result.plan, {}, planning);
     html += section(fmt::format("The plan of scenario #{}", *shown + 1),
                     element("p", "The charts below are for " +
-                                     variant_in_words(scenario.name, scenario.settings) + ". " +
+                                     cluster_in_words(scenario.spec.topology) + ". " +
                                      bottleneck_sentence(explanation)) +
                         bullet_list(spec_assumptions(scenario.spec))) +
             plan_sections(scenario.spec, scenario.result.plan, explanation);

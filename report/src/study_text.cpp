@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "answer_text.hpp"
 #include "rowstow/report/internal/text_table.hpp"
 #include "sheets.hpp"
 #include "summary_text.hpp"
@@ -16,18 +17,25 @@ constexpr std::size_t kNeighbours = 4;
 std::string answer_lines(const Study& study, const Answer& answer, bool color) {
   std::string question = goal_in_words(study.question);
   if (answer.given != Variant{}) {
-    question += " with " + variant_in_words(answer.given.name, answer.given.settings);
+    question += (answer.given.name.empty() ? " " : ", ") + given_in_words(answer.given);
   }
   std::string text =
       toned(printable(question) + ":", answer.best ? Tone::kGood : Tone::kBad, color) + " " +
-      printable(answer.summary) + "\n";
+      printable(study.question.find == Goal::kCheapest ? answer.summary : answer.headline) + "\n";
   if (answer.best) {
     text += fmt::format("  #{}: {}\n", *answer.best + 1,
                         scenario_figures(study.scenarios[*answer.best]));
   }
   if (answer.nearest_failure) {
-    text += lines_of(
-        {"  Nearest failure: " + nearest_failure_sentence(study, answer, *answer.nearest_failure)});
+    text += lines_of({fmt::format("  Nearest failure: #{}, {}", *answer.nearest_failure + 1,
+                                  failure_in_words(study, answer, *answer.nearest_failure))});
+  }
+  if (const auto& sure = answer.confidence) {
+    text += lines_of({fmt::format("  Confidence: {}. It fails with {}.", name_of(sure->level),
+                                  changes_in_words(*sure, &Sensitivity::worse)),
+                      fmt::format("  A better answer passes with {}.",
+                                  changes_in_words(*sure, &Sensitivity::better)),
+                      fmt::format("  Range: {}.", range_in_words(*sure))});
   }
   return text;
 }
@@ -47,7 +55,8 @@ bool is_listed(const Study& study, std::size_t index) {
     return other && index + kNeighbours >= *other && index <= *other + kNeighbours;
   };
   return !study.question.find || std::ranges::any_of(study.answers, [&](const Answer& answer) {
-    return near(answer.best) || near(answer.nearest_failure);
+    return near(answer.best) || near(answer.nearest_failure) ||
+           std::ranges::count(answer.runners_up, index) > 0;
   });
 }
 
@@ -83,7 +92,7 @@ std::string scenario_table(const Study& study) {
 std::string to_text(const Study& study, const TextOptions& options) {
   std::string text = study.question.find ? "" : sweep_lines(study, options.color);
   for (const Answer& answer : study.answers) text += answer_lines(study, answer, options.color);
-  text += "\n" + scenario_table(study);
+  text += lines_of(premise_sentences(study)) + "\n" + scenario_table(study);
   for (const Scenario& scenario : study.scenarios) {
     const std::vector<Fix>& fixes = scenario.result.diagnosis.fixes;
     if (fixes.empty()) continue;

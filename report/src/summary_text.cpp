@@ -72,6 +72,7 @@ bool sizes_the_model(const std::string& setting) {
 std::string model_in_words(const Scenario& scenario) {
   std::vector<std::string> settings = scenario.settings;
   std::erase_if(settings, std::not_fn(sizes_the_model));
+  for (std::string& setting : settings) setting = setting_in_words(setting);
   return variant_in_words({}, settings);
 }
 
@@ -161,11 +162,19 @@ std::string another_gib_sentence(const CacheTradeoff& tradeoff) {
                      tradeoff.saving_per_gib_ms, 100 * share);
 }
 
+std::string limits_in_words(const Question& question) {
+  std::string words;
+  if (const auto ms = question.max_cost_ms) words += fmt::format(" within {} ms", *ms);
+  if (const auto rate = question.min_samples_per_s)
+    words += " at " + format_count(*rate) + " samples/s or more";
+  return words;
+}
+
 std::string goal_in_words(const Question& question) {
   std::string goal(question.find ? name_of(*question.find) : "scenarios");
   std::ranges::replace(goal, '-', ' ');
   goal[0] = static_cast<char>(std::toupper(goal[0]));
-  return question.max_cost_ms ? fmt::format("{} within {} ms", goal, *question.max_cost_ms) : goal;
+  return goal + limits_in_words(question);
 }
 
 std::string sweep_verdict(const Study& study) {
@@ -173,24 +182,19 @@ std::string sweep_verdict(const Study& study) {
   std::string verdict =
       fmt::format("{} of {} {}", fit == 0 ? "None" : fmt::to_string(fit),
                   counted(study.scenarios.size(), "scenario"), fit <= 1 ? "fits" : "fit");
-  if (const auto limit = study.question.max_cost_ms; limit && fit > 0) {
-    verdict += fmt::format(", {} within {} ms",
-                           std::ranges::count_if(study.scenarios, &Scenario::passes), *limit);
+  if (const std::string limits = limits_in_words(study.question); !limits.empty() && fit > 0) {
+    verdict +=
+        fmt::format(", {}{}", std::ranges::count_if(study.scenarios, &Scenario::passes), limits);
   }
   return verdict;
 }
 
 std::string scenario_figures(const Scenario& scenario) {
-  return fmt::format("{} per step, {} samples/s", format_ms(scenario.result.evaluation.cost_ms),
+  const Evaluation& rated = scenario.result.evaluation;
+  const std::string part =
+      rated.step_ms > rated.cost_ms ? " (" + format_ms(rated.cost_ms) + " of embedding work)" : "";
+  return fmt::format("{} per step{}, {} samples/s", format_ms(rated.step_ms), part,
                      format_count(scenario.samples_per_s()));
-}
-
-std::string nearest_failure_sentence(const Study& study, const Answer& answer, std::size_t index) {
-  const Scenario& failed = study.scenarios[index];
-  const std::vector<std::string> added(failed.settings.begin() + std::ssize(answer.given.settings),
-                                       failed.settings.end());
-  return fmt::format("#{}, {}: {}{}.", index + 1, variant_in_words({}, added), failed.failure,
-                     failed.failure_proved ? "" : " (not proved impossible)");
 }
 
 std::vector<Highlight> highlights(const Study& study) {
@@ -239,19 +243,19 @@ std::vector<std::string> study_assumptions(const Study& study) {
     if (scenario.has_spec) models.insert(name_of(scenario.spec.cost_model));
     evaluations.push_back(&scenario.result.evaluation);
     notes.insert(evaluations.back()->notes.begin(), evaluations.back()->notes.end());
-    dense = dense || scenario.spec.training.dense_ms > 0;
+    dense = dense || scenario.spec.training.dense_ms > 0 || scenario.spec.training.dense;
   }
   std::vector<std::string> lines{
       fmt::format("Figures are predicted by the {} model. Plans were searched for at --effort {}, "
                   "and checked.",
                   fmt::join(models, " and "), study.effort),
-      dense ? "Samples/s include dense_ms, scaled with the batch per rank."
-            : "Samples/s count embedding work alone; set training.dense_ms to include the dense "
+      dense ? "Samples/s include the dense model, scaled to each card and batch."
+            : "Samples/s count embedding work alone; set training.dense or dense_ms to include the "
+              "dense "
               "model."};
-  if (study.question.find) {
+  if (std::ranges::any_of(study.scenarios, &Scenario::rough)) {
     lines.emplace_back(
-        "Only the answer and the nearest failure get the full search, so other candidates may look "
-        "slower than they are.");
+        "Candidates far from an answer were settled by a short search, and show no times.");
   }
   const auto append = [&](const auto& more, const char* noun) {
     constexpr std::size_t kMax = 6;
@@ -263,8 +267,7 @@ std::vector<std::string> study_assumptions(const Study& study) {
   };
   append(basis_lines(evaluations), "bases");
   append(notes, "notes");
-  if (study.question.max_cost_ms &&
-      std::ranges::any_of(study.scenarios, [](const Scenario& scenario) {
+  if (std::ranges::any_of(study.scenarios, [](const Scenario& scenario) {
         return scenario.feasible() && scenario.failure_proved &&
                !bound_scope(scenario.spec).empty();
       })) {

@@ -62,14 +62,14 @@ std::string cost_parts_sentence(const CostParts& parts);
 std::string exchange_sentence(const Explanation& explanation);
 std::string another_gib_sentence(const CacheTradeoff& tradeoff);
 
+/// " within 5 ms", or nothing.
+std::string limits_in_words(const Question& question);
 /// "Fewest devices within 5 ms".
 std::string goal_in_words(const Question& question);
 /// "3 of 4 scenarios fit".
 std::string sweep_verdict(const Study& study);
-/// "4.1 ms per step, 2 M samples/s, $16.00 an hour".
+/// "4.1 ms per step, 2 M samples/s".
 std::string scenario_figures(const Scenario& scenario);
-/// The settings that the search added, and why they fail.
-std::string nearest_failure_sentence(const Study& study, const Answer& answer, std::size_t index);
 
 /// Whether the setting changes rows, widths or pooling factors; and a scenario's that do, in words.
 bool sizes_the_model(const std::string& setting);

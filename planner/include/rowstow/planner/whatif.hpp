@@ -57,15 +57,21 @@ struct Question {
   std::optional<double> max_cost_ms;
   /// US dollars per device and hour, by preset.
   std::map<std::string, double> prices;
-  /// What `kMaxGrowth` multiplies.
+  /// What `kMaxGrowth` and `yearly_growth` multiply.
   std::string grow = "tables[*].num_embeddings";
   /// Where `kFewestDevices` and `kCheapest` stop looking.
   int max_devices = 1024;
-  /// Replaces the search's own. If absent, 1 with `find` and `kSweepEffort` without.
+  /// Replaces the search's own; 1 if absent.
   std::optional<double> effort;
+  /// A scenario that trains more slowly fails.
+  std::optional<double> min_samples_per_s;
+  /// If given, everything is asked for today and for each of `years` more, with `grow` this many
+  /// percent larger each year.
+  std::optional<double> yearly_growth;
+  int years = 3;
+  /// Whether each answer gets its `Confidence`, which takes most of the time.
+  bool confidence = true;
 };
-
-inline constexpr double kSweepEffort = 0.1;
 
 /// One variant, planned.
 struct Scenario {
@@ -75,7 +81,7 @@ struct Scenario {
   /// False if a search tried settings that no valid spec has; `spec` then means nothing.
   bool has_spec = true;
   PlanResult result;
-  /// Why it has no plan or is over the limit on cost; empty if it passes.
+  /// Why it has no plan or misses a limit; empty if it passes.
   std::string failure;
   /// Whether no plan at all could pass, not just none that was found.
   bool failure_proved = false;
@@ -83,13 +89,58 @@ struct Scenario {
   int model = 0;
   /// It passes, and no other scenario of its model is as fast and cheaper, or faster and as cheap.
   bool pareto = false;
+  /// A search's candidate, far from the answer, that only had a short search. Reports leave out its
+  /// times, which are not the cluster's best.
+  bool rough = false;
+  /// The scenario with less memory or slower links whose plan it took, as its own was slower.
+  std::optional<std::size_t> plan_from;
+  /// Whether its host memory is a preset's figure, and not the user's.
+  bool host_memory_guessed = false;
 
   bool feasible() const { return result.found(); }
   bool passes() const { return failure.empty(); }
   /// Of embedding and dense work together; 0 without a plan.
   double samples_per_s() const;
+  /// On part of a host, the devices that go with its share of the host's memory, if those are more.
+  double devices_paid_for() const;
   std::optional<double> usd_per_hour() const;
   std::optional<double> usd_per_billion_samples() const;
+};
+
+enum class Assumption { kIdSkew, kPooling, kHostMemory, kLinkRates, kKernelSpeed };
+constexpr auto names_of(Assumption) {
+  return name_list("id_skew", "pooling", "host_memory", "link_rates", "kernel_speed");
+}
+
+/// Changes are signed shares of the figure. Those of the skew are added to the Zipf exponent.
+struct Sensitivity {
+  Assumption assumption = Assumption::kIdSkew;
+  /// How far off the figure is taken to be, either way, for the answer's range.
+  double doubt = 0;
+  /// The smallest change, of those tried, under which the answer fails, and under which a better
+  /// one passes. An answer that is found by bisection must move by 5%.
+  std::optional<double> worse;
+  std::optional<double> better;
+};
+
+/// An answer under other assumptions.
+struct Outcome {
+  /// As `Answer::value`.
+  std::optional<double> value;
+  std::string summary;
+};
+
+/// Low if one figure, within its doubt, can make the answer fail; medium if only several together.
+enum class Level { kLow, kMedium, kHigh };
+constexpr auto names_of(Level) { return name_list("low", "medium", "high"); }
+
+struct Confidence {
+  Level level = Level::kLow;
+  /// With every figure off by its doubt, for the better and for the worse.
+  Outcome optimistic;
+  Outcome pessimistic;
+  /// First the one that comes nearest to making the answer fail, as measured by its doubt.
+  std::vector<Sensitivity> sensitivities;
 };
 
 /// The answer to `find` for one combination. The indices are into `Study::scenarios`.
@@ -100,6 +151,15 @@ struct Answer {
   std::optional<std::size_t> best;
   /// The failing candidate next to the best one; without a best one, the closest to passing.
   std::optional<std::size_t> nearest_failure;
+  /// What the goal asks for: devices, dollars an hour, GiB, samples per rank or a factor.
+  std::optional<double> value;
+  /// The summary for a reader who does not know the spec's keys, and without the price.
+  std::string headline;
+  /// The next larger cluster if it is faster, and each other preset's best; the cheapest first.
+  std::vector<std::size_t> runners_up;
+  std::optional<Confidence> confidence;
+  /// Of the tables' weights, before the search changes anything.
+  double model_bytes = 0;
 };
 
 struct Study {
@@ -121,9 +181,11 @@ struct Study {
 };
 
 /// Throws InputError for a bad path, value or price before anything is planned, and Cancelled.
-/// `dense_ms` and the features' own batch sizes are scaled with the batch per rank.
 Study whatif(const SpecSource& source, const Question& question, const PlanOptions& options = {});
 Study whatif(const Spec& spec, const Question& question, const PlanOptions& options = {});
+
+/// For readers who do not know the spec's keys: "tables 1.6 times as large".
+std::string setting_in_words(const std::string& setting);
 
 /// Writes scenario-N.spec.json for each scenario, counted from 1, and scenario-N.plan.json beside
 /// it if there is a plan. Makes the folder.
