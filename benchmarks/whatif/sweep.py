@@ -1,7 +1,7 @@
-"""Times a sweep of 100 scenarios of a seeded 200-table spec, on a terminal.
+"""Times the sizing study of docs/whatif.md, and 100 scenarios of a seeded 200-table spec.
 
-Also measures what the sweep's short search gives away, against the same sweep at full effort.
-Needs numpy. Exits 1 if a target is missed.
+The sweep runs on a terminal with a short search, and then at the default effort, to measure what
+the short search gives away. Needs numpy. Exits 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -25,6 +25,15 @@ VARIATIONS = [
     "topology.world_size=4,8,16,24,32",
     "training.batch_size=1024,2048",
     "tables[*].num_embeddings=x0.5,x1,x1.5,x2,x4",
+]
+STUDY = [
+    *("--find=cheapest", "--min-samples-per-s=3M", "--yearly-growth=60"),
+    *(
+        "--price=a100-80gb=1.8",
+        "--price=h100-80gb=3",
+        "--price=b200-180gb=5.5",
+        "--price=gb200-nvl72=7",
+    ),
 ]
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -76,10 +85,14 @@ def main() -> int:
     base = [args.rowstow, "whatif", str(folder / f"{name}.json"), "--json", "--threads", "2"]
     base += [f"--vary={variation}" for variation in VARIATIONS]
 
-    met = True
+    example = str(ROOT / "configs/examples/ten_terabytes.json")
+    study = sweep([args.rowstow, "whatif", example, "--json", "--threads=2", *STUDY])
+    print(f"The 10 TB study: {study.seconds:.1f} s ({study.cpu_seconds:.1f} s of CPU)")
+
+    met = study.seconds < 60
     for model in args.models:
         command = [*base, f"--set=cost_model={model}"]
-        run = sweep(command)
+        run = sweep([*command, "--effort=0.1"])
         fit = sum(cost is not None for cost in run.costs_ms)
         print(
             f"{model}: {len(run.costs_ms)} scenarios ({fit} fit) in {run.seconds:.1f} s"
@@ -88,15 +101,17 @@ def main() -> int:
         met &= run.seconds < 15 and run.bar_draws > 0
         if args.no_full:
             continue
-        full = sweep([*command, "--effort=1"])
+        full = sweep(command)
         pairs = zip(run.costs_ms, full.costs_ms, strict=True)
         excess = [short / best - 1 for short, best in pairs if short and best]
         print(
-            f"  at effort 1: {full.cpu_seconds / run.cpu_seconds:.1f} times the CPU; the short"
+            f"  at effort 1: {full.seconds:.1f} s ({full.cpu_seconds:.1f} s of CPU); the short"
             f" search's plans are predicted to cost {statistics.median(excess):.1%} more at the"
             f" median and {max(excess):.1%} at most"
         )
-    print(f"Under 15 s with a progress bar: {'yes' if met else 'NO'}")
+    print(
+        f"The study under 60 s, and the short sweeps under 15 s with a bar: {'yes' if met else 'NO'}"
+    )
     return 0 if met else 1
 
 

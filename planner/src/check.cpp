@@ -191,14 +191,14 @@ class Rater {
   void check_memory() {
     const Topology& topology = spec_.topology;
     const auto require_within = [&](const std::string& owner, const char* memory, Bytes used,
-                                    Bytes margin, Bytes capacity) {
+                                    Bytes margin, Bytes capacity, bool reserved = false) {
       const bool by_estimate = used <= capacity;
       if (by_estimate) used += margin;
       if (used <= capacity) return;
-      result_.faults.push_back(
-          fmt::format("{}: needs {} of {}{} and has {}, short by {}", owner, format_bytes(used),
-                      memory, by_estimate ? " (including what TorchRec's estimate adds)" : "",
-                      format_bytes(capacity), format_bytes(used - capacity)));
+      result_.faults.push_back(fmt::format(
+          "{}: needs {} of {}{} and has {}{}, short by {}", owner, format_bytes(used), memory,
+          by_estimate ? " (including what TorchRec's estimate adds)" : "", format_bytes(capacity),
+          reserved ? " after its reserve" : "", format_bytes(used - capacity)));
     };
     const int sharing = topology.ddr_per_host ? topology.local_world_size : 1;
     for (int rank = 0; rank < topology.world_size; ++rank) {
@@ -215,7 +215,8 @@ class Rater {
     for (const PoolEstimate& pool : result_.pools) {
       require_within(
           fmt::format("{} {}", topology.ddr_per_host ? "host" : "rank", pool.first_rank / sharing),
-          "host memory", pool.used.total(), pool.margin, pool.capacity);
+          "host memory", pool.used.total(), pool.margin, pool.capacity,
+          pool.capacity < topology.ddr_per_host.value_or(0));
     }
   }
 

@@ -192,8 +192,15 @@ class Assessor {
       });
       return;
     }
-    // A rival that fails under one change is not tried under a smaller one.
     std::vector<Scenario> rivals = findings_.rivals;
+    if (assumption == kLinkRates || assumption == kKernelSpeed) {
+      // Speed makes no room. Such a rival could only pass by the luck of the search.
+      std::erase_if(rivals, [](const Scenario& rival) {
+        return !rival.failure.empty() && !rival.feasible();
+      });
+      if (!question_.max_cost_ms && !question_.min_samples_per_s) return;
+    }
+    // A rival that fails under one change is not tried under a smaller one.
     sensitivity.better = smallest_change(assumption, -harm_of(assumption), [&](double change) {
       const auto first = std::ranges::find_if(rivals, [&](const Scenario& rival) {
         return passes_with(rival, assumption, change, question_, options) == true;

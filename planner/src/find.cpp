@@ -249,7 +249,8 @@ class Finder {
     }
   }
 
-  /// The dearest failure below the answer; without an answer, the one nearest to the limit.
+  /// The dearest failure below the answer: if possible one for which a plan may yet exist, or else
+  /// one on the same card. Without an answer, the one nearest to the limit.
   void find_nearest_failure() {
     const auto slowness = [&](std::size_t i) {
       const Scenario& scenario = scenarios_[i];
@@ -257,13 +258,18 @@ class Finder {
       return std::max(scenario.result.evaluation.cost_ms / question_.max_cost_ms.value_or(HUGE_VAL),
                       question_.min_samples_per_s.value_or(0) / scenario.samples_per_s());
     };
+    const auto relevance = [&](std::size_t i, std::size_t best) {
+      const Scenario& scenario = scenarios_[i];
+      return std::pair(scenario.result.status == Status::kNotFound,
+                       scenario.spec.topology.hardware == scenarios_[best].spec.topology.hardware);
+    };
     Index& nearest = answer_.nearest_failure;
     for (std::size_t i = 0; i < scenarios_.size(); ++i) {
       if (scenarios_[i].passes()) continue;
-      if (answer_.best ? keys_[i] <= expense_of(*answer_.best)
-                       : !nearest || slowness(i) <= slowness(*nearest)) {
-        nearest = i;
-      }
+      const bool nearer = !nearest || (answer_.best ? relevance(i, *answer_.best) >=
+                                                          relevance(*nearest, *answer_.best)
+                                                    : slowness(i) <= slowness(*nearest));
+      if (nearer && (!answer_.best || keys_[i] < expense_of(*answer_.best))) nearest = i;
     }
   }
 

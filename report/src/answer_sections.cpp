@@ -119,9 +119,8 @@ std::string growth_figure(const Study& study) {
     x.ticks.push_back({place[bytes], name.empty() || sizes.size() > 5 ? size : name + ": " + size});
   }
   const Goal goal = study.question.find.value_or(Goal::kFewestDevices);
-  Chart chart(
-      {.height = 280, .left = 76, .top = 20}, x,
-      linear_axis(1.08 * highest, unit_of(goal), [](double v) { return fmt::format("{:g}", v); }));
+  Chart chart({.height = 320, .left = 76, .top = 20}, x,
+              linear_axis(highest, unit_of(goal), [](double v) { return fmt::format("{:g}", v); }));
   std::vector<LegendEntry> legend;
   std::vector<std::pair<Point, std::string>> labels;
   for (const auto& [name, answers] : series) {
@@ -140,7 +139,18 @@ std::string growth_figure(const Study& study) {
     chart.line(points, "line " + colour);
     for (const Point& point : points) chart.dot(point, 6, "dot " + colour);
   }
-  for (const auto& [point, words] : labels) chart.label(point, shortened(printable(words), 28));
+  for (const auto& [point, words] : labels) {
+    const std::string text = shortened(printable(words), 22);
+    if (series.size() > 1 || sizes.size() > 5) {
+      chart.label(point, text);
+      continue;
+    }
+    // Clear of the range's bar, and of a line that rises.
+    const Point at = chart.pixel(point);
+    const bool last = point.x > x.high - 1;
+    chart.text({at.x + (last ? -10 : 10), at.y + (last ? -10 : 18)}, text, last ? "end" : "start",
+               "halo");
+  }
   if (study.question.confidence) legend.push_back({"line c6", "its range"});
   return figure("", legend, chart.svg("The answer for each size of the model"));
 }
@@ -175,7 +185,8 @@ std::string sensitivity_table(const Study& study) {
     if (!answer.confidence) continue;
     std::vector<Cell>& row = sheet.rows.emplace_back(1, given_cell(answer));
     for (const auto side : {&Sensitivity::worse, &Sensitivity::better}) {
-      row.push_back({changes_in_words(*answer.confidence, side)});
+      const std::string changes = changes_in_words(*answer.confidence, side);
+      row.push_back({changes.empty() ? "none found" : changes});
     }
   }
   if (sheet.rows.empty()) return {};

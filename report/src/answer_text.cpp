@@ -62,7 +62,7 @@ std::string changes_in_words(const Confidence& confidence,
   for (const Sensitivity& each : confidence.sensitivities) {
     if (const auto change = each.*side) words.push_back(change_in_words(each.assumption, *change));
   }
-  return words.empty() ? "no change that was tried" : fmt::format("{}", fmt::join(words, ", or "));
+  return fmt::format("{}", fmt::join(words, ", or "));
 }
 
 std::string failure_in_words(const Study& study, const Answer& answer, std::size_t index) {

@@ -14,7 +14,7 @@ std::string capitalized(std::string text);
 std::string given_in_words(const Variant& given);
 /// "25% less host memory".
 std::string change_in_words(Assumption assumption, double change);
-/// All the changes for the worse, or for the better.
+/// All the changes for the worse, or for the better; empty if there is none.
 std::string changes_in_words(const Confidence& confidence,
                              std::optional<double> Sensitivity::*side);
 /// The settings that the search added, and why they fail.

@@ -58,6 +58,8 @@ std::string pareto_figure(const Study& study) {
   }
   // The candidates of the other goals all have one cluster, and are in the table in order.
   const auto goal = study.question.find;
+  // Several answers are easier to compare in the table of runners-up.
+  if (study.answers.size() > 1) return {};
   if (planned.size() < 2 || (goal && goal != Goal::kFewestDevices && goal != Goal::kCheapest))
     return {};
 

@@ -57,7 +57,12 @@ std::string closest_failure(const Study& study) {
 
 /// A search's failures are many, and are folded away.
 std::string scenario_tables(const Study& study, std::optional<std::size_t> shown) {
-  const Sheet all = scenario_sheet(study);
+  Sheet all = scenario_sheet(study);
+  for (Column& column : all.columns) {
+    if (column.heading == "num_embeddings") column.heading = "table size";
+    if (column.heading == "world_size") column.heading = "devices";
+    if (study.question.find && column.key == "usd_per_billion_samples") column.heading.clear();
+  }
   std::array<Sheet, 2> sheets{Sheet{all.columns}, Sheet{all.columns}};
   std::array<TableStyle, 2> styles;
   styles.fill({.bar_key = "samples_per_s", .span_key = "cost_ms"});

@@ -11,7 +11,7 @@ namespace {
 
 using namespace internal;
 
-/// Of a search's candidates, those this close to an answer are listed.
+/// Of a search's candidates, those with a plan are listed if they are this close to an answer.
 constexpr std::size_t kNeighbours = 4;
 
 std::string answer_lines(const Study& study, const Answer& answer, bool color) {
@@ -31,11 +31,12 @@ std::string answer_lines(const Study& study, const Answer& answer, bool color) {
                                   failure_in_words(study, answer, *answer.nearest_failure))});
   }
   if (const auto& sure = answer.confidence) {
-    text += lines_of({fmt::format("  Confidence: {}. It fails with {}.", name_of(sure->level),
-                                  changes_in_words(*sure, &Sensitivity::worse)),
-                      fmt::format("  A better answer passes with {}.",
-                                  changes_in_words(*sure, &Sensitivity::better)),
-                      fmt::format("  Range: {}.", range_in_words(*sure))});
+    const std::string worse = changes_in_words(*sure, &Sensitivity::worse);
+    const std::string better = changes_in_words(*sure, &Sensitivity::better);
+    text += fmt::format("  Confidence: {}. {}\n", name_of(sure->level),
+                        worse.empty() ? weakest_sentence(*sure) : "It fails with " + worse + ".");
+    if (!better.empty()) text += "  A better answer passes with " + better + ".\n";
+    text += lines_of({"  Range: " + range_in_words(*sure) + "."});
   }
   return text;
 }
@@ -52,7 +53,8 @@ std::string sweep_lines(const Study& study, bool color) {
 
 bool is_listed(const Study& study, std::size_t index) {
   const auto near = [&](std::optional<std::size_t> other) {
-    return other && index + kNeighbours >= *other && index <= *other + kNeighbours;
+    const std::size_t reach = study.scenarios[index].feasible() ? kNeighbours : 1;
+    return other && index + reach >= *other && index <= *other + reach;
   };
   return !study.question.find || std::ranges::any_of(study.answers, [&](const Answer& answer) {
     return near(answer.best) || near(answer.nearest_failure) ||

@@ -242,7 +242,10 @@ std::vector<std::string> study_assumptions(const Study& study) {
   for (const Scenario& scenario : study.scenarios) {
     if (scenario.has_spec) models.insert(name_of(scenario.spec.cost_model));
     evaluations.push_back(&scenario.result.evaluation);
-    notes.insert(evaluations.back()->notes.begin(), evaluations.back()->notes.end());
+    const std::optional index = evaluations.size() - 1;
+    if (!study.question.find || std::ranges::count(study.answers, index, &Answer::best) > 0) {
+      notes.insert(evaluations.back()->notes.begin(), evaluations.back()->notes.end());
+    }
     dense = dense || scenario.spec.training.dense_ms > 0 || scenario.spec.training.dense;
   }
   std::vector<std::string> lines{

@@ -57,6 +57,7 @@ def pages(tmp_path_factory):
     for name, spec in {"large": large_spec(), "odd": odd_spec()}.items():
         (folder / f"{name}.json").write_text(json.dumps(spec))
     shutil.copy(EXAMPLE, folder / "spec.json")
+    shutil.copy(EXAMPLE.with_name("ten_terabytes.json"), folder / "ten.json")
     subprocess.run([ROWSTOW, "plan", "spec.json", "-o", "plan.json"], cwd=folder, check=True)
     growth = "--vary tables[*].num_embeddings="
     commands = {
@@ -73,6 +74,13 @@ def pages(tmp_path_factory):
         ),
         "hopeless": (1, f"whatif spec.json {growth}x4,x8"),
         "find": (0, f"whatif spec.json --find fewest-devices --max-cost-ms 40 {growth}x1,x2"),
+        "order": (
+            0,
+            "whatif ten.json --find cheapest --effort 0.02"
+            " --min-samples-per-s 3M --yearly-growth 60 --years 2"
+            " --price h100-80gb=3 --price b200-180gb=5.5",
+        ),
+        "growth": (0, "whatif spec.json --find max-growth --effort 0.02"),
     }
     for name, (status, words) in commands.items():
         command = [ROWSTOW, *words.split(), "--html", f"{name}.html"]

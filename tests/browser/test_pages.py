@@ -15,6 +15,8 @@ VERDICTS = {
     "sweep": "14 of 16 scenarios fit",
     "hopeless": "None of 2 scenarios fits",
     "find": "Fewest devices within 40 ms",
+    "order": "Cheapest at 3.00 M samples/s or more",
+    "growth": "Max growth: tables ",
 }
 
 # Chart text that is cut off, lies on other text, or is too small to read.
@@ -129,6 +131,22 @@ def test_columns_sort_by_value_with_blanks_last(show):
         assert all(cell.startswith("does not fit") for cell in cells[-2:])
         times = [float(cell.removesuffix(" ms")) for cell in cells[:-2]]
         assert times == sorted(times, reverse=descending)
+
+
+def test_an_order_leads_with_its_answers_and_folds_failures_away(show):
+    page = show("order", java_script_enabled=False)
+    answers = page.locator(".answer")
+    assert answers.count() == 3
+    assert "In 1 year, with tables 1.6 times as large" in answers.nth(1).inner_text()
+    assert answers.first.locator("dt").all_inner_texts() == ["Price", "Throughput", "Confidence"]
+    headings = page.locator("h2").all_inner_texts()
+    assert headings[:3] == ["As the model grows", "Runners-up", "How sure"]
+    assert "num_embeddings" not in page.inner_text("body").split("Reproduce")[0]
+    assert page.locator("tr.fails:visible").count() == 0
+    page.locator("summary").click()
+    assert page.locator("tr.fails:visible").count() > 20
+    for table in page.locator("table").all():
+        assert table.bounding_box()["width"] <= 1080
 
 
 def test_names_stay_text(show, odd_names):

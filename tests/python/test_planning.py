@@ -93,6 +93,19 @@ def test_a_plan_shows_as_its_report_in_a_notebook(plan):
     assert rowstow.Plan.from_json(plan.to_json())._repr_html_() is None
 
 
+def test_a_search_over_years_is_the_commands(command, example, spec):
+    study = rowstow.whatif(
+        spec, find="fewest-devices", min_samples_per_s=1e5, yearly_growth=50, years=1, effort=0
+    )
+    words = ["--find=fewest-devices", "--min-samples-per-s=100K", "--yearly-growth=50", "--years=1"]
+    assert study.to_dict() == json.loads(
+        command("whatif", example, *words, "--effort=0", "--json").stdout
+    )
+    answer = study.answers[1]
+    assert answer.best.name == "in 1 year" and answer.best.step_ms >= answer.best.cost_ms
+    assert answer.confidence["range"]["pessimistic"]["value"] >= answer.value
+
+
 def test_a_sweep_is_the_commands(command, example, spec):
     vary = {"topology.world_size": np.array([1, 2]), "tables[*].num_embeddings": ["x1", "x9999"]}
     study = rowstow.whatif(spec, vary=vary, prices={"a10-24gb": 1.5})

@@ -181,7 +181,7 @@ TEST_CASE("a sweep names the best for one size of the model, and only defaults t
   const Question question{.vary = {"tables[*].pooling_factor=90,2", "topology.world_size=1,2"}};
   const std::string text = to_text(whatif(SpecSource{spec}, question));
   CHECK_THAT(text, mentions("The best for 90 ids a sample:\nFastest: #2,"));
-  CHECK_THAT(text, mentions("Defaults used: ddr_per_host 2.00 TiB, reserved_ddr 5%, reserved_hbm"));
+  CHECK_THAT(text, mentions("Defaults used: ddr_per_host 2 TiB, reserved_ddr 5%, reserved_hbm"));
   CHECK_THAT(text, mentions("pooling sum.\n"));
 }
 

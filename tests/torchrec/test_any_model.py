@@ -114,7 +114,7 @@ def test_the_rest_is_planned_around_a_table_on_ssd():
     assert ours.to_sharding_plan(ours.last_plan, model).plan["sparse"] == plan
 
 
-@pytest.mark.parametrize("kind", ["table_wise", "row_wise", "table_row_wise"])
+@pytest.mark.parametrize("kind", ["table_wise", "row_wise", "table_row_wise", "data_parallel"])
 @pytest.mark.parametrize("exchanges", [None, [CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER]])
 def test_any_wire_types_pods_and_shared_tables_are_timed_as_torchrec_times_them(kind, exchanges):
     codecs = get_qcomm_codecs_registry(QCommsConfig(CommType.FP8, CommType.BF16), exchanges)
@@ -122,8 +122,9 @@ def test_any_wire_types_pods_and_shared_tables_are_timed_as_torchrec_times_them(
     limits = {"t": ParameterConstraints([kind], pooling_factors=[7])}
     ours = planner(gpus(8, local_world_size=2, pod_size=2), constraints=limits)
     planned(ours, model, [EmbeddingBagCollectionSharder(None, codecs)])
-    (table,) = ours.last_plan.spec.to_dict()["tables"]
-    assert [feature["name"] for feature in table["features"]] == ["a", "b", "c"]
+    spec = ours.last_plan.spec.to_dict()
+    assert [feature["name"] for feature in spec["tables"][0]["features"]] == ["a", "b", "c"]
+    assert (spec["topology"]["local_world_size"], spec["topology"]["nvlink_domain_size"]) == (2, 4)
 
 
 def test_unequal_hosts_get_no_split_within_a_host():
