@@ -157,6 +157,7 @@ class Assessor {
         start_(start),
         answer_(outcome_of(question, findings.answer)),
         value_(answer_.value.value_or(0)) {
+    result_.least_move = findings.least_move;
     for (Assumption assumption : all_values<Assumption>()) {
       if (assumption == kHostMemory && question.find == Goal::kLeastHostMemory) continue;
       result_.sensitivities.push_back({assumption, doubt_in(assumption, findings.holder)});

@@ -97,7 +97,7 @@ class Finder {
     if (retrial_ != nullptr) return {answer_};
     polish_nearest();
     sort_candidates();
-    return {answer_, std::move(scenarios_), std::move(holder_), std::move(rivals_)};
+    return {answer_, std::move(scenarios_), std::move(holder_), std::move(rivals_), least_move_};
   }
 
  private:
@@ -335,6 +335,7 @@ class Finder {
           std::max<std::int64_t>(least, std::llround(kNotableMove * static_cast<double>(*works)));
       return candidate({setting_for(std::clamp(towards, *works - step, *works + step))});
     };
+    least_move_ = kNotableMove;
     holder_ = moved(easiest, 0);
     // The answer's plan is a good guess for one so near.
     holder_.result = scenarios_[*answer_.best].result;
@@ -395,6 +396,7 @@ class Finder {
   PlanOptions quick_;
   Answer answer_;
   Scenario holder_;
+  double least_move_ = 0;
   std::vector<Scenario> rivals_;
 };
 

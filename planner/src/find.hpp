@@ -13,6 +13,8 @@ struct Findings {
   /// The answer changes if this fails, or if one of the rivals passes. Some are not planned.
   Scenario holder;
   std::vector<Scenario> rivals;
+  /// As in `Confidence`.
+  double least_move = 0;
 };
 
 /// Replaces each of the answer's indices `i` by `new_index(i)`.

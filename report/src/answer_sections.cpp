@@ -179,10 +179,11 @@ std::string runners_up_table(const Study& study) {
 }
 
 std::string sensitivity_table(const Study& study) {
-  Sheet sheet = with_givens(
-      study, {{"the answer fails with", "worse"}, {"a better one passes with", "better"}});
+  Sheet sheet = with_givens(study, {{"", "worse"}, {"", "better"}});
   for (const Answer& answer : study.answers) {
     if (!answer.confidence) continue;
+    sheet.columns[1].heading = effect_in_words(*answer.confidence, true);
+    sheet.columns[2].heading = effect_in_words(*answer.confidence, false);
     std::vector<Cell>& row = sheet.rows.emplace_back(1, given_cell(answer));
     for (const auto side : {&Sensitivity::worse, &Sensitivity::better}) {
       const std::string changes = changes_in_words(*answer.confidence, side);

@@ -47,7 +47,7 @@ std::string change_in_words(Assumption assumption, double change) {
   const std::string share = percent(std::abs(change), 1);
   switch (assumption) {
     case Assumption::kIdSkew:
-      return fmt::format("{:g} {} id skew", std::abs(change), more ? "more" : "less");
+      return fmt::format("{} skewed ids (Zipf {:+g})", more ? "more" : "less", change);
     case Assumption::kPooling: return share + (more ? " more" : " fewer") + " ids a sample";
     case Assumption::kHostMemory: return share + (more ? " more" : " less") + " host memory";
     case Assumption::kLinkRates: return share + (more ? " faster" : " slower") + " links";
@@ -82,10 +82,17 @@ std::string range_in_words(const Confidence& confidence) {
                        : fmt::format("at best {}; at worst {}", best, worst);
 }
 
+std::string effect_in_words(const Confidence& confidence, bool worse) {
+  if (confidence.least_move == 0) return worse ? "it fails with" : "a better answer passes with";
+  return fmt::format("it gets {} {} with", percent(confidence.least_move, 1),
+                     worse ? "worse" : "better");
+}
+
 std::string weakest_sentence(const Confidence& confidence) {
   const Sensitivity& weakest = confidence.sensitivities.front();
   if (!weakest.worse) return "No change that was tried makes it fail.";
-  return fmt::format("It fails with {}.", change_in_words(weakest.assumption, *weakest.worse));
+  return fmt::format("{} {}.", capitalized(effect_in_words(confidence, true)),
+                     change_in_words(weakest.assumption, *weakest.worse));
 }
 
 std::vector<std::string> premise_sentences(const Study& study) {

@@ -21,6 +21,8 @@ std::string changes_in_words(const Confidence& confidence,
 std::string failure_in_words(const Study& study, const Answer& answer, std::size_t index);
 /// "32 x a100-80gb on 4 hosts at best, and 40 x ... at worst".
 std::string range_in_words(const Confidence& confidence);
+/// What a change for the worse or the better does: "it fails with".
+std::string effect_in_words(const Confidence& confidence, bool worse);
 /// The figure that comes nearest to making the answer fail, as a sentence.
 std::string weakest_sentence(const Confidence& confidence);
 /// The runtime that is assumed, whether the figures are calibrated, and which are guessed.

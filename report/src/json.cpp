@@ -183,6 +183,7 @@ Json confidence_value(const Confidence& confidence) {
     return Json{{"value", or_null(outcome.value)}, {"summary", outcome.summary}};
   };
   Json value{{"level", name_of(confidence.level)},
+             {"least_move", confidence.least_move},
              {"range",
               {{"optimistic", outcome_value(confidence.optimistic)},
                {"pessimistic", outcome_value(confidence.pessimistic)}}}};

@@ -28,7 +28,8 @@ p,ul,ol{margin:6px 0}li{margin:3px 0}
 .tiles dt,.tiles dd+dd{color:var(--soft);font-size:13px;font-weight:400}
 .tiles dd{margin:0;font-size:21px;font-weight:600}
 .answer{margin-top:18px;break-inside:avoid}.answer h3{font-size:21px;margin:0}.answer .given{color:var(--soft);margin:0}
-.answer .tiles{margin-top:6px}summary{cursor:pointer;margin:10px 0;color:var(--soft)}
+.answer .tiles{margin-top:6px;grid-template-columns:repeat(auto-fit,minmax(210px,1fr))}
+summary{cursor:pointer;margin:10px 0;color:var(--soft)}
 figure{margin:8px 0 0;break-inside:avoid}.scroll{overflow-x:auto}
 svg{display:block;width:100%;height:auto}.scroll>svg{min-width:720px}
 svg text{fill:var(--soft);font-size:12px}svg .strong{fill:var(--ink);font-weight:600}

@@ -33,9 +33,12 @@ std::string answer_lines(const Study& study, const Answer& answer, bool color) {
   if (const auto& sure = answer.confidence) {
     const std::string worse = changes_in_words(*sure, &Sensitivity::worse);
     const std::string better = changes_in_words(*sure, &Sensitivity::better);
-    text += fmt::format("  Confidence: {}. {}\n", name_of(sure->level),
-                        worse.empty() ? weakest_sentence(*sure) : "It fails with " + worse + ".");
-    if (!better.empty()) text += "  A better answer passes with " + better + ".\n";
+    text +=
+        fmt::format("  Confidence: {}. {}\n", name_of(sure->level),
+                    worse.empty() ? weakest_sentence(*sure)
+                                  : capitalized(effect_in_words(*sure, true)) + " " + worse + ".");
+    if (!better.empty())
+      text += "  " + capitalized(effect_in_words(*sure, false)) + " " + better + ".\n";
     text += lines_of({"  Range: " + range_in_words(*sure) + "."});
   }
   return text;

@@ -229,3 +229,17 @@ TEST_CASE("yearly growth compounds, and is put in plain words") {
   CHECK(setting_in_words("tables[user*].embedding_dim=64") == "embeddings 64 wide (user* only)");
   CHECK(setting_in_words("training.id_headroom=x2") == "id headroom 2 times as high");
 }
+
+TEST_CASE("the room for growth follows host memory, and counts as changed from 5%") {
+  const SpecSource source =
+      with(ranker(), {"tables[viewer].constraints.compute_kernels=fused_uvm"});
+  const Study study = whatif(source, {.find = Goal::kMaxGrowth, .effort = 0});
+  const double growth = 0.95 * 2048 * kGiB / (3.2e9 * 256);
+  CHECK(study.answers[0].value.value_or(0) == Approx(growth).margin(0.011));
+  const Confidence confidence = confidence_of(study);
+  CHECK(confidence.least_move == 0.05);
+  CHECK(sensitivity_to(Assumption::kHostMemory, confidence).worse.value_or(0) ==
+        Approx(-0.06).margin(0.011));
+  CHECK(confidence.pessimistic.value.value_or(0) == Approx(0.75 * growth).margin(0.011));
+  CHECK(confidence.optimistic.value.value_or(0) == Approx(1.25 * growth).margin(0.011));
+}

@@ -118,7 +118,7 @@ struct Sensitivity {
   /// How far off the figure is taken to be, either way, for the answer's range.
   double doubt = 0;
   /// The smallest change, of those tried, under which the answer fails, and under which a better
-  /// one passes. An answer that is found by bisection must move by 5%.
+  /// one passes.
   std::optional<double> worse;
   std::optional<double> better;
 };
@@ -141,6 +141,9 @@ struct Confidence {
   Outcome pessimistic;
   /// First the one that comes nearest to making the answer fail, as measured by its doubt.
   std::vector<Sensitivity> sensitivities;
+  /// The share by which the answer must move to count as changed. A bisected one moves with any
+  /// change at all.
+  double least_move = 0;
 };
 
 /// The answer to `find` for one combination. The indices are into `Study::scenarios`.
