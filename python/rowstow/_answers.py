@@ -40,6 +40,12 @@ class Evaluation(Printable):
         return cost
 
     @property
+    def step_ms(self) -> float | None:
+        """The whole step, with the dense model. None where `cost_ms` is."""
+        step: float | None = self._document["step_ms"]
+        return step
+
+    @property
     def ranks(self) -> list[Json]:
         """Each rank's time and memory."""
         return list(self._document.get("ranks", []))

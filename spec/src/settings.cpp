@@ -295,22 +295,54 @@ double card_ratio(const Topology& before, const Topology& after) {
              : 1;
 }
 
+/// `before` is the document's spec, if it is valid. There must be a setting.
+Json edited_document(const Json& document, const std::vector<std::string>& settings,
+                     const std::optional<Spec>& before, ReadContext& context) {
+  std::vector<Setting> parsed;
+  parsed.reserve(settings.size());
+  for (const std::string& text : settings) parsed.push_back(parse_setting(text));
+  // A new preset replaces the device's figures, so it goes before settings that adjust them.
+  std::stable_partition(parsed.begin(), parsed.end(),
+                        [](const Setting& s) { return s.keys.back() == "hardware"; });
+
+  if (const Setting& first = parsed.front(); first.keys.back() == "hardware") {
+    context.folder = folder_for(first.value, context);
+  }
+  Json edited = document;
+  for (const Setting& setting : parsed) {
+    note_optimizer_keys(setting, context);
+    Json current;
+    if (setting.factor || setting.tables) {
+      const auto spec = &setting == parsed.data() ? before : read_if_valid(edited, context);
+      current = spec ? current_figures(*spec) : edited;
+    }
+    if (setting.tables) {
+      apply_to_tables(edited, current, setting, *setting.tables);
+    } else {
+      apply_to(edited, setting.keys[0] == "defaults" ? Json(edited) : current, setting);
+    }
+  }
+  return edited;
+}
+
 /// The spec in which a figure was stated: the file's, or what the last setting that gives the
 /// figure made of it. Absent if no setting comes after that.
 std::optional<Spec> where_stated(const Json& document, const std::vector<std::string>& settings,
-                                 const ReadContext& context, const Keys& keys) {
+                                 const std::optional<Spec>& before, const ReadContext& context,
+                                 const Keys& keys) {
   const auto gives_it = [&](const std::string& text) {
     const Setting setting = parse_setting(text);
     return !setting.factor && std::ranges::count(keys, setting.keys.back()) > 0;
   };
   for (auto end = std::find_if(settings.rbegin(), settings.rend(), gives_it).base();
        end != settings.end(); ++end) {
-    try {
-      ReadContext own = context;
-      return read_spec_with(document, {settings.begin(), end}, own);
-    } catch (const InputError&) {
-      continue;  // a later setting may mend it
+    ReadContext own = context;
+    std::optional<Spec> spec = before;
+    if (end != settings.begin()) {
+      const Json edited = edited_document(document, {settings.begin(), end}, before, own);
+      spec = read_if_valid(edited, own);
     }
+    if (spec) return spec;
   }
   return std::nullopt;
 }
@@ -349,50 +381,28 @@ Spec read_spec_with(const Json& document, const std::vector<std::string>& settin
                     ReadContext& context) {
   if (settings.empty()) return read_spec(document, context);
   const ReadContext unedited = context;
-  std::vector<Setting> parsed;
-  parsed.reserve(settings.size());
-  for (const std::string& text : settings) parsed.push_back(parse_setting(text));
-  // A new preset replaces the device's figures, so it goes before settings that adjust them.
-  std::stable_partition(parsed.begin(), parsed.end(),
-                        [](const Setting& s) { return s.keys.back() == "hardware"; });
-
   const std::optional<Spec> before = read_if_valid(document, context);
-  if (const Setting& first = parsed.front(); first.keys.back() == "hardware") {
-    context.folder = folder_for(first.value, context);
-  }
-  Json edited = document;
-  for (const Setting& setting : parsed) {
-    note_optimizer_keys(setting, context);
-    Json current;
-    if (setting.factor || setting.tables) {
-      const auto spec = &setting == parsed.data() ? before : read_if_valid(edited, context);
-      current = spec ? current_figures(*spec) : edited;
-    }
-    if (setting.tables) {
-      apply_to_tables(edited, current, setting, *setting.tables);
-    } else {
-      apply_to(edited, setting.keys[0] == "defaults" ? Json(edited) : current, setting);
-    }
-  }
+  const Json edited = edited_document(document, settings, before, context);
   Spec result = read_spec(edited, context, [&](Spec& spec) {
     // The batch is worked out from the topology, so both must be valid first.
     validate_cluster(spec);
     if (spec.training.dense_ms > 0) {
       if (const auto stated =
-              where_stated(document, settings, unedited, {"training", "dense_ms"})) {
+              where_stated(document, settings, before, unedited, {"training", "dense_ms"})) {
         spec.training.dense_ms *=
             batch_ratio(*stated, spec) * card_ratio(stated->topology, spec.topology);
       }
     }
     if (std::ranges::any_of(spec.tables, has_own_batch)) {
       if (const auto stated =
-              where_stated(document, settings, unedited, {"defaults", "features"})) {
+              where_stated(document, settings, before, unedited, {"defaults", "features"})) {
         scale_feature_batches(batch_ratio(*stated, spec), spec);
       }
     }
     if (before) pin_miss_curves(*before, spec);
   });
-  for (const Setting& setting : parsed) refuse_hidden_optimizer_keys(setting, result);
+  for (const std::string& text : settings)
+    refuse_hidden_optimizer_keys(parse_setting(text), result);
   return result;
 }
 

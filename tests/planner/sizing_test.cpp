@@ -243,3 +243,15 @@ TEST_CASE("the room for growth follows host memory, and counts as changed from 5
   CHECK(confidence.pessimistic.value.value_or(0) == Approx(0.75 * growth).margin(0.011));
   CHECK(confidence.optimistic.value.value_or(0) == Approx(1.25 * growth).margin(0.011));
 }
+
+TEST_CASE("a rack's hosts share its links, but not their memory") {
+  const SpecSource racks = with(ranker(R"("dense_ms": 0)", 16),
+                                {"topology.hardware=gb200-nvl72", "topology.ddr_per_host=256GiB",
+                                 "tables[viewer].constraints.compute_kernels=fused_uvm",
+                                 "tables[viewer].constraints.sharding_types=table_row_wise"});
+  const Study study = whatif(racks, {.vary = {"topology.nvlink_domain_size=4,72"}, .effort = 0});
+  CHECK_FALSE(study.scenarios[0].feasible());
+  REQUIRE(study.scenarios[1].feasible());
+  CHECK(study.scenarios[1].result.plan.tables.at(1).shards.size() == 16);
+  CHECK(study.scenarios[1].result.evaluation.pools.size() == 4);
+}

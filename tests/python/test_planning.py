@@ -103,6 +103,7 @@ def test_a_search_over_years_is_the_commands(command, example, spec):
     )
     answer = study.answers[1]
     assert answer.best.name == "in 1 year" and answer.best.step_ms >= answer.best.cost_ms
+    assert answer.best.plan.evaluation.step_ms == answer.best.step_ms
     assert answer.confidence["range"]["pessimistic"]["value"] >= answer.value
 
 

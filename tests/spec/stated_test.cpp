@@ -67,6 +67,14 @@ TEST_CASE("dense_ms and a feature's batch scale from where they were stated") {
   CHECK(with_settings(shop({"topology.world_size=8"}), {"topology.world_size=16"}) == shop());
 }
 
+TEST_CASE("dense_ms belongs to the first valid spec, if the file needs mending") {
+  std::string broken = kShop;
+  broken.replace(broken.find("\"2M\""), 4, "0");
+  std::vector<std::string> settings(40, "training.id_headroom=2");
+  settings.insert(settings.end(), {"tables[a].num_embeddings=5", "topology.world_size=8"});
+  CHECK(parse_spec(broken, {settings}).training.dense_ms == 12);
+}
+
 TEST_CASE("host memory has a reserve") {
   const auto usable = [](std::vector<std::string> settings) {
     return usable_ddr(shop(std::move(settings)).topology, 0);
