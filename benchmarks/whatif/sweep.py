@@ -109,9 +109,7 @@ def main() -> int:
             f" search's plans are predicted to cost {statistics.median(excess):.1%} more at the"
             f" median and {max(excess):.1%} at most"
         )
-    print(
-        f"The study under 60 s, and the short sweeps under 15 s with a bar: {'yes' if met else 'NO'}"
-    )
+    print(f"The study under 60 s, short sweeps under 15 s with a bar: {'yes' if met else 'NO'}")
     return 0 if met else 1
 
 

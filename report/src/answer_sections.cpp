@@ -116,7 +116,9 @@ std::string growth_figure(const Study& study) {
   for (const auto& [bytes, name] : sizes) {
     const std::string size = format_bytes(static_cast<Bytes>(std::min(bytes, 1e18)));
     place[bytes] = 0.5 + static_cast<double>(x.ticks.size());
-    x.ticks.push_back({place[bytes], name.empty() || sizes.size() > 5 ? size : name + ": " + size});
+    x.ticks.push_back({place[bytes], name.empty() || sizes.size() > 5
+                                         ? size
+                                         : fmt::format("{}: {}", name, size)});
   }
   const Goal goal = study.question.find.value_or(Goal::kFewestDevices);
   Chart chart({.height = 320, .left = 76, .top = 20}, x,

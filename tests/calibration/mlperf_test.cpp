@@ -99,7 +99,7 @@ Kinds mlperf_kinds() {
       plan.tables.push_back(mlperf_table_plan(table, published_plan, spec.topology));
     }
     const Evaluation rated = check(spec, plan);
-    REQUIRE(rated.faults == std::vector<std::string>{});
+    REQUIRE(rated.valid());
     EmbeddingTimes times{rated.cost_ms, rated.cost_ms};
     for (const RankEstimate& rank : rated.ranks) {
       times.exchange_ms = std::max(times.exchange_ms, rank.cost[TimeTerm::kForwardComms] +

@@ -250,7 +250,8 @@ def test_the_default_topology_does_not_ignore_the_jobs_pods(monkeypatch):
         "TOPOLOGY_DOMAIN_MULTIPLE": 2,
     }.items():
         monkeypatch.setenv(name, str(value))
-    assert Planner().spec(model_of(bag())).to_dict()["topology"]["local_world_size"] == 4
+    topology = Planner().spec(model_of(bag())).to_dict()["topology"]
+    assert (topology["local_world_size"], topology["nvlink_domain_size"]) == (2, 4)
 
 
 def bags_and_sequences():

@@ -119,7 +119,7 @@ def give_towers_hosts(tables: Sequence[ModelTable], blocks: Sequence[Json], clus
         if table.part and (tower := table.part.tower) is not None:
             towers.setdefault(tower, []).append(block)
             sizes[tower] = sizes.get(tower, 0) + table.parameter.nbytes
-    local = cluster.get("nvlink_domain_size", cluster["local_world_size"])
+    local = cluster.get("nvlink_domain_size") or cluster["local_world_size"]
     loads = dict.fromkeys(range(0, cluster["world_size"], local), 0)
     for key in sorted(towers, key=lambda each: -sizes[each]):
         first = min(loads, key=loads.__getitem__)
