@@ -4,10 +4,12 @@ rowstow_library(cost_model
     src/memory_slowdown.cpp
     src/miss_curve.cpp
     src/native_model.cpp
+    src/native_terms.cpp
     src/row_exchange.cpp
     src/shard_traffic.cpp
     src/sharding_option.cpp
     src/step_time.cpp
+    src/stress.cpp
     src/torchrec_model.cpp
     src/wire_bytes.cpp
   PUBLIC rowstow::spec

@@ -2,12 +2,20 @@ rowstow_library(proposers
   SOURCES
     src/annealer.cpp
     src/auto.cpp
+    src/bound/bound.cpp
+    src/bound/corners.cpp
+    src/bound/families.cpp
+    src/bound/lines.cpp
+    src/bound/mixing.cpp
+    src/bound/simplex.cpp
+    src/cache_ladder.cpp
     src/cache_steps.cpp
     src/dual.cpp
     src/exact_search.cpp
     src/greedy.cpp
     src/least_movement.cpp
     src/line_search.cpp
+    src/listed_search.cpp
     src/move_evaluator.cpp
     src/nearest_fit.cpp
     src/parallel.cpp
@@ -16,6 +24,9 @@ rowstow_library(proposers
     src/proposer.cpp
     src/rank_loads.cpp
     src/relaxation.cpp
+    src/reshape/cut_plan.cpp
+    src/reshape/recut.cpp
+    src/reshape/reshaper.cpp
     src/revision.cpp
     src/scaleup.cpp
     src/search_space.cpp

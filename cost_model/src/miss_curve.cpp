@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "models.hpp"
 #include "rowstow/spec/buckets.hpp"
 #include "rowstow/spec/internal/simplify_curve.hpp"
 #include "rowstow/spec/zipf.hpp"
@@ -87,10 +88,10 @@ MissCurve zipf_curve_of(const Table& table, double lookups, const Zipf& law) {
 
 /// Moves a curve to another size as its nearest Zipf law moves, keeping where it departs from it.
 MissCurve rederived(const MissCurve& known, std::int64_t known_rows, double known_lookups,
-                    const Table& table, double lookups, const Zipf& law) {
+                    double known_exponent, const Table& table, double lookups, const Zipf& law) {
   const std::int64_t rows = physical_rows(table);
   const double kept = static_cast<double>(rows) / static_cast<double>(table.num_embeddings);
-  const MissCurve before = zipf_miss_curve(known_rows, known_lookups, law.exponent());
+  const MissCurve before = zipf_miss_curve(known_rows, known_lookups, known_exponent);
   const MissCurve after = zipf_curve_of(table, lookups, law);
 
   std::vector<double> sizes;
@@ -156,11 +157,20 @@ MissCurve miss_curve(const Spec& spec, const Table& table) {
   }
   const Access& access = *table.access;
   const std::int64_t known_rows = access.num_embeddings.value_or(table.num_embeddings);
-  const double known_lookups = profiled_lookups(spec, table);
-  MissCurve known(known_rows, access.unique_lookups, access.miss_curve);
-  if (known_rows == table.num_embeddings && known_lookups == lookups && !table.pruning)
-    return known;
-  return rederived(known, known_rows, known_lookups, table, lookups, zipf_of(spec, table));
+  if (known_rows == table.num_embeddings && profiled_lookups(spec, table) == lookups &&
+      !table.pruning) {
+    return {known_rows, access.unique_lookups, access.miss_curve};
+  }
+  const Zipf law = zipf_of(spec, table);
+  return internal::measured_curve_at(spec, table, law, lookups, law);
+}
+
+MissCurve internal::measured_curve_at(const Spec& spec, const Table& table, const Zipf& law,
+                                      double lookups, const Zipf& other_law) {
+  const Access& access = table.access.value();
+  const std::int64_t rows = access.num_embeddings.value_or(table.num_embeddings);
+  return rederived({rows, access.unique_lookups, access.miss_curve}, rows,
+                   profiled_lookups(spec, table), law.exponent(), table, lookups, other_law);
 }
 
 }  // namespace rowstow

@@ -1,11 +1,13 @@
 // What rowstow's own runtime takes. docs/cost-models.md has the formulas.
 
 #include <cmath>
+#include <mutex>
 
 #include "models.hpp"
 #include "row_exchange.hpp"
 #include "rowstow/cost_model/internal/memory_slowdown.hpp"
 #include "rowstow/cost_model/step_time.hpp"
+#include "rowstow/cost_model/stress.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -13,13 +15,11 @@ namespace {
 using enum ComputeKernel;
 using enum TimeTerm;
 
-/// Sets fill unevenly, so pinned rows may take only this share of a cache.
-constexpr double kPinnedShare = 0.75;
-
 class NativeModel final : public CostModel {
  public:
   explicit NativeModel(const Spec& spec)
-      : layout_(spec),
+      : spec_(spec),
+        layout_(spec),
         timing_(spec.topology.timing),
         world_(spec.topology.world_size),
         domain_size_(spec.topology.domain_size()),
@@ -30,6 +30,11 @@ class NativeModel final : public CostModel {
     const double slowdown = memory_slowdown(timing_, touched, spec.topology.local_world_size);
     for (const Bandwidths& rate : rates_per_ms(spec.topology)) {
       ms_per_byte_.push_back(ms_per_byte_of(rate, spec.topology.compute_device, slowdown));
+    }
+    for (auto rate : {&MsPerByte::memory, &MsPerByte::host, &MsPerByte::in_domain,
+                      &MsPerByte::across_domains}) {
+      const auto [least, most] = std::ranges::minmax(ms_per_byte_, {}, rate);
+      if (least.*rate != most.*rate) unequal_rates_.push_back(rate);
     }
     tables_.reserve(spec.tables.size());
     for (std::size_t i = 0; i < spec.tables.size(); ++i) {
@@ -43,23 +48,49 @@ class NativeModel final : public CostModel {
     if (shard.size.rows == 0) return cost;
     cost.memory =
         layout_.table(shard.table).shard_bytes(shard.split, shard.size, shard.cache_load_factor);
-    const Work work = work_of(shard);
-    add_forward(shard, work, cost);
-    if (shard.split.compute_kernel == kFusedUvmCaching) add_cache(shard, work, cost);
-    if (const auto& pruning = tables_[shard.table].pruning)
-      add_pruning(shard, *pruning, work, cost);
-    if (tables_[shard.table].trained()) add_update(shard, work, cost);
-    if (world_ > 1 && shard.split.sharding_type == ShardingType::kDataParallel) {
-      add_all_reduce(shard, work, cost);
-    } else if (world_ > 1) {
-      if (layout_.table(shard.table).deduplicates(shard.split)) {
-        row_exchange(shard.table, shard.rank).add_owner(shard, cost);
-      } else {
-        add_exchange(shard, work, cost);
-      }
-      if (shares_squares(shard)) add_squares(shard, work, cost);
-    }
+    add_time(shard, work_of(shard), ms_per_byte_[shard.rank], cost);
     return cost;
+  }
+
+  /// Time is linear in a shard's rows and in its columns, but for three things: rows are read in
+  /// whole sectors, a gradient's first read is dearer, and sums may or may not be added in a
+  /// domain.
+  LeastCost least_cost(const ShardQuery& whole) const override {
+    const Split& split = whole.split;
+    const TableLayout& layout = layout_.table(whole.table);
+    Work work = work_of(whole, split.row_parts, split.column_parts);
+    if (timing_.gradient > timing_.repeat_gradient) {
+      work.first_gradients =
+          std::min(work.sequence_outputs + work.pooled_outputs / split.row_parts, work.ids);
+    } else if (split.row_parts > 1 || split.sharding_type != ShardingType::kTableWise) {
+      work.first_gradients = work.ids;
+    }
+    Work apart = work;
+    apart.group = 1;
+    LeastCost least{.every_rank = every_rank_cost(whole.table, split, whole.rank)};
+    for (const MsPerByte& part : parts_of(ms_per_byte_[whole.rank])) {
+      Cost cost;
+      add_time(whole, work, part, cost);
+      if (work.group > 1) {
+        Cost other;
+        add_time(whole, apart, part, other);
+        if (other.total_ms() < cost.total_ms()) cost = other;
+      }
+      least.parts.push_back(cost * (std::int64_t{split.row_parts} * split.column_parts));
+    }
+    if (!layout.deduplicates(split)) {
+      work.ids = tables_[whole.table].traffic.hottest_ids();
+      work.sequence_outputs = work.ids * tables_[whole.table].sequence_share;
+      work.first_gradients = std::min(work.outputs(), work.ids);
+      work.distinct = work.rows = 0;
+      Cost cost;
+      add_time(whole, work, ms_per_byte_[whole.rank], cost);
+      least.hottest_ms = cost[kInput] + cost[kLookup] + cost[kUpdate];
+    }
+    const auto& pruning = tables_[whole.table].pruning;
+    set_least_bytes(layout, whole, pruning ? pruning->bucket_rows : 1, domain_size_,
+                    cache_rounding_bytes(whole.table), least);
+    return least;
   }
 
   Cost every_rank_cost(std::size_t index, const Split& split, int rank) const override {
@@ -70,7 +101,7 @@ class NativeModel final : public CostModel {
     const double ids = table.traffic.ids_per_rank();
     Cost cost{.memory = layout.every_rank_bytes(split)};
     if (layout.deduplicates(split)) {
-      row_exchange(index, rank).add_source(split, cost);
+      row_exchange(index, ms_per_byte_[rank]).add_source(split, cost);
       return cost;
     }
     cost[kInput] = per_byte * split.column_parts *
@@ -118,18 +149,44 @@ class NativeModel final : public CostModel {
   Rating rating() const override { return {.cover_ms = overlaps_ ? dense_ms_ : 0}; }
 
   CacheSizes cache_sizes(std::size_t index) const override {
-    // Both ends of a chord are rounded up to whole sets, and each of five arrays is padded.
-    const TableFacts& table = tables_[index];
-    const Bytes line = layout_.table(index).line_bytes(static_cast<std::int64_t>(table.width));
-    return {.load_factors = table.load_factors,
-            .hbm_slack = kCacheWays * (line + 17) + 5 * padded_bytes(256)};
+    CacheSizes sizes = tables_[index].cache_sizes;
+    sizes.hbm_slack = cache_rounding_bytes(index);
+    return sizes;
   }
 
   std::vector<std::int64_t> hot_rows(std::size_t table, RowOrder order) const override {
     return tables_[table].traffic.hot_rows(order);
   }
 
+  const CostModel* stressed() const override {
+    std::call_once(stressed_once_, [this] { stressed_ = make_native_model(under_stress(spec_)); });
+    return stressed_.get();
+  }
+
  private:
+  /// A cache is rounded up to whole sets, and each of its five arrays is padded.
+  Bytes cache_rounding_bytes(std::size_t table) const {
+    const Bytes line =
+        layout_.table(table).line_bytes(static_cast<std::int64_t>(tables_[table].width));
+    return kCacheWays * (line + 17) + 5 * padded_bytes(256);
+  }
+
+  /// Adds up to `whole`: first the rates that all ranks share, and then each other one alone.
+  std::vector<MsPerByte> parts_of(const MsPerByte& whole) const {
+    std::vector<MsPerByte> parts{whole};
+    for (double MsPerByte::*rate : unequal_rates_) {
+      parts.push_back({.microsecond = 0});
+      std::swap(parts.back().*rate, parts.front().*rate);
+    }
+    for (MsPerByte& part : parts) add_up_peers(part);
+    return parts;
+  }
+
+  void add_up_peers(MsPerByte& per_byte) const {
+    per_byte.all_peers =
+        (domain_size_ - 1) * per_byte.in_domain + (world_ - domain_size_) * per_byte.across_domains;
+  }
+
   MsPerByte ms_per_byte_of(const Bandwidths& rate, ComputeDevice device, double slowdown) const {
     const bool on_cpu = device == ComputeDevice::kCpu;
     MsPerByte per_byte{.memory = slowdown / (on_cpu ? rate.ddr : rate.hbm),
@@ -138,14 +195,13 @@ class NativeModel final : public CostModel {
                        .across_domains = world_ > domain_size_
                                              ? slowdown * timing_.network_wire / rate.inter_host
                                              : 0};
-    per_byte.all_peers =
-        (domain_size_ - 1) * per_byte.in_domain + (world_ - domain_size_) * per_byte.across_domains;
+    add_up_peers(per_byte);
     return per_byte;
   }
 
-  RowExchange row_exchange(std::size_t table, int rank) const {
+  RowExchange row_exchange(std::size_t table, const MsPerByte& per_byte) const {
     return {timing_,
-            ms_per_byte_[rank],
+            per_byte,
             tables_[table],
             layout_.table(table),
             domain_size_,
@@ -155,47 +211,85 @@ class NativeModel final : public CostModel {
 
   /// How many row shards add their sums on one host.
   double group_size(std::size_t table, const Split& split) const {
-    return layout_.table(table).reduces_in_host(split)
-               ? std::min<double>(split.row_parts, domain_size_)
-               : 1;
+    if (!layout_.table(table).reduces_in_host(split)) return 1;
+    return split.blocks_per_sum > 0 ? split.blocks_per_sum
+                                    : std::min<double>(split.row_parts, domain_size_);
   }
 
-  Work work_of(const ShardQuery& shard) const {
+  /// Of the mean piece, if the shard is cut further into so many row and column blocks. No cut of
+  /// its columns reads fewer sectors.
+  Work work_of(const ShardQuery& shard, double row_blocks = 1, double column_blocks = 1) const {
     const TableFacts& table = tables_[shard.table];
     const TableLayout& layout = layout_.table(shard.table);
-    const auto [ids, distinct] = table.traffic.of(shard);
+    const ShardTraffic traffic = table.traffic.of(shard);
+    const double ids = traffic.ids / row_blocks;
     const double sources = shard.split.sharding_type == ShardingType::kDataParallel ? 1 : world_;
-    const auto columns = static_cast<double>(shard.size.columns);
+    const double columns = static_cast<double>(shard.size.columns) / column_blocks;
+    const auto sectors = [&](double bytes) {
+      return std::max(in_sectors(bytes * column_blocks - 1e-6) / column_blocks, kSectorBytes);
+    };
+    // These sizes are linear in the columns, which need not be whole here.
+    const auto for_columns = [&](auto bytes_of) {
+      return static_cast<double>(bytes_of(0)) +
+             static_cast<double>(bytes_of(1) - bytes_of(0)) * columns;
+    };
     double from_host = shard.split.compute_kernel == kFusedUvm ? 1 : 0;
     if (shard.split.compute_kernel == kFusedUvmCaching && table.pinned_factor > 0) {
       // Rows that find no line free are served from where they are.
       from_host = std::max(0.0, 1 - shard.cache_load_factor / table.pinned_factor);
     }
     Work work{.ids = ids,
-              .distinct = distinct,
+              .distinct = traffic.distinct_rows / row_blocks,
               .sources = sources,
               .sequence_outputs = ids * table.sequence_share,
               .pooled_outputs = sources * table.pooled_bags,
               .columns = columns,
-              .row_bytes = in_sectors(columns * table.element_bytes),
-              .line_bytes = in_sectors(static_cast<double>(layout.line_bytes(shard.size.columns))),
-              .output_bytes = in_sectors(columns * table.output_bytes),
-              .gradient_bytes = in_sectors(columns * table.output_bytes),
+              .row_bytes = sectors(columns * table.element_bytes),
+              .line_bytes = sectors(for_columns([&](int n) { return layout.line_bytes(n); })),
+              .output_bytes = sectors(columns * table.output_bytes),
+              .gradient_bytes = sectors(columns * table.output_bytes),
               .bags = sources * static_cast<double>(layout.bags()),
-              .from_host = from_host};
-    if (!layout.deduplicates(shard.split)) return work;
-    // Each source's requests are a sequence of one bag.
-    work.sequence_outputs = ids;
-    work.pooled_outputs = 0;
-    work.output_bytes = in_sectors(layout.row_format().row_bytes(shard.size.columns));
-    work.gradient_bytes = in_sectors(layout.row_format().gradient_bytes(shard.size.columns));
-    work.bags = sources;
+              .from_host = from_host,
+              .rows = static_cast<double>(shard.size.rows) / row_blocks,
+              .group = group_size(shard.table, shard.split)};
+    if (layout.deduplicates(shard.split)) {
+      // Each source's requests are a sequence of one bag.
+      const RowFormat& format = layout.row_format();
+      const ShardRequests requests = table.traffic.requests(shard);
+      work.requests = {requests.per_near_rank / row_blocks, requests.per_far_domain / row_blocks};
+      work.wire_row_bytes = for_columns([&](int n) { return format.row_bytes(n); });
+      work.wire_gradient_bytes = for_columns([&](int n) { return format.gradient_bytes(n); });
+      work.sequence_outputs = ids;
+      work.pooled_outputs = 0;
+      work.output_bytes = sectors(work.wire_row_bytes);
+      work.gradient_bytes = sectors(work.wire_gradient_bytes);
+      work.bags = sources;
+    }
+    work.first_gradients = std::min(work.outputs(), ids);
     return work;
   }
 
-  void add_forward(const ShardQuery& shard, const Work& work, Cost& cost) const {
-    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
-    cost[kInput] = timing_.shard_us * kMsPerMicrosecond +
+  void add_time(const ShardQuery& shard, const Work& work, const MsPerByte& per_byte,
+                Cost& cost) const {
+    const TableFacts& table = tables_[shard.table];
+    add_forward(work, per_byte, cost);
+    if (shard.split.compute_kernel == kFusedUvmCaching) add_cache(shard, work, per_byte, cost);
+    if (table.pruning) add_pruning(shard, *table.pruning, work, per_byte, cost);
+    if (table.trained()) add_update(shard, work, per_byte, cost);
+    if (world_ == 1) return;
+    if (shard.split.sharding_type == ShardingType::kDataParallel) {
+      return add_all_reduce(shard, work, per_byte, cost);
+    }
+    if (layout_.table(shard.table).deduplicates(shard.split)) {
+      row_exchange(shard.table, per_byte).add_owner(work, cost);
+    } else {
+      add_exchange(shard, work, per_byte, cost);
+    }
+    if (shares_squares(shard)) add_squares(shard, work, per_byte, cost);
+  }
+
+  void add_forward(const Work& work, const MsPerByte& per_byte, Cost& cost) const {
+    cost[kInput] = timing_.shard_us * per_byte.microsecond +
                    per_byte.memory *
                        (timing_.sorted_id_bytes * work.ids +
                         timing_.sorted_row_bytes * work.distinct + timing_.bag_bytes * work.bags);
@@ -208,9 +302,9 @@ class NativeModel final : public CostModel {
                         (timing_.host_read * first + timing_.host_repeat * repeated);
   }
 
-  void add_cache(const ShardQuery& shard, const Work& work, Cost& cost) const {
+  void add_cache(const ShardQuery& shard, const Work& work, const MsPerByte& per_byte,
+                 Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
-    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
     const double misses = work.distinct * table.traffic.curve().miss_share(shard.cache_load_factor);
     const double passages = timing_.host_read + (table.trained() ? timing_.host_write : 0);
     cost[kLookup] += per_byte.memory * timing_.cached_id_bytes * work.ids;
@@ -222,17 +316,16 @@ class NativeModel final : public CostModel {
   /// Scattered reads of the map, the counters that a batch adds to, and a step's share of the pass
   /// over all ids that reassigns rows.
   void add_pruning(const ShardQuery& shard, const Pruning& pruning, const Work& work,
-                   Cost& cost) const {
+                   const MsPerByte& per_byte, Cost& cost) const {
     const double scores = pruning.has_scores() ? 1 : 0;
     const double counters = scores + 1 / static_cast<double>(pruning.sample_interval);
     const double batch = work.ids * (timing_.routed_id_bytes + kSectorBytes * (1 + 2 * counters)) +
                          work.distinct * kSectorBytes;
     // Four reads of the map and of what decides, and then the decay of each counter.
     const double deciding = pruning.evict_by == EvictBy::kScores ? 8 : 4;
-    const double pass = static_cast<double>(shard.size.rows) * tables_[shard.table].ids_per_row *
-                        (4 * (1 + deciding) + 2 * (4 + 8 * scores));
-    cost[kInput] +=
-        ms_per_byte_[shard.rank].memory * (batch + pass / static_cast<double>(pruning.interval));
+    const double pass =
+        work.rows * tables_[shard.table].ids_per_row * (4 * (1 + deciding) + 2 * (4 + 8 * scores));
+    cost[kInput] += per_byte.memory * (batch + pass / static_cast<double>(pruning.interval));
   }
 
   /// Device-memory bytes for updating these rows from gradients that are already added up.
@@ -243,11 +336,11 @@ class NativeModel final : public CostModel {
                    timing_.update * 2 * work.line_bytes + timing_.rounding_bytes * rounded);
   }
 
-  void add_update(const ShardQuery& shard, const Work& work, Cost& cost) const {
+  void add_update(const ShardQuery& shard, const Work& work, const MsPerByte& per_byte,
+                  Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
-    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
     const double gradient_pass =
-        gradient_pass_bytes(timing_, work.ids, work.outputs(), work.gradient_bytes);
+        gradient_pass_bytes(timing_, work.ids, work.first_gradients, work.gradient_bytes);
     double bytes = gradient_pass + update_bytes(table, work, work.distinct);
     if (shares_squares(shard)) bytes += gradient_pass;
     if (table.weighted && !layout_.table(shard.table).deduplicates(shard.split)) {
@@ -264,15 +357,15 @@ class NativeModel final : public CostModel {
   }
 
   /// Charged to the shard's rank: no rank receives more than the busiest one sends.
-  void add_exchange(const ShardQuery& shard, const Work& work, Cost& cost) const {
+  void add_exchange(const ShardQuery& shard, const Work& work, const MsPerByte& per_byte,
+                    Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
-    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
     const double ids_per_source = work.ids / world_;
     const auto bags = static_cast<double>(layout_.table(shard.table).bags());
     cost[kInput] += per_byte.all_peers *
                     (ids_per_source * layout_.table(shard.table).id_bytes() + bags * kOffsetBytes);
 
-    const double group = group_size(shard.table, shard.split);
+    const double group = work.group;
     double ms_per_byte = per_byte.all_peers / group;
     if (group > 1) {
       ms_per_byte += world_ * ((1 - 1 / group) * per_byte.in_domain +
@@ -288,25 +381,28 @@ class NativeModel final : public CostModel {
     if (table.weighted) cost[kBackwardComms] += per_byte.all_peers * ids_per_source * kFloatBytes;
   }
 
-  void add_squares(const ShardQuery& shard, const Work& work, Cost& cost) const {
-    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
+  void add_squares(const ShardQuery& shard, const Work& work, const MsPerByte& per_byte,
+                   Cost& cost) const {
     const bool one_domain = shard.split.sharding_type == ShardingType::kTableColumnWise;
     const double link = one_domain ? per_byte.in_domain : per_byte.all_peers / (world_ - 1);
     cost[kBackwardComms] += link * (shard.split.column_parts - 1) * work.ids * kFloatBytes;
   }
 
   /// Replicas add up dense gradients, and then each updates every row that any of them saw.
-  void add_all_reduce(const ShardQuery& shard, const Work& work, Cost& cost) const {
+  void add_all_reduce(const ShardQuery& shard, const Work& work, const MsPerByte& per_byte,
+                      Cost& cost) const {
     const TableFacts& table = tables_[shard.table];
     if (!table.trained()) return;
-    const MsPerByte& per_byte = ms_per_byte_[shard.rank];
-    const double dense = static_cast<double>(shard.size.rows) * (work.columns + 1) * kFloatBytes;
+    const double dense = work.rows * (work.columns + 1) * kFloatBytes;
     cost[kBackwardComms] =
         dense * (2 * per_byte.all_peers / world_ + 3 * timing_.merge * per_byte.memory);
     cost[kUpdate] +=
         per_byte.memory * update_bytes(table, work, table.traffic.curve().unique_lookups());
   }
 
+  Spec spec_;
+  mutable std::once_flag stressed_once_;
+  mutable std::unique_ptr<CostModel> stressed_;
   Layout layout_;
   Timing timing_;
   double world_;
@@ -316,45 +412,11 @@ class NativeModel final : public CostModel {
   bool overlaps_;
   bool any_trained_ = false;
   std::vector<MsPerByte> ms_per_byte_;
+  std::vector<double MsPerByte::*> unequal_rates_;
   std::vector<TableFacts> tables_;
 };
 
 }  // namespace
-
-TableFacts facts_of(const Spec& spec, const Table& table, const TableLayout& layout) {
-  TableTraffic traffic(spec, table, layout);
-  const double pinned = traffic.curve().distinct_rows(1 + pipeline_shape(spec).depth) /
-                        static_cast<double>(physical_rows(table));
-  auto factors = cache_load_factors(table, traffic.curve(), pinned / kPinnedShare, {pinned});
-  const DataType output = output_type_of(spec, table);
-  const Comms comms = spec.training.comms.value_or(Comms{output, output});
-  double sequence_ids = 0;
-  double pooled_bags = 0;
-  for (const Feature& feature : features_of(table)) {
-    const auto bags = static_cast<double>(feature.batch_size.value_or(batch_per_rank(spec)));
-    if (pooling_of(table, feature) == Pooling::kNone) {
-      sequence_ids += feature.pooling_factor * bags;
-    } else {
-      pooled_bags += bags;
-    }
-  }
-  const double sequence_share = sequence_ids > 0 ? sequence_ids / traffic.ids_per_rank() : 0;
-  return {.traffic = std::move(traffic),
-          .width = static_cast<double>(table.embedding_dim),
-          .element_bytes = static_cast<double>(size_of(table.data_type)),
-          .output_bytes = static_cast<double>(size_of(output)),
-          .forward_bytes = static_cast<double>(size_of(comms.forward)),
-          .backward_bytes = static_cast<double>(size_of(comms.backward)),
-          .optimizer = optimizer_of(spec, table).type,
-          .sequence_share = sequence_share,
-          .pooled_bags = pooled_bags,
-          .weighted = table.weighted,
-          .pinned_factor = pinned,
-          .load_factors = std::move(factors),
-          .pruning = table.pruning,
-          .ids_per_row = static_cast<double>(table.num_embeddings) /
-                         static_cast<double>(physical_rows(table))};
-}
 
 std::unique_ptr<CostModel> make_native_model(const Spec& spec) {
   return std::make_unique<NativeModel>(spec);

@@ -33,7 +33,7 @@ struct TableFacts {
   bool weighted;
   /// The load factor that just holds the batches in flight.
   double pinned_factor;
-  std::vector<double> load_factors;
+  CacheSizes cache_sizes;
   std::optional<Pruning> pruning;
   double ids_per_row;
 
@@ -43,6 +43,11 @@ struct TableFacts {
 /// It refers to the layout.
 TableFacts facts_of(const Spec& spec, const Table& table, const TableLayout& layout);
 
+/// The memory of `CostModel::least_cost`, as one item in each tier. Rows are cut at multiples of
+/// `row_unit`.
+void set_least_bytes(const TableLayout& layout, const ShardQuery& whole, std::int64_t row_unit,
+                     double domain_size, Bytes cache_rounding, LeastCost& least);
+
 struct MsPerByte {
   double memory;
   double host;
@@ -50,6 +55,8 @@ struct MsPerByte {
   double across_domains;
   /// To every other rank.
   double all_peers;
+  /// For a fixed time.
+  double microsecond = kMsPerMicrosecond;
 };
 
 /// A shard's work in one step.
@@ -71,6 +78,15 @@ struct Work {
   double bags;
   /// The share of its lookups that go to host memory.
   double from_host;
+  /// Of its ids, those whose gradient is the first read of an output's.
+  double first_gradients;
+  double rows;
+  /// Row blocks that add their sums before these cross the network.
+  double group;
+  /// Under an exchange of rows: its requests, and the bytes of one's row and gradient.
+  ShardRequests requests{};
+  double wire_row_bytes = 0;
+  double wire_gradient_bytes = 0;
 
   double outputs() const { return sequence_outputs + pooled_outputs; }
 };
@@ -83,10 +99,9 @@ inline double lookup_bytes(const Timing& timing, double ids, double distinct, do
          timing.repeat_read * (ids - distinct) * row_bytes + timing.output * output_bytes;
 }
 
-/// Device-memory bytes for adding up each id's gradient, from `outputs` rows of this size.
-inline double gradient_pass_bytes(const Timing& timing, double ids, double outputs,
+/// Device-memory bytes for adding up each id's gradient, from `first` different rows of this size.
+inline double gradient_pass_bytes(const Timing& timing, double ids, double first,
                                   double row_bytes) {
-  const double first = std::min(outputs, ids);
   return timing.gradient_id_bytes * ids +
          row_bytes * (timing.gradient * first + timing.repeat_gradient * (ids - first));
 }

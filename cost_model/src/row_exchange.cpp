@@ -29,7 +29,7 @@ void RowExchange::add_source(const Split& split, Cost& cost) const {
   cost[TimeTerm::kLookup] =
       per_byte.memory * lookup_bytes(timing, ids, distinct, row_bytes, outputs * output_bytes);
   if (!table.trained()) return;
-  const double pass = gradient_pass_bytes(timing, ids, outputs, output_bytes);
+  const double pass = gradient_pass_bytes(timing, ids, std::min(outputs, ids), output_bytes);
   cost[TimeTerm::kUpdate] =
       per_byte.memory *
       (pass + timing.output * distinct * in_sectors(format.gradient_bytes(width)) +
@@ -61,16 +61,16 @@ double RowExchange::add_relay(Cost& cost) const {
   return requests;
 }
 
-void RowExchange::add_owner(const ShardQuery& shard, Cost& cost) const {
+void RowExchange::add_owner(const Work& work, Cost& cost) const {
   const RowFormat& format = layout.row_format();
-  const auto [per_near_rank, per_far_domain] = table.traffic.requests(shard);
+  const auto [per_near_rank, per_far_domain] = work.requests;
   // For one byte of every request.
   const double ms = (domain_size - 1) * per_near_rank * per_byte.in_domain +
                     (domain_count - 1) * per_far_domain * per_byte.across_domains;
   cost[TimeTerm::kInput] +=
       ms * (layout.id_bytes() + format.count_bytes()) + per_byte.all_peers * kOffsetBytes;
-  cost[TimeTerm::kForwardComms] = ms * format.row_bytes(shard.size.columns);
-  cost[TimeTerm::kBackwardComms] = ms * format.gradient_bytes(shard.size.columns);
+  cost[TimeTerm::kForwardComms] = ms * work.wire_row_bytes;
+  cost[TimeTerm::kBackwardComms] = ms * work.wire_gradient_bytes;
 }
 
 }  // namespace rowstow::internal

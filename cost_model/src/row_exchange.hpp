@@ -18,7 +18,7 @@ struct RowExchange {
   /// De-duplicating the rank's batch, pooling what arrives, and adding up the gradients.
   void add_source(const Split& split, Cost& cost) const;
   /// The wire between a shard and the ranks that ask it for rows.
-  void add_owner(const ShardQuery& shard, Cost& cost) const;
+  void add_owner(const Work& work, Cost& cost) const;
 
  private:
   /// Returns the requests that the rank is left to make.

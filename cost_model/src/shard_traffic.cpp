@@ -42,6 +42,7 @@ TableTraffic::TableTraffic(const Spec& spec, const Table& table, const TableLayo
 
 ShardTraffic TableTraffic::in_order(const ShardQuery& shard, ShardTraffic whole) const {
   const auto of_leading = [&](std::int64_t rows) -> ShardTraffic {
+    if (rows == 0 || rows == rows_) return rows == 0 ? ShardTraffic{} : whole;
     const double ids = whole.ids * layout_->busiest_share({}, rows);
     const auto count = static_cast<double>(rows);
     // Nearly all repeats are of the first few rows.
@@ -68,10 +69,20 @@ ShardRequests TableTraffic::requests(const ShardQuery& shard) const {
 }
 
 ShardTraffic TableTraffic::of(const ShardQuery& shard) const {
-  const double distinct = curve_.unique_lookups();
+  double distinct = std::min(curve_.unique_lookups(), ids_);
   if (shard.split.sharding_type == ShardingType::kDataParallel) {
     return {ids_per_rank_, std::min(ids_per_rank_, distinct)};
   }
+  const auto from_all = [&](ShardRequests asked) {
+    return domain_size_ * asked.per_near_rank + (domain_count_ - 1) * asked.per_far_domain;
+  };
+  const bool deduplicated = layout_->deduplicates(shard.split);
+  // The limit is on the table and not on the shard, so that any tiling has the same sum.
+  if (deduplicated)
+    distinct = std::min(distinct,
+                        from_all(requests({.split = {.row_order = RowOrder::kScrambled,
+                                                     .exchange = layout_->exchange_of(shard.split)},
+                                           .size = {rows_}})));
   const std::int64_t end = shard.first_row + shard.size.rows;
   const double even = static_cast<double>(shard.size.rows) / static_cast<double>(rows_);
   ShardTraffic traffic{ids_ * cold_share_ * even, distinct * even};
@@ -82,11 +93,7 @@ ShardTraffic TableTraffic::of(const ShardQuery& shard) const {
       if (row.position >= shard.first_row && row.position < end) traffic.ids += ids_ * row.share;
     }
   }
-  if (layout_->deduplicates(shard.split)) {
-    const auto [per_near_rank, per_far_domain] = requests(shard);
-    traffic.ids = domain_size_ * per_near_rank + (domain_count_ - 1) * per_far_domain;
-  }
-  traffic.distinct_rows = std::min(traffic.distinct_rows, traffic.ids);
+  if (deduplicated) traffic.ids = from_all(requests(shard));
   return traffic;
 }
 

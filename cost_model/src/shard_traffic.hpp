@@ -31,6 +31,9 @@ class TableTraffic {
   /// The positions of the rows that are costed one by one.
   std::vector<std::int64_t> hot_rows(RowOrder order) const;
 
+  /// The fewest ids that the shard of the hottest row gets, under `pooled`.
+  double hottest_ids() const { return hot_.empty() ? 0 : ids_ * hot_.front().share; }
+
   const MissCurve& curve() const { return curve_; }
   double ids_per_rank() const { return ids_per_rank_; }
 

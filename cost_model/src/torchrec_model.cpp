@@ -58,7 +58,7 @@ struct TorchRecTable {
   bool weighted;
   bool trained;
   MissCurve curve;
-  std::vector<double> load_factors;
+  CacheSizes cache_sizes;
 
   double bytes() const { return rows * width * element_bytes; }
 };
@@ -114,8 +114,10 @@ class TorchRecModel final : public CostModel {
   CacheSizes cache_sizes(std::size_t table) const override {
     // A chord of 1/x over a ratio r lies above it by a factor of at most (1 + r)^2 / 4r.
     const double chord = (1 + kRateStep) * (1 + kRateStep) / (4 * kRateStep);
-    return {tables_[table].load_factors, pipeline_ == Pipeline::kPrefetch ? 0 : 1 - 1 / chord,
-            /*hbm_slack=*/8};
+    CacheSizes sizes = tables_[table].cache_sizes;
+    sizes.time_slack = pipeline_ == Pipeline::kPrefetch ? 0 : 1 - 1 / chord;
+    sizes.hbm_slack = 8;
+    return sizes;
   }
 
  private:
@@ -170,7 +172,7 @@ class TorchRecModel final : public CostModel {
     const bool rowwise = optimizer == OptimizerType::kRowwiseAdagrad;
     MissCurve curve = miss_curve(spec, table);
     const int in_flight = 1 + pipeline_shape(spec).depth;
-    auto factors = cache_load_factors(table, curve, curve.distinct_rows(in_flight) / rows, extra);
+    auto sizes = cache_sizes_of(table, curve, curve.distinct_rows(in_flight) / rows, extra);
     return {.rows = rows,
             .width = width,
             .element_bytes = static_cast<double>(size_of(table.data_type)),
@@ -189,7 +191,7 @@ class TorchRecModel final : public CostModel {
             .weighted = table.weighted,
             .trained = optimizer != OptimizerType::kNone,
             .curve = std::move(curve),
-            .load_factors = std::move(factors)};
+            .cache_sizes = std::move(sizes)};
   }
 
   /// What a shard receives and produces in one step.

@@ -41,7 +41,12 @@ class Rater {
     }
   }
 
-  Evaluation run() {
+  double cost_ms() {
+    rate();
+    return result_.cost_ms;
+  }
+
+  void rate() {
     for (int rank = 0; rank < spec_.topology.world_size; ++rank) {
       result_.ranks.push_back(
           {.cost = model_.fixed_cost(rank), .usable_hbm = usable_hbm(spec_, rank)});
@@ -49,6 +54,14 @@ class Rater {
     for (const Planned& table : tables_) add_table(table);
     add_common_costs();
     rate_time();
+  }
+
+  Evaluation run() {
+    rate();
+    count_misses();
+    if (const CostModel* stressed = model_.stressed()) {
+      result_.stressed_cost_ms = Rater(spec_, plan_, *stressed).cost_ms();
+    }
     add_shared_caches();
     check_memory();
     if (spec_.cost_model == CostModelKind::kTorchRec) check_torchrec_builds_it();
@@ -77,12 +90,17 @@ class Rater {
       result_.ranks[shard.rank].cost += cost;
       ++result_.ranks[shard.rank].shards;
     }
-    if (const auto factor = table.plan->cache_load_factor) {
-      const MissCurve curve = miss_curve(spec_, spec_.tables[table.index]);
-      estimate.unique_lookups = curve.unique_lookups();
-      estimate.misses = curve.misses(*factor);
-    }
     result_.tables.push_back(std::move(estimate));
+  }
+
+  void count_misses() {
+    for (std::size_t i = 0; i < tables_.size(); ++i) {
+      const auto factor = tables_[i].plan->cache_load_factor;
+      if (!factor) continue;
+      const MissCurve curve = miss_curve(spec_, spec_.tables[tables_[i].index]);
+      result_.tables[i].unique_lookups = curve.unique_lookups();
+      result_.tables[i].misses = curve.misses(*factor);
+    }
   }
 
   /// What tables cost the ranks that hold none of them. Ranks with the same links are done once.

@@ -9,16 +9,15 @@
 #include <set>
 
 #include "rowstow/base/internal/text.hpp"
+#include "rowstow/proposers/internal/bound.hpp"
 #include "rowstow/proposers/internal/exact_search.hpp"
 #include "rowstow/proposers/internal/nearest_fit.hpp"
 
 namespace rowstow::internal {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 /// A table's index and the bytes that it needs.
-using Need = std::pair<int, double>;
+using TableNeed = std::pair<int, double>;
 
 const char* words_for(Resource resource) {
   return resource == Resource::kHbm ? "HBM" : "host memory";
@@ -26,22 +25,23 @@ const char* words_for(Resource resource) {
 double amount(const Footprint& footprint, Resource resource) {
   return resource == Resource::kHbm ? footprint.hbm : footprint.ddr;
 }
-Bytes amount(const Load& load, Resource resource) {
-  return resource == Resource::kHbm ? load.hbm : load.ddr;
+const Need& need_of(const Shape& shape, Resource resource) {
+  return resource == Resource::kHbm ? shape.hbm : shape.ddr;
 }
 Bytes to_bytes(double bytes) { return static_cast<Bytes>(std::min(std::ceil(bytes), 0x1p62)); }
 
-/// "`subject` X of HBM`where`, but `owner` has Y: short by Z".
+/// "`subject` X of HBM`where`, but `owner` has Y: short by at least Z".
 Diagnosis shortage(const SearchSpace& space, Resource resource, double needed, double available,
-                   std::vector<Need> needs, const std::string& subject, const std::string& where,
-                   const std::string& owner) {
+                   std::vector<TableNeed> needs, const std::string& subject,
+                   const std::string& where, const std::string& owner,
+                   const char* short_by = "short by at least") {
   Diagnosis diagnosis{
       .resource = resource, .needed = to_bytes(needed), .available = to_bytes(available)};
   diagnosis.reason =
-      fmt::format("{} {} of {}{}, but {} has {}: short by {}", subject,
-                  format_bytes(diagnosis.needed), words_for(resource), where, owner,
-                  format_bytes(diagnosis.available), format_bytes(diagnosis.shortfall()));
-  std::ranges::stable_sort(needs, std::greater{}, &Need::second);
+      fmt::format("{} {} of {}{}, but {} has {}: {} {}", subject, format_bytes(diagnosis.needed),
+                  words_for(resource), where, owner, format_bytes(diagnosis.available), short_by,
+                  format_bytes(diagnosis.shortfall()));
+  std::ranges::stable_sort(needs, std::greater{}, &TableNeed::second);
   std::set<std::string> constraints;
   for (const auto& [table, bytes] : needs) {
     if (bytes < 0.01 * needs.front().second) break;
@@ -54,35 +54,39 @@ Diagnosis shortage(const SearchSpace& space, Resource resource, double needed, d
   return diagnosis;
 }
 
-/// The candidate with the least `measure` at its smallest cache; one that fits, if any does.
-template <class Measure>
-int leanest(const SearchSpace& space, int table, Measure measure) {
-  const auto& candidates = space.candidates(table);
-  const auto key = [&](const Candidate& c) {
-    return std::pair(!c.fits(), measure(c.footprints.front()));
+/// What the table takes of both memories on all but `outside` ranks, in the shape for which that is
+/// least by these weights; one that fits, if any does.
+Footprint leanest(const TableEnvelope& table, int outside, double hbm_weight, double ddr_weight) {
+  const auto bytes = [&](const Shape& shape) {
+    return Footprint{.hbm = shape.hbm.total - outside * shape.hbm.every_rank,
+                     .ddr = shape.ddr.total - outside * shape.ddr.every_rank};
   };
-  return static_cast<int>(std::ranges::min_element(candidates, {}, key) - candidates.begin());
+  return bytes(*std::ranges::min_element(table.shapes, {}, [&](const Shape& shape) {
+    return std::pair(!shape.fits(), hbm_weight * bytes(shape).hbm + ddr_weight * bytes(shape).ddr);
+  }));
 }
 
-/// The tables' least need of one memory, where a byte of the other counts as `exchange` bytes.
-std::vector<Need> least_needs(const SearchSpace& space, const std::vector<int>& tables,
-                              Resource resource, double exchange = 0) {
-  const Resource other = resource == Resource::kHbm ? Resource::kHostMemory : Resource::kHbm;
-  const auto measure = [&](const Footprint& f) {
-    return amount(f, resource) + exchange * amount(f, other);
-  };
-  std::vector<Need> needs;
+/// The tables' least needs, where a byte of each memory has its weight.
+std::vector<TableNeed> least_needs(const Envelope& envelope, const std::vector<int>& tables,
+                                   int outside, double hbm_weight, double ddr_weight) {
+  std::vector<TableNeed> needs;
   needs.reserve(tables.size());
   for (int table : tables) {
-    needs.emplace_back(
-        table, measure(space.candidates(table)[leanest(space, table, measure)].footprints.front()));
+    const Footprint lean = leanest(envelope.tables[table], outside, hbm_weight, ddr_weight);
+    needs.emplace_back(table, hbm_weight * lean.hbm + ddr_weight * lean.ddr);
   }
   return needs;
 }
 
-double total_of(const std::vector<Need>& needs) {
+std::vector<TableNeed> least_needs(const Envelope& envelope, const std::vector<int>& tables,
+                                   int outside, Resource resource) {
+  const double of_hbm = resource == Resource::kHbm ? 1 : 0;
+  return least_needs(envelope, tables, outside, of_hbm, 1 - of_hbm);
+}
+
+double total_of(const std::vector<TableNeed>& needs) {
   double total = 0;
-  for (const Need& need : needs) total += need.second;
+  for (const TableNeed& need : needs) total += need.second;
   return total;
 }
 
@@ -97,27 +101,18 @@ struct Region {
   std::string owner;
 };
 
-std::optional<Diagnosis> prove_region(const SearchSpace& space, const Region& region) {
-  // What the tables put on ranks outside is at most their largest load on every rank.
-  Footprint room = region.room;
-  for (int table : region.tables) {
-    Load largest;
-    for (const Candidate& candidate : space.candidates(table)) {
-      if (candidate.every_rank.empty()) continue;
-      largest.hbm = std::max(largest.hbm, candidate.every_rank.front().hbm);
-      largest.ddr = std::max(largest.ddr, candidate.every_rank.front().ddr);
-    }
-    room.hbm += static_cast<double>(largest.hbm) * region.outside;
-    room.ddr += static_cast<double>(largest.ddr) * region.outside;
-  }
-  const auto short_of = [&](Resource resource, double excess, std::vector<Need> needs,
+std::optional<Diagnosis> prove_region(const Search& search, const Region& region) {
+  const SearchSpace& space = search.space;
+  const Envelope& envelope = search.envelope();
+  const Footprint& room = region.room;
+  const auto short_of = [&](Resource resource, double excess, std::vector<TableNeed> needs,
                             const std::string& where) {
     const double available = amount(region.room, resource);
     return shortage(space, resource, available + excess, available, std::move(needs),
                     region.subject, where, region.owner);
   };
   for (Resource resource : all_values<Resource>()) {
-    std::vector<Need> needs = least_needs(space, region.tables, resource);
+    std::vector<TableNeed> needs = least_needs(envelope, region.tables, region.outside, resource);
     const double excess = total_of(needs) - amount(room, resource);
     if (excess > 0) return short_of(resource, excess, std::move(needs), "");
   }
@@ -127,9 +122,9 @@ std::optional<Diagnosis> prove_region(const SearchSpace& space, const Region& re
     const double price = std::exp(log_price);
     Footprint excess{.hbm = -room.hbm, .ddr = -room.ddr};
     for (int table : region.tables) {
-      const int lean = leanest(space, table, [&](const auto& f) { return f.hbm + price * f.ddr; });
-      excess.hbm += space.candidates(table)[lean].footprints.front().hbm;
-      excess.ddr += space.candidates(table)[lean].footprints.front().ddr;
+      const Footprint lean = leanest(envelope.tables[table], region.outside, 1, price);
+      excess.hbm += lean.hbm;
+      excess.ddr += lean.ddr;
     }
     return excess;
   };
@@ -144,7 +139,8 @@ std::optional<Diagnosis> prove_region(const SearchSpace& space, const Region& re
   const Footprint at_peak = excess_of(low);
   const double excess = at_peak.hbm + std::exp(low) * at_peak.ddr;
   if (excess <= 1e-12 * (room.hbm + std::exp(low) * room.ddr)) return std::nullopt;
-  return short_of(Resource::kHbm, excess, least_needs(space, region.tables, Resource::kHbm, 1),
+  return short_of(Resource::kHbm, excess,
+                  least_needs(envelope, region.tables, region.outside, 1, 1),
                   fmt::format(" even with all {} of host memory in use",
                               format_bytes(to_bytes(region.room.ddr))));
 }
@@ -200,53 +196,24 @@ std::vector<Region> regions_of(const SearchSpace& space) {
   return regions;
 }
 
-/// For a table none of whose options fits: the one that comes nearest.
-Diagnosis oversized(const SearchSpace& space, int table) {
-  const Footprint room = room_on(space, space.allowed_ranks(table), true);
-  Diagnosis nearest;
-  double least = kInfinity;
-  for (const Candidate& candidate : space.candidates(table)) {
-    const ShardingOption& option = candidate.option;
-    const bool pinned = space.site_count(option) == 1;
-    const bool stacked = !space.colocated(table).empty() || space.rank_count() == 1;
-    Diagnosis worst;
-    double largest = -kInfinity;
-    space.for_each_shard(option, candidate.loads, 0, [&](int rank, const Load& shard) {
-      const RankLimits& limits = space.rank(rank);
-      for (Resource resource : all_values<Resource>()) {
-        Bytes bytes = amount(shard, resource) * (stacked ? option.units() : 1);
-        if (!candidate.every_rank.empty()) bytes += amount(candidate.every_rank.front(), resource);
-        const auto needed = static_cast<double>(bytes);
-        const Load own{.hbm = limits.hbm - limits.fixed.hbm,
-                       .ddr = space.pools()[limits.pool] - limits.fixed.ddr};
-        const double available =
-            pinned ? static_cast<double>(amount(own, resource)) : amount(room, resource);
-        if (needed - available <= largest) continue;
-        largest = needed - available;
-        worst = shortage(
-            space, resource, needed, available, {{table, needed}},
-            qualified_name(space.spec().tables[table]) + " needs",
-            fmt::format(" on one rank even when placed as {} with {}",
-                        name_of(option.split.sharding_type), name_of(option.split.compute_kernel)),
-            "a rank");
-      }
-    });
-    if (largest >= least) continue;
-    least = largest;
-    nearest = std::move(worst);
-  }
-  return nearest;
-}
-
-/// Under `native`, rows may be cut anywhere and dealt to any ranks, which no list can cover.
-bool has_unlisted_splits(const SearchSpace& space) {
-  if (space.spec().cost_model != CostModelKind::kNative) return false;
-  for (int table = 0; table < space.table_count(); ++table) {
-    for (const Candidate& candidate : space.candidates(table)) {
-      if (candidate.option.split.row_parts > 1) return true;
-    }
-  }
-  return false;
+/// For a table none of whose shapes fits: the one that comes nearest.
+Diagnosis oversized(const Search& search, int table) {
+  const auto lack = [](const Need& need) { return need.needed - need.available; };
+  const auto scarcer = [&](const Shape& shape) {
+    return lack(shape.hbm) >= lack(shape.ddr) ? Resource::kHbm : Resource::kHostMemory;
+  };
+  const Shape& nearest = *std::ranges::min_element(
+      search.envelope().tables[table].shapes, {},
+      [&](const Shape& shape) { return lack(need_of(shape, scarcer(shape))); });
+  const Need& need = need_of(nearest, scarcer(nearest));
+  const bool one = nearest.holders == 1;
+  return shortage(
+      search.space, scarcer(nearest), need.needed, need.available, {{table, need.needed}},
+      qualified_name(search.space.spec().tables[table]) + " needs",
+      fmt::format(" on {} even when placed as {} with {}",
+                  one ? "one rank" : counted(nearest.holders, "rank"),
+                  name_of(nearest.split.sharding_type), name_of(nearest.split.compute_kernel)),
+      one ? "a rank" : "that part of the cluster");
 }
 
 }  // namespace
@@ -265,14 +232,14 @@ std::vector<std::string> constraint_keys(const Constraints& constraints) {
   return keys;
 }
 
-std::optional<Diagnosis> prove_by_totals(const SearchSpace& space) {
+std::optional<Diagnosis> prove_by_totals(const Search& search) {
+  const SearchSpace& space = search.space;
   std::optional<Diagnosis> alone;
   for (int table = 0; !alone && table < space.table_count(); ++table) {
-    if (std::ranges::none_of(space.candidates(table), &Candidate::fits))
-      alone = oversized(space, table);
+    if (search.envelope().tables[table].corners.empty()) alone = oversized(search, table);
   }
   for (const Region& region : regions_of(space)) {
-    auto together = prove_region(space, region);
+    auto together = prove_region(search, region);
     // One shard's want of room in a pool can be a sliver of what the whole pool lacks.
     if (together && (!alone || together->shortfall() > alone->shortfall())) return together;
   }
@@ -282,7 +249,8 @@ std::optional<Diagnosis> prove_by_totals(const SearchSpace& space) {
 PlanResult diagnose_packing(const Search& search, const std::string& proposer) {
   const SearchSpace& space = search.space;
   const ExactResult exact = any_assignment(search);
-  const bool proved = exact.complete && !exact.assignment && !has_unlisted_splits(space);
+  const bool proved = std::isinf(search.bound().ms) ||
+                      (exact.complete && !exact.assignment && lists_leanest_plans(search));
   PlanResult result{.status = proved ? Status::kInfeasible : Status::kNotFound};
 
   // The fullest place of the packing that comes nearest shows what is missing.
@@ -315,13 +283,23 @@ PlanResult diagnose_packing(const Search& search, const std::string& proposer) {
   std::vector<int> tables(space.table_count());
   std::iota(tables.begin(), tables.end(), 0);
   const char* place = worst.ranks > 1 ? "host" : "rank";
-  result.diagnosis =
-      shortage(space, worst.resource, static_cast<double>(worst.used),
-               static_cast<double>(worst.capacity), least_needs(space, tables, worst.resource),
-               fmt::format("the tables fit in total, but {}; the best packing found puts",
-                           proved ? "no packing of their shards fits the ranks"
-                                  : "no packing of their shards was found that fits the ranks"),
-               fmt::format(" on one {}", place), fmt::format("that {}", place));
+  result.diagnosis = shortage(
+      space, worst.resource, static_cast<double>(worst.used), static_cast<double>(worst.capacity),
+      least_needs(search.envelope(), tables, 0, worst.resource),
+      fmt::format("the tables fit in total, but {}; the best packing found puts",
+                  proved ? "no packing of their shards fits the ranks"
+                         : "no packing of their shards was found that fits the ranks"),
+      fmt::format(" on one {}", place), fmt::format("that {}", place), "short by");
+  // With both amounts added to every device and host, that packing fits.
+  std::erase_if(
+      places, [&](const Place& p) { return p.resource == worst.resource || p.used <= p.capacity; });
+  if (!places.empty()) {
+    const Place other =
+        std::ranges::max(places, {}, [](const Place& p) { return p.used - p.capacity; });
+    result.diagnosis.reason +=
+        fmt::format(", and elsewhere by {} of {}", format_bytes(other.used - other.capacity),
+                    words_for(other.resource));
+  }
   return result;
 }
 

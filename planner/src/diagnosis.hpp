@@ -7,7 +7,7 @@
 namespace rowstow::internal {
 
 /// A proof from sums of memory alone that nothing fits, if there is one.
-std::optional<Diagnosis> prove_by_totals(const SearchSpace& space);
+std::optional<Diagnosis> prove_by_totals(const Search& search);
 
 /// Why a search found nothing although the totals fit, and whether that is proved.
 PlanResult diagnose_packing(const Search& search, const std::string& proposer);

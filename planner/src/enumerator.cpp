@@ -96,17 +96,8 @@ class Enumerator {
   }
 
  private:
-  /// Of exchanges that run alike on this cluster, only the first that is allowed.
   bool is_offered(Exchange exchange, ShardingType type) const {
-    const auto allowed = internal::allowed_exchanges(spec_, table_, type);
-    const bool relays = topology_.domain_size() > 1 && topology_.domain_count() > 1;
-    const Exchange last_distinct = topology_.world_size == 1 ? Exchange::kPooled
-                                   : relays                  ? Exchange::kHostRows
-                                                             : Exchange::kRows;
-    const auto twin = std::ranges::find_if(allowed, [&](Exchange other) {
-      return std::min(other, last_distinct) == std::min(exchange, last_distinct);
-    });
-    return twin != allowed.end() && *twin == exchange;
+    return std::ranges::count(internal::distinct_exchanges(spec_, table_, type), exchange) > 0;
   }
 
   void add(Exchange exchange, ShardingType type, RowSplit rows,
@@ -117,6 +108,7 @@ class Enumerator {
       if (divided && exchange == Exchange::kPooled) isolate(rows.runs, row);
     }
     const bool on_whole_domains = divided && fills_whole_domains(rows);
+    const double per_sum = divided ? real_blocks_per_sum(rows) : 0;
     for (std::int64_t width : widths(type)) {
       for (ComputeKernel kernel : internal::allowed_kernels(spec_, table_, type)) {
         const Split split{.sharding_type = type,
@@ -125,7 +117,8 @@ class Enumerator {
                           .column_parts = static_cast<int>(table_.embedding_dim / width),
                           .row_order = divided ? row_order_ : RowOrder::kIdentity,
                           .fills_hosts = on_whole_domains,
-                          .exchange = exchange};
+                          .exchange = exchange,
+                          .blocks_per_sum = per_sum};
         options.push_back({.split = split,
                            .width = width,
                            .runs = rows.runs,
@@ -134,6 +127,13 @@ class Enumerator {
                            .fixed_ranks = rows.fixed_ranks});
       }
     }
+  }
+
+  double real_blocks_per_sum(const RowSplit& rows) const {
+    if (rows.fixed_ranks.empty() && std::ranges::count(rows.runs, 0, &RowRun::rows) == 0) return 0;
+    const ShardingOption unit{
+        .runs = rows.runs, .span = rows.parts, .fixed_ranks = rows.fixed_ranks};
+    return blocks_per_sum(unit.shards({0}), rows.parts, topology_);
   }
 
   /// A split into a multiple of a host's ranks has a stride that starts it on a host.

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "alternatives.hpp"
 #include "movement.hpp"
 #include "rowstow/base/internal/text.hpp"
+#include "rowstow/proposers/internal/cache_ladder.hpp"
 #include "rowstow/proposers/internal/revision.hpp"
 
 namespace rowstow {
@@ -16,6 +18,8 @@ namespace {
 using internal::Problem;
 
 constexpr int kCurveSteps = 24;
+/// The curve goes on to this many times the budget that fits.
+constexpr double kCurveReach = 1.5;
 
 CostParts parts_of(const Evaluation& evaluation, const CostModel& model) {
   Cost total;
@@ -117,7 +121,7 @@ double refined_cost(const Problem& problem, const Plan& plan, PlanOptions option
   Assignment start;
   for (int table = 0; table < problem.space.table_count(); ++table) {
     const auto choice = internal::matching_choice(problem.space, table, *planned[table]);
-    if (!choice) {
+    if (!choice || std::isinf(problem.search.relaxation.lower_bound_ms)) {
       options.suggest_fixes = false;
       const PlanResult fresh = rowstow::plan(problem.spec, options);
       return fresh.found() ? fresh.evaluation.cost_ms : HUGE_VAL;
@@ -129,24 +133,36 @@ double refined_cost(const Problem& problem, const Plan& plan, PlanOptions option
 
 CacheTradeoff tradeoff_of(const Spec& spec, const Plan& plan, const Evaluation& evaluation,
                           const PlanOptions& options) {
-  const Problem problem(spec, options);
-  CacheTradeoff tradeoff{.chosen = parts_of(evaluation, *problem.model)};
-  const auto traced = internal::trace_budgets(
-      problem.search, kCurveSteps, [&](Bytes budget, const Assignment* assignment) {
-        CachePoint& point = tradeoff.curve.emplace_back(CachePoint{budget});
-        if (assignment == nullptr) return;
-        // Shards that pack may still overflow, once TorchRec has merged their caches.
-        const Evaluation rated = check(
-            problem.spec, problem.plan_of({.assignment = *assignment}, "scaleup"), *problem.model);
-        if (rated.valid()) point.parts = parts_of(rated, *problem.model);
-      });
-  tradeoff.probes = traced.probes;
-  Bytes hbm = 0;
-  for (const RankEstimate& rank : evaluation.ranks) hbm += rank.cost.memory.hbm.total();
-  tradeoff.chosen_budget = std::max<Bytes>(0, hbm - traced.least_hbm);
+  const Problem problem(spec, options, {plan});
+  std::vector<TablePlan> tables;
+  for (const TablePlan* table : internal::plans_by_table(problem.spec, plan))
+    tables.push_back(*table);
+  const internal::CacheLadder ladder(problem.space, *problem.model, std::move(tables));
+  CacheTradeoff tradeoff{.chosen_budget = static_cast<Bytes>(ladder.planned_budget()),
+                         .chosen = parts_of(evaluation, *problem.model)};
+  const double end =
+      std::min(ladder.largest_budget(),
+               std::max(kCurveReach * ladder.fitting_budget(), 0.1 * problem.space.capacity().hbm));
+  std::set<double> budgets;
+  if (end >= 1) {
+    tradeoff.probes = internal::probe_budgets(problem.search, ladder);
+    budgets = {ladder.planned_budget(), ladder.fitting_budget(), end};
+    for (int step = 0; step < kCurveSteps; ++step) budgets.insert(end * step / kCurveSteps);
+    for (const BudgetProbe& probe : tradeoff.probes)
+      budgets.insert(static_cast<double>(probe.budget));
+  }
+  for (double budget : budgets) {
+    problem.search.report("cache trade-off", 0.15 + 0.5 * budget / end);
+    const Evaluation rated = check(problem.spec, {.tables = ladder.at(budget)}, *problem.model);
+    const CachePoint point{static_cast<Bytes>(budget), parts_of(rated, *problem.model),
+                           rated.valid(), rated.stressed_cost_ms};
+    if (!tradeoff.curve.empty() && tradeoff.curve.back().budget == point.budget)
+      tradeoff.curve.pop_back();
+    tradeoff.curve.push_back(point);
+  }
 
   const double without = std::min(evaluation.cost_ms, refined_cost(problem, plan, options));
-  const double with = refined_cost(Problem(with_another_gib(spec), options), plan, options);
+  const double with = refined_cost(Problem(with_another_gib(spec), options, {plan}), plan, options);
   tradeoff.saving_per_gib_ms = std::max(0.0, without - with);
   return tradeoff;
 }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "diagnosis.hpp"
@@ -24,7 +25,8 @@ class FixFinder {
     // What this short search finds, the default one finds too: it begins the same way.
     quick_.cost_model = options.cost_model;
     quick_.suggest_fixes = false;
-    quick_.search = {.effort = 0, .threads = options.search.threads};
+    quick_.search = {
+        .effort = 0, .threads = options.search.threads, .disabled = {Technique::kStress}};
     if (options.search.progress) {
       quick_.search.progress = [&](std::string_view, double) {
         return options_.search.progress("looking for fixes", 0.99);
@@ -48,9 +50,33 @@ class FixFinder {
   }
 
  private:
-  std::optional<double> cost_with(const Settings& settings) const {
+  /// Whether the weights and their state, uncut, leave any room. It takes no search.
+  static bool may_fit(const Spec& spec) {
+    const Topology& topology = spec.topology;
+    double room = static_cast<double>(topology.ddr_per_host.value_or(0)) * topology.host_count();
+    for (int rank = 0; rank < topology.world_size; ++rank) {
+      room += static_cast<double>(usable_hbm(spec, rank) +
+                                  device_figures(topology, rank).ddr.value_or(0));
+    }
+    for (const Table& table : spec.tables) {
+      const std::int64_t state = state_floats(optimizer_of(spec, table).type, table.embedding_dim);
+      room -= static_cast<double>(physical_rows(table)) *
+              static_cast<double>(table.embedding_dim * size_of(table.data_type) + 4 * state);
+    }
+    return room >= 0;
+  }
+
+  std::optional<double> cost_with(const Settings& settings) {
+    if (const auto known = costs_.find(settings); known != costs_.end()) return known->second;
+    return costs_[settings] = search_with(settings);
+  }
+
+  std::optional<double> search_with(const Settings& settings) {
     try {
-      const PlanResult result = plan(with_settings(spec_, settings), quick_);
+      const Spec changed = with_settings(spec_, settings);
+      if (!may_fit(changed) || searches_left_ == 0) return std::nullopt;
+      --searches_left_;
+      const PlanResult result = plan(changed, quick_);
       if (result.found()) return result.evaluation.cost_ms;
     } catch (const InputError&) {
       // The change breaks another rule of the spec, so it is no fix.
@@ -67,7 +93,7 @@ class FixFinder {
   /// The least amount above `present`, to 2%, whose settings give a plan.
   template <class SettingsFor>
   std::optional<std::int64_t> least_amount(std::int64_t present, std::int64_t limit,
-                                           SettingsFor settings_for) const {
+                                           SettingsFor settings_for) {
     std::int64_t fails = present;
     std::int64_t works = present;
     do {
@@ -134,7 +160,7 @@ class FixFinder {
     const auto settings_for = [&](std::int64_t gib) {
       return Settings{fmt::format("topology.{}={}GiB", key, gib)};
     };
-    if (!cost_with(settings_for(max_gib))) return;
+    if (searches_left_ > 20 && !cost_with(settings_for(max_gib))) return;
     if (const auto gib = least_amount(present / kGiB, max_gib, settings_for)) {
       offer(fmt::format("provide {} GiB of {} instead of {}", *gib, what, format_bytes(present)),
             settings_for(*gib));
@@ -212,6 +238,10 @@ class FixFinder {
   const PlanOptions& options_;
   PlanOptions quick_;
   std::vector<Fix> fixes_;
+  std::map<Settings, std::optional<double>> costs_;
+  /// Few on a large problem, so that a "no" takes little longer than a plan.
+  int searches_left_ = static_cast<int>(std::clamp(
+      2e6 / (static_cast<double>(spec_.tables.size()) * spec_.topology.world_size), 6.0, 80.0));
 };
 
 }  // namespace

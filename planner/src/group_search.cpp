@@ -55,9 +55,9 @@ class GroupSearch {
       if (best_ms_ <= parent_ms * kCloseEnough || std::ranges::count(tried_, limits) > 0) continue;
       tried_.push_back(limits);
       const Problem tighter(spec_, options_, {}, limits);
-      if (prove_by_totals(tighter.space)) continue;
-      if (const auto found = proposer_.propose(tighter.search).assignment) {
-        const Plan plan{.tables = tighter.space.table_plans(*found)};
+      if (prove_by_totals(tighter.search)) continue;
+      if (const Proposal proposal = proposer_.propose(tighter.search); proposal.found()) {
+        const Plan plan{.tables = tighter.plan_of(proposal, proposer_.name()).tables};
         consider(limits, plan, rate(plan));
       }
     }
@@ -226,7 +226,7 @@ class GroupSearch {
 }  // namespace
 
 PlanResult settle_groups(const Problem& problem, const Proposal& proposal, const Proposer& proposer,
-                         const PlanOptions& options) {
+                         const PlanOptions& options, double bound_ms) {
   Plan plan = problem.plan_of(proposal, proposer.name());
   Evaluation rated = check(problem.spec, plan, *problem.model);
   if (!rated.valid()) {
@@ -244,7 +244,7 @@ PlanResult settle_groups(const Problem& problem, const Proposal& proposal, const
     rated = check(problem.spec, plan, *problem.model);
   }
   const double cost = rated.cost_ms;
-  double bound = std::max(problem.search.relaxation.lower_bound_ms, proposal.lower_bound_ms);
+  double bound = std::max(bound_ms, proposal.lower_bound_ms);
   // Sums in another order may differ in their last digits; more than that must stay visible.
   if (bound > cost && bound <= cost * (1 + 1e-9)) bound = cost;
   const bool optimal = plan.estimate.emplace(Estimate{cost, bound}).optimal();

@@ -2,8 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "movement.hpp"
 #include "problem.hpp"
+#include "rowstow/proposers/internal/bound.hpp"
 #include "rowstow/proposers/internal/revision.hpp"
 
 namespace rowstow {
@@ -14,8 +17,8 @@ constexpr double kRetieringWeight = 0.03;
 
 class Replanner {
  public:
-  Replanner(const Spec& spec, const Plan& old_plan, const PlanOptions& options)
-      : problem_(spec, options, old_plan),
+  Replanner(const Spec& spec, const Plan& old_plan, const Plan& fresh, const PlanOptions& options)
+      : problem_(spec, options, {old_plan, fresh}),
         old_plans_(internal::plans_by_table(problem_.spec, old_plan)) {
     for (std::size_t i = 0; i < old_plans_.size(); ++i) {
       old_placements_.emplace_back(problem_.spec, problem_.spec.tables[i], old_plans_[i]);
@@ -42,6 +45,7 @@ class Replanner {
 
   std::vector<TablePlan> revised(const Plan& fresh, double limit_ms) const {
     const SearchSpace& space = problem_.space;
+    if (std::isinf(problem_.search.relaxation.lower_bound_ms)) return fresh.tables;
     internal::MovementProblem task{.limit_ms = limit_ms};
     task.moved = [&](int table, const Choice& choice) {
       const ShardingOption& option = space.candidate(table, choice).option;
@@ -76,19 +80,13 @@ class Replanner {
     result.evaluation = check(problem_.spec, result.plan, *problem_.model);
     if (!result.evaluation.valid()) return result;
     const double cost = result.evaluation.cost_ms;
-    // An old plan that is cut by hand may beat the bound of the listed options.
-    if (cost * (1 + 1e-9) < lower_bound_ms) {
-      result.status = Status::kFeasible;
-      result.plan.estimate = Estimate{cost, 0};
-      return result;
-    }
     const Estimate estimate{cost, std::min(cost, lower_bound_ms)};
     result.plan.estimate = estimate;
     result.status = estimate.optimal() ? Status::kOptimal : Status::kFeasible;
     return result;
   }
 
-  double relaxed_bound_ms() const { return problem_.search.relaxation.lower_bound_ms; }
+  double bound_ms() const { return problem_.search.bound().ms; }
 
  private:
   internal::Problem problem_;
@@ -104,9 +102,9 @@ ReplanResult replan(const Spec& spec, const Plan& old_plan, double tolerance,
     throw InputError(fmt::format("tolerance = {:g}%: must be from 0% to 10000%", 100 * tolerance));
   }
   const PlanResult fresh = plan(spec, options);
-  const Replanner replanner(spec, old_plan, options);
+  const Replanner replanner(spec, old_plan, fresh.plan, options);
   const double bound_ms =
-      fresh.plan.estimate ? fresh.plan.estimate->lower_bound_ms : replanner.relaxed_bound_ms();
+      fresh.plan.estimate ? fresh.plan.estimate->lower_bound_ms : replanner.bound_ms();
   PlanResult kept = replanner.result_of(replanner.unchanged(), bound_ms);
   if (!fresh.found()) {
     if (!kept.found()) return {fresh};

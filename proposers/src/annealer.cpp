@@ -15,8 +15,6 @@ namespace {
 constexpr double kSettleAt = 0.65;
 /// How often the temperature, the targets and the prices are set.
 constexpr int kStretches = 2000;
-/// What one more shard must save, as a share of the mean table's time.
-constexpr double kShardTax = 0.0002;
 /// In percent of all steps; the rest are swaps.
 constexpr int kOptionChanges = 30;
 constexpr int kResizes = 18;
@@ -48,7 +46,8 @@ class Annealer {
     while (cost_.work() < run_.work) {
       const double done = static_cast<double>(cost_.work()) / static_cast<double>(run_.work);
       search_.report("annealing", std::lerp(run_.progress_from, run_.progress_to, done));
-      cool(std::lerp(run_.start, 1.0, done));
+      temperature_ = per_table_ms_ * cool(cost_, std::lerp(run_.start, 1.0, done), run_.heat,
+                                          search_.options.uses(Technique::kPlateau));
       for (const std::int64_t until = cost_.work() + stretch; cost_.work() < until;) step();
       remember_if_best();
       if (best_cost_ <= scale_ms_ * (1 + 1e-5)) break;
@@ -57,22 +56,6 @@ class Annealer {
   }
 
  private:
-  /// Sets the temperature and the energy for a point of the schedule, from 0 to 1.
-  void cool(double at) {
-    const double soft = std::min(at / kHardenAt, 1.0);
-    double softness = geometric(5, 0.005, soft);
-    temperature_ = per_table_ms_ * geometric(0.01 * run_.heat, 0.0003, soft);
-    if (at >= kHardenAt) {
-      cost_.harden();
-      const double hard = (at - kHardenAt) / (1 - kHardenAt);
-      if (search_.options.uses(Technique::kPlateau)) softness *= geometric(1, 0.005, hard);
-      temperature_ *= geometric(1, 0.1, hard);
-    }
-    const bool settling = at >= kSettleAt;
-    cost_.retarget(softness, /*price_rise=*/settling ? 0.09 : 0.03,
-                   /*price_fall=*/settling ? 0.006 : 0.03);
-  }
-
   void remember_if_best() {
     const double cost = cost_.loads().cost();
     if (cost >= best_cost_ || !cost_.loads().fits()) return;
@@ -87,37 +70,15 @@ class Annealer {
                         : kind < kOptionChanges + kResizes
                             ? stage_resize()
                             : stage_move(/*swap=*/kind >= kOptionChanges + kResizes + kMoves);
-    if (staged &&
-        is_accepted(cost_.staged_change() + shard_tax_ * evaluator_.staged_shard_change())) {
+    if (staged && is_accepted(cost_.staged_change() + shard_tax_ * evaluator_.staged_shard_change(),
+                              temperature_, random_)) {
       evaluator_.commit();
     } else {
       evaluator_.rollback();
     }
   }
 
-  bool is_accepted(double change) {
-    if (change <= 0) return true;
-    return change < 12 * temperature_ && random_.uniform() < std::exp(-change / temperature_);
-  }
-
   int any_rank() { return random_.below(space_.rank_count()); }
-
-  /// The most strained of a few ranks.
-  int strained_rank() {
-    int rank = any_rank();
-    if (random_.below(2) == 0) return rank;
-    double highest = cost_.energy(rank);
-    const int draws = std::min(6, space_.rank_count() / 4 + 1);
-    cost_.count_work(draws / 4);
-    for (int i = 0; i < draws; ++i) {
-      const int other = any_rank();
-      const double energy = cost_.energy(other);
-      if (energy <= highest) continue;
-      highest = energy;
-      rank = other;
-    }
-    return rank;
-  }
 
   std::optional<Unit> resident_of(int rank) {
     const std::vector<Unit>& units = evaluator_.residents(rank);
@@ -139,7 +100,7 @@ class Annealer {
   }
 
   bool stage_move(bool swap) {
-    const int from = strained_rank();
+    const int from = strained_rank(cost_, random_, space_.rank_count());
     const auto unit = resident_of(from);
     if (!unit) return false;
     const int to = rank_for(unit->table);
@@ -167,7 +128,9 @@ class Annealer {
 
   bool stage_option_change() {
     if (!changes_options_) return false;
-    const auto unit = random_.below(2) == 0 ? resident_of(strained_rank()) : std::nullopt;
+    const auto unit = random_.below(2) == 0
+                          ? resident_of(strained_rank(cost_, random_, space_.rank_count()))
+                          : std::nullopt;
     const int table = unit ? unit->table : shortlist_.draw_table(random_);
     const Shortlist::Entry* entry = shortlist_.draw(table, random_);
     if (entry == nullptr) return false;
@@ -242,6 +205,43 @@ class Annealer {
 };
 
 }  // namespace
+
+double cool(SmoothCost& cost, double at, double heat, bool plateau) {
+  const double soft = std::min(at / kHardenAt, 1.0);
+  double softness = geometric(5, 0.005, soft);
+  double temperature = geometric(0.01 * heat, 0.0003, soft);
+  if (at >= kHardenAt) {
+    cost.harden();
+    const double hard = (at - kHardenAt) / (1 - kHardenAt);
+    if (plateau) softness *= geometric(1, 0.005, hard);
+    temperature *= geometric(1, 0.1, hard);
+  }
+  const bool settling = at >= kSettleAt;
+  cost.retarget(softness, /*price_rise=*/settling ? 0.09 : 0.03,
+                /*price_fall=*/settling ? 0.006 : 0.03);
+  return temperature;
+}
+
+bool is_accepted(double change, double temperature, Random& random) {
+  if (change <= 0) return true;
+  return change < 12 * temperature && random.uniform() < std::exp(-change / temperature);
+}
+
+int strained_rank(SmoothCost& cost, Random& random, int ranks) {
+  int rank = random.below(ranks);
+  if (random.below(2) == 0) return rank;
+  double highest = cost.energy(rank);
+  const int draws = std::min(6, ranks / 4 + 1);
+  cost.count_work(draws / 4);
+  for (int i = 0; i < draws; ++i) {
+    const int other = random.below(ranks);
+    const double energy = cost.energy(other);
+    if (energy <= highest) continue;
+    highest = energy;
+    rank = other;
+  }
+  return rank;
+}
 
 std::optional<Assignment> anneal(const Search& search, const Shortlist& shortlist,
                                  const Assignment& start, const AnnealingRun& run) {

@@ -1,164 +1,202 @@
-// The default proposer: the best of the quick proposers, improved by annealing.
+// The default proposer. It searches in stages of rising effort, and a stage knows nothing of how
+// many will follow. Each ends with a finished plan, which replaces the one before only if it costs
+// no more. So more effort never gives a dearer plan.
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
-#include "annealer.hpp"
-#include "proposers.hpp"
-#include "rowstow/proposers/internal/exact_search.hpp"
-#include "rowstow/proposers/internal/nearest_fit.hpp"
+#include "listed_search.hpp"
+#include "reshape/reshaper.hpp"
+#include "rowstow/proposers/internal/cache_ladder.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
-#include "selection.hpp"
-#include "simplify.hpp"
 
 namespace rowstow::internal {
 namespace {
 
-/// Independent runs in each round. Fixed, so that the number of threads changes no result.
-constexpr int kChains = 2;
+/// Plans within this share of the cheapest are told apart by their cost under stress.
+constexpr double kStressTolerance = 0.005;
+/// Uneven shards must save this share, or the plainer plan stays.
+constexpr double kWorthReshaping = 0.002;
 
-/// For each chain, without restarts. It grows slowly, because many tables pack well from the start.
-std::int64_t annealing_work(const Search& search) {
-  const double size = search.space.table_count() + search.space.rank_count();
-  return std::llround(search.options.effort * 5e5 * std::sqrt(std::max(size / 100, 1.0)));
-}
-
-/// Placed by the relaxation's prices, perhaps over memory.
-Assignment overfull_start(const Search& search) {
-  Assignment assignment = select_by_price(search, search.relaxation.prices, kGrains.front());
-  partition(search.space, assignment);
-  return assignment;
-}
-
-struct Round {
-  double share_of_work;
-  /// On the cooling schedule.
-  double start;
-  double heat = 1;
-  /// For each chain, the shortlist's cap, or 0.
-  std::array<double, kChains> caps{};
-  /// Whether the first chain starts from the scale-up's plan, and not from the best so far.
-  bool from_scaleup = false;
-  /// The round is left out if the best plan is already this close to the bound.
-  double enough_gap = 1e-5;
-};
-
-std::vector<Round> rounds_for(const Search& search) {
-  // With two sides, splitting a large shard late overloads the other side of some rank, so chains
-  // start with such shards already split.
-  const bool capped =
-      search.relaxation.excess_ms[0] > 0 && search.options.uses(Technique::kOptionChanges);
-  const double size = search.space.table_count() + search.space.rank_count();
-  const double effort = search.options.effort;
-  std::vector<Round> rounds;
-  // A long hot run drifts to the options that are cheapest in total, even where their shards then
-  // bound a side. Short runs stay near their starts, and the best of them is polished.
-  const int sprints =
-      capped ? static_cast<int>(std::min(2400 / size, 8.0) * std::min(effort, 1.0)) : 0;
-  for (int i = 0; sprints > 1 && i < sprints; ++i) {
-    rounds.push_back({0.03 / effort, 0, 3, {0, 0.65 + 0.1 * (i % 3)}, true});
+std::vector<Stage> stages_for(const SearchOptions& options) {
+  std::vector<Stage> stages;
+  double total = 0;
+  for (double level : effort_levels(options.uses(Technique::kAnnealing) ? options.effort : 0)) {
+    // Beyond 1, a stage goes on from those before it, and adds as much again.
+    const auto doublings = static_cast<std::uint64_t>(level > 1 ? std::log2(level) : 0);
+    stages.push_back({level > 1 ? level / 2 : level, options.seed + (doublings << 32U), total});
+    stages.back().progress_to = total += stages.back().effort + 0.02;
   }
-  if (!rounds.empty()) rounds.push_back({0.3, 0.57});
-  rounds.push_back(capped ? Round{0.5, 0, 3, {0, 0.65}, true} : Round{0.5, 0, 1, {}, true});
-
-  // A few large tables make deep valleys, and leave the time to start afresh.
-  const double restarts = std::min(capped ? 2400 / size : 400 / size - 3, 30.0);
-  constexpr std::array kHeats{1.0, 3.0, 10.0};
-  for (int i = 0; i + 1 <= restarts * std::min(effort, 1.0); ++i) {
-    rounds.push_back({0.5, 0, kHeats[i % kHeats.size()]});
-    if (capped) rounds.back().caps = {1 + 0.1 * (i % 5), 0.8 - 0.1 * (i % 4)};
+  for (Stage& stage : stages) {
+    for (double* done : {&stage.progress_from, &stage.progress_to})
+      *done = 0.15 + 0.8 * *done / total;
   }
-  // The last rounds reheat the best plan so far only a little.
-  rounds.insert(rounds.end(), {{0.3, 0.57}, {0.2, 0.68}});
-  // Where both memories are nearly full, a chain that may overfill them never finds its way back.
-  rounds.insert(rounds.end(), 3, {.share_of_work = 0.5, .start = kHardenAt, .enough_gap = 0.25});
-  return rounds;
+  return stages;
 }
 
-std::optional<Assignment> anneal_capped(const Search& search, double cap, const AnnealingRun& run) {
-  const Shortlist shortlist(search, std::numeric_limits<double>::infinity(), cap);
-  Assignment start = shortlist.cheapest();
-  partition(search.space, start);
-  return anneal(search, shortlist, start, run);
-}
+class AutoSearch {
+ public:
+  explicit AutoSearch(const Search& search)
+      : search_(search),
+        space_(search.space),
+        options_(search.options),
+        native_(space_.spec().cost_model == CostModelKind::kNative),
+        stressed_(native_ && options_.uses(Technique::kStress) ? space_.model().stressed()
+                                                               : nullptr),
+        listed_(search),
+        shortlist_(search, HUGE_VAL) {}
 
-void improve(const Search& search, const std::optional<Assignment>& scaled_up,
-             BestAssignment& best) {
-  const std::vector<Round> rounds = rounds_for(search);
-  double all_work = 0;
-  for (const Round& round : rounds) all_work += round.share_of_work;
-  double progress = 0.15;
-  for (std::size_t index = 0; index < rounds.size(); ++index) {
-    const Round& round = rounds[index];
-    if (best.cost() <= search.relaxation.lower_bound_ms * (1 + round.enough_gap)) return;
-    const double next_progress = progress + 0.75 * round.share_of_work / all_work;
-    std::array<std::optional<Assignment>, kChains> results;
-    parallel_for(kChains, search.options.threads, [&](int chain) {
-      const AnnealingRun run{
-          .seed = (search.options.seed * rounds.size() + index) * kChains + chain,
-          .work = std::llround(round.share_of_work * static_cast<double>(annealing_work(search))),
-          .start = best.get() ? round.start : 0,
-          .heat = round.heat,
-          .progress_from = progress,
-          .progress_to = next_progress};
-      if (round.caps[chain] > 0) {
-        results[chain] = anneal_capped(search, round.caps[chain], run);
-        return;
-      }
-      const auto& start = round.from_scaleup && chain == 0 && scaled_up ? scaled_up : best.get();
-      results[chain] = anneal(search, Shortlist(search, best.cost()),
-                              start ? *start : overfull_start(search), run);
-    });
-    for (const auto& result : results) {
-      if (result) best.offer(*result);
+  Proposal run() {
+    for (const Stage& stage : stages_for(options_)) {
+      Stage listed = stage;
+      Stage reshaping = stage;
+      if (native_)
+        listed.progress_to = reshaping.progress_from =
+            std::midpoint(stage.progress_from, stage.progress_to);
+      const double before_ms = cheapest_.cost_ms;
+      search_listed(listed);
+      if (native_ && options_.uses(Technique::kReshaping) && options_.uses(Technique::kAnnealing))
+        reshape_best(reshaping);
+      if (cheapest_.cost_ms < before_ms ||
+          (stressed_ != nullptr && stage.effort == 1 && std::isfinite(before_ms)))
+        finish(reshaping);
     }
-    progress = next_progress;
+    proposal_.lower_bound_ms = listed_.proved_ms();
+    proposal_.tables = std::move(finished_.tables);
+    if (proposal_.found())
+      proposal_.probes =
+          probe_budgets(search_, CacheLadder(space_, space_.model(), proposal_.tables));
+    return std::move(proposal_);
   }
-}
+
+ private:
+  double size() const { return space_.table_count() + space_.rank_count(); }
+  double nominal_ms(const std::vector<TablePlan>& tables) const {
+    return cost_of(space_, space_.model(), tables);
+  }
+  double stressed_ms(const std::vector<TablePlan>& tables) const {
+    return cost_of(space_, *stressed_, tables);
+  }
+
+  void search_listed(Stage stage) {
+    // Short runs would not repay what it takes to set a large problem up.
+    if (stage.effort > 0 && stage.effort * 2e4 < (native_ ? 10 : 1) * size() && stage.effort < 1)
+      return;
+    const auto assignment = listed_.run(stage);
+    const double cost = assignment ? space_.cost(*assignment) : HUGE_VAL;
+    if (!assignment || cost > listed_ms_) return;
+    listed_ms_ = cost;
+    proposal_.assignment = assignment;
+    if (cost <= cheapest_.cost_ms) cheapest_ = {space_.table_plans(*assignment), cost};
+  }
+
+  void reshape_best(const Stage& stage) {
+    const Bound& bound = search_.bound();
+    const auto is_close = [&] { return cheapest_.cost_ms <= bound.ms * (1 + 2 * kWorthReshaping); };
+    // A short run is still made at no effort if nothing else has found a plan.
+    const double effort = cheapest_.tables.empty() ? std::max(stage.effort, 0.05) : stage.effort;
+    if (effort == 0 || std::isinf(bound.ms) || is_close()) return;
+    const double work = effort * 3e5 * std::clamp(std::pow(size() / 40, 0.7), 1.0, 7.0);
+    // A wide gap is worth more rounds. Few tables make deep valleys, and leave the time to start
+    // afresh. The other chain goes on from the best plan, at another heat in each round.
+    const int most_rounds = effort < 1 || size() > 1000 ? 3 : size() > 200 ? 30 : 48;
+    constexpr std::array kStarts{0.6, kHardenAt, 0.4};
+    RatedPlan best = cheapest_;
+    for (int round = 0; round < most_rounds; ++round) {
+      if (best.cost_ms <= bound.ms * (1 + kWorthReshaping + (size() > 200 ? 0.02 : 0.0015) * round))
+        break;
+      std::array<RatedPlan, 2> results;
+      parallel_for(2, options_.threads, [&](int chain) {
+        const bool afresh =
+            best.tables.empty() ||
+            (chain == 1 && size() < 1000 && round + 2 < most_rounds && (size() < 200 || round < 6));
+        const AnnealingRun run{
+            .seed = (stage.seed * 64 + round) * 2 + chain + std::llround(1e4 * stage.effort),
+            .work = std::llround(work * (effort < 1 ? 3 : 1)),
+            .start = afresh ? 0.3 : kStarts[(round + chain) % kStarts.size()],
+            .heat = round % 2 == 1 ? 4.0 : 1.0,
+            .progress_from =
+                std::lerp(stage.progress_from, stage.progress_to, 1.0 * round / most_rounds),
+            .progress_to =
+                std::lerp(stage.progress_from, stage.progress_to, (round + 1.0) / most_rounds)};
+        const std::size_t hint =
+            (best.tables.empty() ? 2 * round + chain : round) % bound.hints.size();
+        results[chain] =
+            reshape(search_, shortlist_, afresh ? std::vector<TablePlan>() : best.tables,
+                    bound.hints[hint], run);
+      });
+      for (RatedPlan& result : results) {
+        if (result.cost_ms < best.cost_ms) best = std::move(result);
+      }
+    }
+    if (best.cost_ms < cheapest_.cost_ms && best.cost_ms * (1 + kWorthReshaping) < listed_ms_)
+      cheapest_ = std::move(best);
+  }
+
+  /// With the HBM that is free handed to the caches, which never costs time.
+  std::vector<TablePlan> filled(const std::vector<TablePlan>& tables, double fill) const {
+    if (!options_.uses(Technique::kCacheSizing)) return tables;
+    const CacheLadder ladder(space_, *stressed_, tables, fill);
+    std::vector<TablePlan> grown = ladder.at(ladder.fitting_budget());
+    return grown == tables || std::isfinite(nominal_ms(grown)) ? grown : tables;
+  }
+
+  void finish(const Stage& stage) {
+    if (stressed_ == nullptr) {
+      finished_ = cheapest_;
+      return;
+    }
+    RatedPlan plain{filled(cheapest_.tables, 1)};
+    plain.cost_ms = nominal_ms(plain.tables);
+    const double limit_ms =
+        std::min({plain.cost_ms * (1 + kStressTolerance), finished_.cost_ms, listed_.others_ms()});
+    const double plain_stressed_ms = stressed_ms(plain.tables);
+    std::vector<RatedPlan> plans{finished_, plain};
+    if (stage.effort > 0) {
+      // Some HBM stays free at first, or no shard could move.
+      const std::vector<TablePlan> start = filled(cheapest_.tables, 0.8);
+      plans.resize(4);
+      parallel_for(2, options_.threads, [&](int chain) {
+        const AnnealingRun run{.seed = stage.seed * 2 + chain,
+                               .work = std::llround(stage.effort * 1e6),
+                               .start = kHardenAt,
+                               .progress_from = stage.progress_to,
+                               .progress_to = stage.progress_to};
+        RatedPlan& plan = plans[2 + chain];
+        plan.tables =
+            filled(reshape_under_stress(search_, shortlist_, start, limit_ms, run).tables, 1);
+        plan.cost_ms = nominal_ms(plan.tables);
+      });
+    }
+    // A plan must gain under stress more than it loses without, and enough to be worth its cuts.
+    double least = HUGE_VAL;
+    for (RatedPlan& plan : plans) {
+      if (plan.tables.empty() || plan.cost_ms > limit_ms * (1 + 1e-12)) continue;
+      const double score = (&plan == &plans[1] ? 1 - kWorthReshaping
+                                               : stressed_ms(plan.tables) / plain_stressed_ms) +
+                           plan.cost_ms / plain.cost_ms;
+      if (score >= least) continue;
+      least = score;
+      finished_ = std::move(plan);
+    }
+  }
+
+  const Search& search_;
+  const SearchSpace& space_;
+  const SearchOptions& options_;
+  bool native_;
+  const CostModel* stressed_;
+  ListedSearch listed_;
+  Shortlist shortlist_;
+  double listed_ms_ = HUGE_VAL;
+  RatedPlan cheapest_;
+  RatedPlan finished_;
+  Proposal proposal_;
+};
 
 }  // namespace
 
-Proposal propose_auto(const Search& search) {
-  const SearchOptions& options = search.options;
-  std::vector starters{propose_scaleup, propose_greedy};
-  if (options.uses(Technique::kPrices)) starters.push_back(propose_by_prices);
-  std::vector<Proposal> starts(starters.size());
-  parallel_for(static_cast<int>(starters.size()), options.threads,
-               [&](int i) { starts[i] = starters[i](search); });
-
-  BestAssignment best(search.space);
-  double others_ms = std::numeric_limits<double>::infinity();
-  for (std::size_t i = 0; i < starts.size(); ++i) {
-    const auto& assignment = starts[i].assignment;
-    const double cost = assignment ? best.offer(*assignment) : others_ms;
-    if (starters[i] != propose_by_prices) others_ms = std::min(others_ms, cost);
-  }
-  Proposal proposal{.probes = starts.front().probes};
-  if (options.uses(Technique::kAnnealing)) improve(search, starts.front().assignment, best);
-
-  if (options.uses(Technique::kExactSearch) && search.space.table_count() <= kMaxExhaustiveTables) {
-    const ExactResult exact = cheapest_assignment(search, best.cost());
-    if (exact.assignment) best.offer(*exact.assignment);
-    if (best.get()) proposal.lower_bound_ms = proved_bound(search.space, exact, best.cost());
-  }
-  if (options.uses(Technique::kExactSearch) && !best.get()) {
-    const auto found = any_assignment(search).assignment;
-    best.offer(found ? *found : nearest_fit(search));
-    if (best.get() && options.uses(Technique::kAnnealing)) improve(search, std::nullopt, best);
-  }
-  // Even splits of everything are a narrow valley, and a poor start for annealing.
-  if (search.space.spec().cost_model == CostModelKind::kTorchRec) {
-    const double limit_ms = best.cost() * (1 + kTieTolerance);
-    if (const auto uniform = propose_uniform(search, limit_ms).assignment) {
-      others_ms = std::min(others_ms, best.offer(*uniform));
-    }
-  }
-  proposal.assignment = best.get();
-  if (proposal.assignment && options.uses(Technique::kTidying)) {
-    const double limit = std::min(best.cost() * (1 + kTieTolerance), others_ms * (1 + 1e-12));
-    proposal.assignment = simplify(search, *proposal.assignment, limit);
-  }
-  return proposal;
-}
+Proposal propose_auto(const Search& search) { return AutoSearch(search).run(); }
 
 }  // namespace rowstow::internal

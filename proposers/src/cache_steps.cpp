@@ -159,11 +159,12 @@ Assignment spend_budget(const SearchSpace& space, Assignment start,
   return start;
 }
 
-void fill_caches(const Search& search, Assignment& assignment) {
+void fill_caches(const Search& search, Assignment& assignment, double budget) {
   const std::vector<CacheStep> steps = cache_steps(search, assignment);
   Resizer resizer(search.space, assignment);
   std::vector<bool> full(assignment.size());
   for (const CacheStep& step : steps) {
+    if (!full[step.table] && (budget -= step.hbm) < 0) return;
     if (full[step.table] || resizer.try_set(step.table, step.candidate, step.cache_load_factor)) {
       continue;
     }

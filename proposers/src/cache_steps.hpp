@@ -2,6 +2,7 @@
 
 // Handing HBM to caches, where it saves the most time per byte.
 
+#include <cmath>
 #include <vector>
 
 #include "rowstow/proposers/proposer.hpp"
@@ -28,6 +29,7 @@ Assignment spend_budget(const SearchSpace& space, Assignment start,
                         const std::vector<CacheStep>& steps, double budget);
 
 /// Takes steps on a placed assignment with the smallest caches, as far as each rank has room.
-void fill_caches(const Search& search, Assignment& assignment);
+/// It takes none that would spend more than the budget.
+void fill_caches(const Search& search, Assignment& assignment, double budget = HUGE_VAL);
 
 }  // namespace rowstow::internal

@@ -12,6 +12,7 @@
 #include "proposers.hpp"
 #include "rank_loads.hpp"
 #include "rowstow/spec/error.hpp"
+#include "rowstow/spec/internal/sharding_rules.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -128,7 +129,7 @@ class ExactSearch {
   void spend(std::int64_t work) {
     constexpr int kReportShift = 20;
     if ((work_ + work) >> kReportShift != work_ >> kReportShift)
-      search_.report("exact search", 0.9);
+      search_.report("exact search", 0.1);
     work_ += work;
     gave_up_ = gave_up_ || work_ > kWorkLimit || depth_ > kMaxDepth;
   }
@@ -249,13 +250,44 @@ ExactResult any_assignment(const Search& search) {
   return ExactSearch(search, Goal::kAny, kInfinity).run();
 }
 
-double proved_bound(const SearchSpace& space, const ExactResult& result, double cost) {
-  for (int table = 0; table < space.table_count(); ++table) {
+namespace {
+
+/// Whether no valid plan cuts or places the table in a way that its options lack, and gains by it.
+bool lists_every_split(const Search& search, int index) {
+  const Spec& spec = search.space.spec();
+  const Table& table = spec.tables[index];
+  if (!search.options.uses(Technique::kAllWidths)) return false;
+  if (spec.cost_model == CostModelKind::kTorchRec) return true;
+  if (spec.topology.world_size == 1) return widest_width(spec, table) == table.embedding_dim;
+  return requested_types(spec, table).back() <= ShardingType::kTableWise;
+}
+
+bool may_use(const Search& search, int table, ComputeKernel kernel) {
+  const Spec& spec = search.space.spec();
+  return requested_types(spec, spec.tables[table]).back() != ShardingType::kDataParallel &&
+         std::ranges::count(allowed_kernels(spec, spec.tables[table], ShardingType::kTableWise),
+                            kernel) > 0;
+}
+
+}  // namespace
+
+bool lists_leanest_plans(const Search& search) {
+  for (int table = 0; table < search.space.table_count(); ++table) {
+    const CacheSizes& sizes = search.space.cache_sizes(table);
+    const bool smaller_cache_helps = may_use(search, table, ComputeKernel::kFusedUvmCaching) &&
+                                     !may_use(search, table, ComputeKernel::kFusedUvm) &&
+                                     sizes.load_factors != sizes.valid_factors;
+    if (smaller_cache_helps || !lists_every_split(search, table)) return false;
+  }
+  return true;
+}
+
+double proved_bound(const Search& search, const ExactResult& result, double cost) {
+  for (int table = 0; table < search.space.table_count(); ++table) {
     // A cache between two of the sizes that were tried may do better.
-    const auto is_sized = [](const Candidate& candidate) {
-      return candidate.footprints.size() > 1;
-    };
-    if (std::ranges::any_of(space.candidates(table), is_sized)) return 0;
+    const bool sized = may_use(search, table, ComputeKernel::kFusedUvmCaching) &&
+                       search.space.cache_sizes(table).valid_factors.size() > 1;
+    if (sized || !lists_every_split(search, table)) return 0;
   }
   return result.complete ? cost : 0;
 }
@@ -273,8 +305,7 @@ Proposal propose_exhaustive(const Search& search) {
   }
   if (!result.assignment) return {};
   const double cost = search.space.cost(*result.assignment);
-  return {.assignment = result.assignment,
-          .lower_bound_ms = proved_bound(search.space, result, cost)};
+  return {.assignment = result.assignment, .lower_bound_ms = proved_bound(search, result, cost)};
 }
 
 }  // namespace rowstow::internal

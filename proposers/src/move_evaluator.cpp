@@ -14,7 +14,7 @@ constexpr int kModelCallWork = 4;
 MoveEvaluator::MoveEvaluator(const SearchSpace& space, const Assignment& assignment,
                              const Prices& prices, double scale_ms)
     : space_(space),
-      cost_(space, assignment, prices, scale_ms),
+      cost_(space, RankLoads(space, assignment), prices, scale_ms),
       choices_(assignment),
       tables_(assignment.size()),
       residents_(space.rank_count()) {

@@ -58,7 +58,7 @@ Assignment nearest_fit(const Search& search) {
   for (Bytes before = least + 1; least < before;) {
     before = least;
     for (int table : largest_first) {
-      search.report("packing", 0.9);
+      search.report("packing", 0.1);
       const auto& candidates = space.candidates(table);
       for (int index = 0; index < std::ssize(candidates); ++index) {
         if (!candidates[index].fits() || index == nearest[table].candidate) continue;

@@ -197,7 +197,12 @@ class Packer {
     const ShardingOption& option = *item.option;
     int best = -1;
     double best_score = std::numeric_limits<double>::infinity();
-    for (int site = first_site; site < past_site; ++site) {
+    // Sites of hundreds of ranks overlap almost wholly, so a few of them are enough.
+    const int step = option.span < 64 || !space_.allowed_ranks(item.table).empty()
+                         ? 1
+                         : std::max(1, option.span / option.stride / 4);
+    for (int site = first_site; site < past_site;
+         site += std::clamp(past_site - 1 - site, 1, step)) {
       const int first_rank = site * option.stride;
       double score = 0;
       if (option.span == 1 && option.fixed_ranks.empty()) {

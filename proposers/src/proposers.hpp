@@ -10,8 +10,6 @@ inline constexpr double kTieTolerance = 0.0009;
 Proposal propose_auto(const Search& search);
 Proposal propose_greedy(const Search& search);
 Proposal propose_scaleup(const Search& search);
-/// What the scale-up hands its budget to: options with their smallest caches, not placed.
-Assignment scaleup_start(const Search& search);
 Proposal propose_exhaustive(const Search& search);
 /// One of `auto`'s starts: prices pick the options, and then each rank's caches are filled.
 Proposal propose_by_prices(const Search& search);

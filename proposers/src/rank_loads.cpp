@@ -23,6 +23,29 @@ RankLoads::RankLoads(const SearchSpace& space, const Assignment& assignment) : R
   add_everywhere(everywhere);
 }
 
+RankLoads::RankLoads(const SearchSpace& space, const CostModel& timing,
+                     const std::vector<TablePlan>& tables)
+    : RankLoads(space) {
+  std::vector<Load> everywhere(space.class_count());
+  for (std::size_t table = 0; table < tables.size(); ++table) {
+    const TablePlan& plan = tables[table];
+    const Split split = split_of(plan, space.spec().topology);
+    for (int i = 0; i < space.class_count(); ++i) {
+      everywhere[i] += space_load(space, timing, [&](const CostModel& model) {
+        return model.every_rank_cost(table, split, space.first_of_class(i));
+      });
+    }
+    for (const Shard& shard : plan.shards) {
+      const ShardQuery query{
+          table,     split, shard.offset.rows, shard.size, plan.cache_load_factor.value_or(0),
+          shard.rank};
+      add(shard.rank, space_load(space, timing,
+                                 [&](const CostModel& model) { return model.shard_cost(query); }));
+    }
+  }
+  add_everywhere(everywhere);
+}
+
 bool RankLoads::add_unit(const ShardingOption& option, const std::vector<Load>& loads,
                          int first_rank) {
   bool within = true;

@@ -6,12 +6,23 @@
 
 namespace rowstow::internal {
 
+/// With the memory of the space's own model, and the times of `timing`.
+template <class CostUnder>
+Load space_load(const SearchSpace& space, const CostModel& timing, CostUnder cost_under) {
+  Load load = space.model().load_of(cost_under(space.model()));
+  if (&timing != &space.model()) load.ms = timing.load_of(cost_under(timing)).ms;
+  return load;
+}
+
 /// What the placed shards put on each rank and each pool of host memory.
 class RankLoads {
  public:
   /// Empty but for the fixed loads.
   explicit RankLoads(const SearchSpace& space);
   RankLoads(const SearchSpace& space, const Assignment& assignment);
+  /// The tables are in the space's order. The times are those of `timing`.
+  RankLoads(const SearchSpace& space, const CostModel& timing,
+            const std::vector<TablePlan>& tables);
 
   const Load& operator[](int rank) const { return loads_[rank]; }
   Bytes pool_used(int pool) const { return pool_used_[pool]; }

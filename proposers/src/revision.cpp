@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 #include <tuple>
 
 #include "annealer.hpp"
@@ -49,6 +48,10 @@ std::optional<Choice> matching_choice(const SearchSpace& space, int table,
       choice.ranks.push_back(placed_by_pattern ? 0 : shards[unit * option.span].rank);
     }
     const bool same_cuts = !replicas && option.shards(choice.ranks) == shards;
+    // An option that is pinned to other ranks has nothing of the plan's but a count.
+    if (!option.fixed_ranks.empty() &&
+        !std::ranges::equal(option.fixed_ranks, shards, {}, {}, &Shard::rank))
+      continue;
     const int score = 16 * (own.row_order == split.row_order) + 8 * same_cuts +
                       4 * (own.compute_kernel == split.compute_kernel) +
                       2 * (own.exchange == split.exchange) +
@@ -78,32 +81,6 @@ double cost_after_refining(const Search& search, const Assignment& start) {
     best.offer(*annealed);
   }
   return best.cost();
-}
-
-BudgetCurve trace_budgets(const Search& search, int steps,
-                          const std::function<void(Bytes, const Assignment*)>& visit) {
-  const SearchSpace& space = search.space;
-  const Assignment start = scaleup_start(search);
-  const std::vector<CacheStep> growth = cache_steps(search, start);
-  const double least_hbm = total_footprint(space, start).hbm;
-  double useful = 0;
-  for (const CacheStep& step : growth) useful += step.hbm;
-  const double max_budget = std::min(useful, space.capacity().hbm - least_hbm);
-  BudgetCurve curve{.least_hbm = static_cast<Bytes>(least_hbm)};
-  if (max_budget < 1) return curve;
-
-  curve.probes = propose_scaleup(search).probes;
-  std::set<Bytes> budgets;
-  for (const BudgetProbe& probe : curve.probes) budgets.insert(probe.budget);
-  for (int step = 0; step < steps; ++step)
-    budgets.insert(static_cast<Bytes>(max_budget * step / steps));
-  budgets.insert(std::max(static_cast<Bytes>(max_budget * (1 - 1e-6)), *budgets.rbegin()));
-  for (Bytes budget : budgets) {
-    search.report("cache trade-off", 0.15 + 0.5 * static_cast<double>(budget) / max_budget);
-    Assignment assignment = spend_budget(space, start, growth, static_cast<double>(budget));
-    visit(budget, partition(space, assignment, search.options.partitioner) ? &assignment : nullptr);
-  }
-  return curve;
 }
 
 }  // namespace rowstow::internal

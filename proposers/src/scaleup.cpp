@@ -31,8 +31,8 @@ Assignment offloaded(const Search& search, Assignment assignment) {
   return assignment;
 }
 
-/// The smallest caches, under the split that packs best at the cache sizes that prices suggest.
-Assignment starting_point(const Search& search) {
+/// Options at their smallest caches, placed within memory if that can be done.
+Assignment packed_selection(const Search& search) {
   const SearchSpace& space = search.space;
   Assignment start;
   double least = std::numeric_limits<double>::infinity();
@@ -46,23 +46,33 @@ Assignment starting_point(const Search& search) {
       least = cost;
       start = std::move(selected);
     }
-    if (std::isfinite(least)) break;
+    if (std::isfinite(least)) return start;
   }
-  return offloaded(search, start);
+  BestAssignment best(space);
+  for (const Assignment& other : repacked(search, start)) best.offer(other);
+  if (const auto demoted = best.get() ? std::nullopt : propose_greedy(search).assignment)
+    best.offer(*demoted);
+  return best.get().value_or(start);
 }
 
 }  // namespace
 
-Assignment scaleup_start(const Search& search) { return starting_point(search); }
-
 Proposal propose_scaleup(const Search& search) {
   const SearchSpace& space = search.space;
   const SearchOptions& options = search.options;
-  const Assignment start = starting_point(search);
+  const Assignment packed = packed_selection(search);
+  Assignment start = offloaded(search, packed);
+  if (!partition(space, start) && std::isfinite(space.cost(packed))) start = packed;
   const std::vector<CacheStep> steps = cache_steps(search, start);
   double useful = 0;
   for (const CacheStep& step : steps) useful += step.hbm;
   const double free = space.capacity().hbm - total_footprint(space, start).hbm;
+
+  // Tables that take most of a rank's HBM can keep any larger budget from packing.
+  Assignment slightly_larger = spend_budget(space, start, steps, 0.3 * std::min(useful, free));
+  const bool keeps_ranks =
+      std::isfinite(space.cost(start)) &&
+      (space.spec().cost_model == CostModelKind::kNative || !partition(space, slightly_larger));
 
   BestAssignment best(space);
   Proposal proposal;
@@ -72,6 +82,12 @@ Proposal propose_scaleup(const Search& search) {
     Assignment assignment = spend_budget(space, start, steps, budget);
     BudgetProbe& probe = proposal.probes.emplace_back(BudgetProbe{static_cast<Bytes>(budget)});
     if (partition(space, assignment, options.partitioner)) probe.cost_ms = best.offer(assignment);
+    if (!probe.cost_ms && keeps_ranks) {
+      // The shards stay where they packed, and their caches grow as far as each rank has room.
+      assignment = start;
+      fill_caches(search, assignment, budget);
+      probe.cost_ms = best.offer(assignment);
+    }
     return probe.cost_ms.value_or(std::numeric_limits<double>::infinity());
   };
   // The margin lets the whole budget pay for every step in spite of rounding.

@@ -21,13 +21,15 @@ void add(Footprint& total, const Load& load, double copies, double time_weight) 
   total.ddr += static_cast<double>(load.ddr) * copies;
 }
 
-SideTimes sides_of(const Load& load) { return {load.ms[0] + load.ms[2], load.ms[kExchangePhase]}; }
+SideTimes side_times(const Load& load) {
+  return {load.ms[0] + load.ms[2], load.ms[kExchangePhase]};
+}
 
 /// Each side's least over loads that differ by class of device.
 SideTimes least_sides(std::span<const Load> loads) {
-  SideTimes least = loads.empty() ? SideTimes{} : sides_of(loads.front());
+  SideTimes least = loads.empty() ? SideTimes{} : side_times(loads.front());
   for (const Load& load : loads) {
-    const SideTimes own = sides_of(load);
+    const SideTimes own = side_times(load);
     least = {std::min(least[0], own[0]), std::min(least[1], own[1])};
   }
   return least;
@@ -220,7 +222,7 @@ void SearchSpace::compute_loads(int table, const ShardingOption& option, double 
       loads.push_back(model_.load_of(model_.shard_cost({static_cast<std::size_t>(table),
                                                         option.split,
                                                         run.first_row,
-                                                        {run.rows, option.width},
+                                                        {run.rows, option.width_of(run)},
                                                         cache_load_factor,
                                                         device.first_rank})));
     }
@@ -269,7 +271,7 @@ Footprint SearchSpace::footprint(int table, const Candidate& candidate,
         const Load load = alone_on(limits, shard);
         const double weight = classes_[i].weight;
         for (std::size_t side = 0; side < sides.size(); ++side) {
-          sides[side] = std::min(sides[side], sides_of(shard)[side] * weight);
+          sides[side] = std::min(sides[side], side_times(shard)[side] * weight);
         }
         least.overlapped_ms = std::min(least.overlapped_ms, shard.ms[kOverlappedPhase] * weight);
         least.peak_ms = std::min(least.peak_ms, rating(load.ms));

@@ -32,7 +32,7 @@ class Simplifier {
     for (auto pass :
          {&Simplifier::merge_shards, &Simplifier::move_into_hbm, &Simplifier::trim_cache}) {
       for (int table : tables) {
-        search_.report("tidying", 0.97);
+        search_.report("tidying", 0.1);
         (this->*pass)(table);
       }
     }

@@ -16,10 +16,10 @@ constexpr double kFullMemoryCost = 0.25;
 
 }  // namespace
 
-SmoothCost::SmoothCost(const SearchSpace& space, const Assignment& assignment, const Prices& prices,
+SmoothCost::SmoothCost(const SearchSpace& space, RankLoads loads, const Prices& prices,
                        double scale_ms)
     : space_(space),
-      loads_(space, assignment),
+      loads_(std::move(loads)),
       scale_ms_(scale_ms),
       overlap_(std::min(prices.overlap, kMaxOverlap)),
       hbm_limits_(space.rank_count(), {.price = prices.per_hbm_byte}),
@@ -39,14 +39,14 @@ void SmoothCost::retarget(double softness, double price_rise, double price_fall)
   retarget_time();
   all_hbm_price_ = all_ddr_price_ = 0;
   for (int rank = 0; rank < space_.rank_count(); ++rank) {
-    reprice(hbm_limits_[rank], loads_[rank].hbm, space_.rank(rank).hbm, hbm_ms_per_byte_,
+    reprice(hbm_limits_[rank], loads_[rank].hbm, space_.rank(rank).hbm, clear_[0], hbm_ms_per_byte_,
             price_rise, price_fall);
     all_hbm_price_ += hbm_limits_[rank].price;
     all_ddr_price_ += ddr_limits_[space_.rank(rank).pool].price;
   }
   for (int pool = 0; pool < std::ssize(ddr_limits_); ++pool) {
-    reprice(ddr_limits_[pool], loads_.pool_used(pool), space_.pools()[pool], ddr_ms_per_byte_,
-            price_rise, price_fall);
+    reprice(ddr_limits_[pool], loads_.pool_used(pool), space_.pools()[pool], clear_[1],
+            ddr_ms_per_byte_, price_rise, price_fall);
   }
   work_ += space_.rank_count();
 }
@@ -98,14 +98,21 @@ double SmoothCost::retarget_phase(std::size_t phase, double weight) {
   return ranks / (stiffness_ * std::max(above, 1));
 }
 
-void SmoothCost::reprice(Limit& limit, Bytes used, Bytes capacity, double ms_per_byte, double rise,
-                         double fall) const {
+void SmoothCost::reprice(Limit& limit, Bytes used, Bytes capacity, double clear, double ms_per_byte,
+                         double rise, double fall) const {
+  const auto margin = static_cast<Bytes>(clear * static_cast<double>(capacity));
+  if (hard_ && margin > 0 && used <= capacity) {
+    limit = {capacity - margin, limit.price, 2 * ms_per_byte / static_cast<double>(margin),
+             limit.price, capacity};
+    return;
+  }
   if (hard_) {
     // Where memory is still overfull its price doubles, until some change is worth making.
     const double price = std::max({limit.linear * 2, limit.price, 0.01 * ms_per_byte});
     limit = {capacity, used <= capacity ? kWall : std::min(price, kWall), 0, limit.price};
     return;
   }
+  capacity -= margin;
   const double stiffness = stiffness_ * ms_per_byte * ms_per_byte;
   const auto excess = static_cast<double>(used - capacity);
   // One large shard in a wrong place must not set the price.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "rank_loads.hpp"
@@ -19,8 +20,7 @@ namespace rowstow::internal {
 class SmoothCost {
  public:
   /// `scale_ms` is about what a good plan costs.
-  SmoothCost(const SearchSpace& space, const Assignment& assignment, const Prices& prices,
-             double scale_ms);
+  SmoothCost(const SearchSpace& space, RankLoads loads, const Prices& prices, double scale_ms);
 
   const RankLoads& loads() const { return loads_; }
   bool is_hard() const { return hard_; }
@@ -30,6 +30,9 @@ class SmoothCost {
   void retarget(double softness, double price_rise, double price_fall);
   /// From now on no rank that is within its memory can leave it.
   void harden();
+  /// Charges for the last share of each memory as if it were not there. A full rank would otherwise
+  /// block every change that adds a few bytes to all ranks.
+  void keep_clear(double hbm_share, double ddr_share) { clear_ = {hbm_share, ddr_share}; }
 
   void add(int rank, const Load& load) {
     touch(rank);
@@ -56,16 +59,17 @@ class SmoothCost {
   void count_work(std::int64_t amount) { work_ += amount; }
 
  private:
-  /// Energy is x (linear + quadratic x) for x bytes above the threshold.
+  /// Energy is x (linear + quadratic x) for x bytes above the threshold, and huge past the wall.
   struct Limit {
     Bytes threshold = 0;
     double linear = 0;
     double quadratic = 0;
     double price = 0;
+    Bytes wall = std::numeric_limits<Bytes>::max();
 
     double energy(Bytes used) const {
       const auto excess = static_cast<double>(std::max<Bytes>(used - threshold, 0));
-      return excess * (linear + quadratic * excess);
+      return used > wall ? 1e30 : excess * (linear + quadratic * excess);
     }
   };
   struct SavedRank {
@@ -101,8 +105,8 @@ class SmoothCost {
   void retarget_time();
   /// Returns how far the target falls for each unit of weight.
   double retarget_phase(std::size_t phase, double weight);
-  void reprice(Limit& limit, Bytes used, Bytes capacity, double ms_per_byte, double rise,
-               double fall) const;
+  void reprice(Limit& limit, Bytes used, Bytes capacity, double clear, double ms_per_byte,
+               double rise, double fall) const;
 
   const SearchSpace& space_;
   RankLoads loads_;
@@ -113,6 +117,7 @@ class SmoothCost {
   double overlap_;
   double stiffness_ = 0;
   bool hard_ = false;
+  std::array<double, 2> clear_{};
   PhaseTimes targets_{};
   std::vector<Limit> hbm_limits_;
   std::vector<Limit> ddr_limits_;

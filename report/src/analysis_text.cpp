@@ -34,25 +34,23 @@ std::string phase_section(const Bottleneck& bottleneck, bool color) {
 std::string tradeoff_section(const CacheTradeoff& tradeoff, bool color) {
   std::string text = heading("Cache trade-off", color);
   if (tradeoff.curve.empty()) return text + "\n" + another_gib_sentence(tradeoff) + "\n";
-  TextTable table({">budget", ">cost", ">prefetch delay", ">imbalance", ""});
-  const auto add = [&](Bytes budget, const std::optional<CostParts>& parts, const char* remark) {
-    if (!parts) return table.add_row({format_bytes(budget), "", "", "", "the shards do not fit"});
-    table.add_row({format_bytes(budget), format_ms(parts->cost_ms()),
-                   fmt::format("{:.3f} ms", parts->prefetch_delay_ms),
-                   fmt::format("{:.3f} ms", parts->imbalance_ms), remark});
-  };
-  const auto best = std::ranges::min_element(tradeoff.probes, {}, [](const BudgetProbe& probe) {
-    return std::pair(!probe.cost_ms, probe.cost_ms);
-  });
+  TextTable table({">budget", ">cost", ">prefetch delay", ">imbalance",
+                   tradeoff.curve.front().stressed_ms ? ">under stress" : "", ""});
   const auto max_budget = static_cast<double>(tradeoff.curve.back().budget);
   double next = 0;
-  for (const CachePoint& point : tradeoff.curve) {
-    const bool is_best = best != tradeoff.probes.end() && point.budget == best->budget;
-    const bool due = static_cast<double>(point.budget) >= next * (1 - 1e-4);
+  for (const auto& [budget, parts, fits, stressed_ms] : tradeoff.curve) {
+    const bool chosen = budget == tradeoff.chosen_budget;
+    const bool due = static_cast<double>(budget) >= next * (1 - 1e-4);
     if (due) next += max_budget / kCurveRows;
-    if (due || is_best) add(point.budget, point.parts, is_best ? "the best budget tried" : "");
+    if (!due && !chosen) continue;
+    table.add_row({format_bytes(budget), format_ms(parts.cost_ms()),
+                   fmt::format("{:.3f} ms", parts.prefetch_delay_ms),
+                   fmt::format("{:.3f} ms", parts.imbalance_ms),
+                   stressed_ms ? format_ms(*stressed_ms) : "",
+                   chosen ? "this plan"
+                   : fits ? ""
+                          : "needs more HBM"});
   }
-  add(tradeoff.chosen_budget, tradeoff.chosen, "this plan");
   return text + " (budget: the HBM given to caches beyond their minimum, over all ranks)\n" +
          table.render() + another_gib_sentence(tradeoff) + "\n";
 }

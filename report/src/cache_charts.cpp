@@ -39,20 +39,14 @@ std::string miss_chart(const Spec& spec, const Table& table, double load_factor,
   return chart.svg(name + ": " + chosen);
 }
 
-/// A line that breaks where the shards did not fit on the ranks.
 template <class Height>
 void draw_curve(Chart& chart, const std::vector<CachePoint>& curve, const char* look,
                 Height height) {
-  std::vector<Point> run;
-  for (const CachePoint& point : curve) {
-    if (point.parts) {
-      run.push_back({static_cast<double>(point.budget), height(*point.parts)});
-    } else {
-      chart.line(run, look);
-      run.clear();
-    }
-  }
-  chart.line(run, look);
+  std::vector<Point> points;
+  points.reserve(curve.size());
+  for (const CachePoint& point : curve)
+    points.push_back({static_cast<double>(point.budget), height(point)});
+  chart.line(points, look);
 }
 
 }  // namespace
@@ -93,7 +87,7 @@ std::string tradeoff_figure(const CacheTradeoff& tradeoff) {
   if (tradeoff.curve.empty()) return {};
   double slowest = tradeoff.chosen.cost_ms();
   for (const CachePoint& point : tradeoff.curve) {
-    if (point.parts) slowest = std::max(slowest, point.parts->cost_ms());
+    slowest = std::max({slowest, point.parts.cost_ms(), point.stressed_ms.value_or(0)});
   }
   const auto chosen_budget = static_cast<double>(tradeoff.chosen_budget);
   const Axis y = linear_axis(1.1 * slowest, "time (ms)");
@@ -101,26 +95,30 @@ std::string tradeoff_figure(const CacheTradeoff& tradeoff) {
               bytes_axis(std::max(chosen_budget, static_cast<double>(tradeoff.curve.back().budget)),
                          "HBM for caches beyond their minimum, over all ranks"),
               y);
-  draw_curve(chart, tradeoff.curve, "line c4", [](const CostParts& p) { return p.imbalance_ms; });
+  draw_curve(chart, tradeoff.curve, "line c4",
+             [](const CachePoint& p) { return p.parts.imbalance_ms; });
   draw_curve(chart, tradeoff.curve, "line c3",
-             [](const CostParts& p) { return p.prefetch_delay_ms; });
-  draw_curve(chart, tradeoff.curve, "line c0", [](const CostParts& p) { return p.cost_ms(); });
+             [](const CachePoint& p) { return p.parts.prefetch_delay_ms; });
+  draw_curve(chart, tradeoff.curve, "line c0",
+             [](const CachePoint& p) { return p.parts.cost_ms(); });
   std::vector<LegendEntry> legend{{"line c0", "cost"},
                                   {"line c3", "prefetch delay"},
                                   {"line c4", "packing imbalance"},
                                   {"ring c0", "Luus-Jaakola probe"},
                                   {"dot c2", "this plan"}};
-  std::string caption =
-      "Along the curve only cache sizes change, and shards are placed greedily. The plan can lie "
-      "below it, because the search also changes splits and ranks.";
-  bool unpacked = false;
-  for (const CachePoint& point : tradeoff.curve) {
-    if (point.parts) continue;
-    chart.cross({static_cast<double>(point.budget), y.high}, "red",
-                format_bytes(point.budget) + ": the shards do not fit");
-    unpacked = true;
+  if (tradeoff.curve.front().stressed_ms) {
+    draw_curve(chart, tradeoff.curve, "line c1",
+               [](const CachePoint& p) { return p.stressed_ms.value_or(0); });
+    legend.insert(legend.begin() + 1, {"line c1", "cost under stress"});
   }
-  if (unpacked) caption += " At a cross, the shards did not fit on the ranks.";
+  std::string caption =
+      "Along the curve only cache sizes change; the shards stay where the plan has them.";
+  const auto beyond = std::ranges::find(tradeoff.curve, false, &CachePoint::fits);
+  if (beyond != tradeoff.curve.end()) {
+    chart.cross({static_cast<double>(beyond->budget), beyond->parts.cost_ms()}, "red",
+                format_bytes(beyond->budget) + ": needs more HBM");
+    caption += " From the cross on, the devices would need more HBM.";
+  }
   for (const BudgetProbe& probe : tradeoff.probes) {
     if (!probe.cost_ms) continue;
     chart.dot({static_cast<double>(probe.budget), *probe.cost_ms}, 3.5, "ring c0",

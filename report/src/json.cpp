@@ -37,6 +37,7 @@ Json evaluation_document(const Evaluation& evaluation) {
   if (evaluation.ranks.empty()) return document;
   document["cost_ms"] = evaluation.cost_ms;
   document["step_ms"] = evaluation.step_ms;
+  document["stressed_cost_ms"] = or_null(evaluation.stressed_cost_ms);
   document["slowest_rank"] = evaluation.slowest_rank;
   document["prefetch_delay_ms"] = evaluation.prefetch_delay_ms;
   document["basis"] = evaluation.basis;
@@ -65,6 +66,7 @@ Json evaluation_document(const Evaluation& evaluation) {
 Json result_document(const PlanResult& result) {
   Json document{{"status", name_of(result.status)}};
   if (result.found()) {
+    document["stressed_cost_ms"] = or_null(result.evaluation.stressed_cost_ms);
     document["basis"] = result.evaluation.basis;
     document["notes"] = result.evaluation.notes;
     document.update(plan_document(result.plan));
@@ -109,6 +111,7 @@ void put_totals(Json& object, const Evaluation& evaluation) {
   const MemoryTotals memory = memory_totals(evaluation);
   object["cost_ms"] = evaluation.cost_ms;
   object["step_ms"] = evaluation.step_ms;
+  object["stressed_cost_ms"] = or_null(evaluation.stressed_cost_ms);
   object["prefetch_delay_ms"] = evaluation.prefetch_delay_ms;
   object["hbm_bytes"] = memory.hbm;
   object["fullest_hbm_share"] = memory.fullest_hbm;
@@ -145,8 +148,10 @@ Json tradeoff_value(const CacheTradeoff& tradeoff) {
   value["curve"] = Json::array();
   value["probes"] = Json::array();
   for (const CachePoint& point : tradeoff.curve) {
-    Json entry{{"budget_bytes", point.budget}, {"cost_ms", nullptr}};
-    if (point.parts) put_parts(entry, *point.parts);
+    Json entry{{"budget_bytes", point.budget},
+               {"fits", point.fits},
+               {"stressed_cost_ms", or_null(point.stressed_ms)}};
+    put_parts(entry, point.parts);
     value["curve"].push_back(entry);
   }
   for (const BudgetProbe& probe : tradeoff.probes) {

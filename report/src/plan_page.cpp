@@ -34,6 +34,10 @@ std::string plan_tiles(const Spec& spec, const Plan& plan, const Evaluation& eva
       {"Samples per second", format_count(1e3 * static_cast<double>(global_batch(spec)) / step_ms),
        dense_ms_of(spec) > 0 ? format_ms(step_ms) + " a step, with the dense model"
                              : "embedding work alone"}};
+  if (const auto stressed = evaluation.stressed_cost_ms) {
+    figures.insert(figures.begin() + 1, {"Under stress", format_ms(*stressed),
+                                         "flatter ids, longer bags, slower host link"});
+  }
   if (memory.usable_hbm > 0) {
     figures.push_back({"HBM in use", percent(memory.hbm, memory.usable_hbm),
                        usage(memory.hbm, memory.usable_hbm)});
@@ -50,6 +54,7 @@ std::vector<std::string> plan_assumptions(const Spec& spec, const Evaluation& ev
   for (const auto& more : {basis_lines({&evaluation}), spec_assumptions(spec), evaluation.notes}) {
     lines.insert(lines.end(), more.begin(), more.end());
   }
+  if (evaluation.stressed_cost_ms) lines.push_back("Under stress means " + stress_in_words() + ".");
   if (!options.defaults_used.empty()) {
     lines.push_back(
         fmt::format("Defaults used: {}.", fmt::join(to_lines(options.defaults_used), ", ")));

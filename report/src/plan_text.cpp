@@ -108,7 +108,12 @@ std::string table_section(const Plan& plan, const Evaluation& evaluation, bool c
 /// The verdict, then memory per rank, then the tables that matter most.
 std::string plan_summary(const Plan& plan, const Evaluation& evaluation, const std::string& opening,
                          const TextOptions& options) {
-  return opening + lines_of({slowest_rank_sentence(evaluation)}) + prefetch_line(evaluation) +
+  const auto stressed = evaluation.stressed_cost_ms;
+  return opening +
+         (stressed
+              ? fmt::format("Under stress: {}, with {}\n", format_ms(*stressed), stress_in_words())
+              : "") +
+         lines_of({slowest_rank_sentence(evaluation)}) + prefetch_line(evaluation) +
          rank_section(evaluation, options.color) + table_section(plan, evaluation, options.color) +
          assumption_lines(evaluation, options);
 }
@@ -116,10 +121,9 @@ std::string plan_summary(const Plan& plan, const Evaluation& evaluation, const s
 std::string fitting_lines(const Spec& spec, const PlanResult& result, bool color) {
   std::string text = verdict_line(spec, result.evaluation, "Fits", color);
   if (const auto& estimate = result.plan.estimate; estimate && estimate->lower_bound_ms > 0) {
-    text +=
-        fmt::format("{}: no plan costs less than {} (gap {:.2f}%){}\n",
-                    estimate->optimal() ? "Optimal" : "Lower bound",
-                    format_ms(estimate->lower_bound_ms), 100 * estimate->gap(), bound_scope(spec));
+    text += fmt::format("{}: no plan costs less than {} (gap {:.2f}%)\n",
+                        estimate->optimal() ? "Optimal" : "Lower bound",
+                        format_ms(estimate->lower_bound_ms), 100 * estimate->gap());
   }
   return text;
 }

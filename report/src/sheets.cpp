@@ -103,7 +103,7 @@ Sheet table_sheet(const Spec& spec, const Plan& plan, const Evaluation& evaluati
                {"HBM", "hbm_bytes", true},
                {"host memory", "ddr_bytes", true},
                {"work", "work_ms", true},
-               {"exchange", "exchange"}}};
+               {"", "exchange"}}};
   const std::vector<std::size_t> order = table_order(spec);
   std::map<std::pair<std::string_view, std::string_view>, const TablePlan*> by_name;
   for (const TablePlan& table : plan.tables) by_name[{table.module, table.name}] = &table;
@@ -112,13 +112,16 @@ Sheet table_sheet(const Spec& spec, const Plan& plan, const Evaluation& evaluati
     const TableEstimate& rated = evaluation.tables[index];
     const Table& table = spec.tables[order[index]];
     const TablePlan& planned = *by_name.at({table.module, table.name});
+    const bool pooled = planned.exchange == Exchange::kPooled;
     std::optional<double> miss_share;
     if (rated.misses) miss_share = *rated.misses / std::max(rated.unique_lookups.value_or(0), 1e-9);
     sheet.rows.push_back({{qualified_name(table)},
                           {format_count(table.num_embeddings), table.num_embeddings},
                           whole_cell(table.embedding_dim),
                           {std::string(name_of(planned.sharding_type))},
-                          whole_cell(std::ssize(planned.shards)),
+                          {fmt::format("{}{}{}", planned.shards.size(), pooled ? "" : ", ",
+                                       pooled ? "" : name_of(planned.exchange)),
+                           static_cast<double>(planned.shards.size())},
                           {ranks_in_words(planned)},
                           {std::string(name_of(planned.compute_kernel))},
                           share_cell(planned.cache_load_factor),

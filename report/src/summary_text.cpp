@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "rowstow/cost_model/stress.hpp"
 #include "rowstow/spec/internal/settings.hpp"
 
 namespace rowstow::internal {
@@ -87,9 +88,9 @@ std::string set_flags(const std::vector<std::string>& settings) {
   return flags;
 }
 
-std::string bound_scope(const Spec& spec) {
-  const bool free_cuts = spec.cost_model == CostModelKind::kNative && spec.topology.world_size > 1;
-  return free_cuts ? ", among the row splits that the planner considers" : "";
+std::string stress_in_words() {
+  return fmt::format("Zipf exponents {:g} lower, bags {:g}% longer and the host link {:g}% slower",
+                     Stress::kFlatter, 100 * (Stress::kBags - 1), 100 * (1 - Stress::kHostLink));
 }
 
 std::vector<std::string> basis_lines(const std::vector<const Evaluation*>& evaluations) {
@@ -270,14 +271,6 @@ std::vector<std::string> study_assumptions(const Study& study) {
   };
   append(basis_lines(evaluations), "bases");
   append(notes, "notes");
-  if (std::ranges::any_of(study.scenarios, [](const Scenario& scenario) {
-        return scenario.feasible() && scenario.failure_proved &&
-               !bound_scope(scenario.spec).empty();
-      })) {
-    lines.emplace_back(
-        "Lower bounds cover the row splits that the planner considers; a hand-made split may do "
-        "better.");
-  }
   if (!study.defaults_used.empty()) {
     lines.push_back(
         fmt::format("Defaults used: {}.", fmt::join(to_lines(study.defaults_used), ", ")));

@@ -45,8 +45,8 @@ std::string ranks_in_words(const TablePlan& table);
 std::string cluster_in_words(const Topology& topology);
 /// The name, or else the settings.
 std::string variant_in_words(const std::string& name, const std::vector<std::string>& settings);
-/// What ends a sentence on a lower bound: empty if the bound covers every legal plan.
-std::string bound_scope(const Spec& spec);
+/// What `Evaluation::stressed_cost_ms` is for.
+std::string stress_in_words();
 /// "Does not fit (proved infeasible)", or that it is not proved.
 std::string failure_verdict(const PlanResult& result);
 /// " --set A --set B", quoted for a shell.

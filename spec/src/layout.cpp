@@ -62,6 +62,25 @@ bool fills_hosts(const std::vector<int>& ranks, const Topology& topology) {
   return true;
 }
 
+double blocks_per_sum(const std::vector<Shard>& shards, int row_parts, const Topology& topology) {
+  const int most = std::min(row_parts, topology.domain_size());
+  if (most == 1 || topology.domain_count() == 1) return 0;
+  std::vector<std::pair<std::int64_t, int>> places;
+  places.reserve(shards.size());
+  for (const Shard& shard : shards) {
+    if (shard.size.rows > 0)
+      places.emplace_back(shard.offset.columns, topology.domain_of(shard.rank));
+  }
+  if (!std::ranges::is_sorted(places)) std::ranges::sort(places);
+  const auto blocks = static_cast<int>(places.size());
+  int groups = 0;
+  for (int i = 0, first = 0; i < blocks; ++i) {
+    if (places[i] != places[first]) first = i;
+    if ((i - first) % most == 0) ++groups;
+  }
+  return blocks == groups * most ? 0 : static_cast<double>(blocks) / groups;
+}
+
 Split split_of(const TablePlan& table, const Topology& topology) {
   // Naming every field makes a new one fail to compile until it is carried over.
   const auto& [name, module, type, kernel, load_factor, row_order, shards, exchange] = table;
@@ -83,6 +102,7 @@ Split split_of(const TablePlan& table, const Topology& topology) {
     }
     return fills_hosts(ranks, topology);
   });
+  split.blocks_per_sum = blocks_per_sum(shards, split.row_parts, topology);
   return split;
 }
 

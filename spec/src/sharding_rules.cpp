@@ -65,8 +65,10 @@ std::optional<std::string_view> rule_against(const Spec& spec, const Table& tabl
   if (table.pruning && type == kDataParallel) {
     return "cannot be pruned, since no one rank sees all lookups of a row";
   }
-  if (!table.constraints.colocate.empty() && topology.world_size > 1 &&
-      (by_row || type == kDataParallel)) {
+  const int spanned = by_domain                         ? topology.domain_size()
+                      : by_row || type == kDataParallel ? topology.world_size
+                                                        : 1;
+  if (!table.constraints.colocate.empty() && spanned > 1) {
     return "spans ranks, but colocate keeps the table on one";
   }
   if (table.constraints.ranks.empty()) return std::nullopt;
@@ -115,6 +117,19 @@ std::vector<Exchange> allowed_exchanges(const Spec& spec, const Table& table, Sh
     if (only_pooled && exchange != Exchange::kPooled) break;
     if (listed.empty() || std::ranges::count(listed, exchange) > 0) exchanges.push_back(exchange);
   }
+  return exchanges;
+}
+
+std::vector<Exchange> distinct_exchanges(const Spec& spec, const Table& table, ShardingType type) {
+  const Topology& topology = spec.topology;
+  const bool relays = topology.domain_size() > 1 && topology.domain_count() > 1;
+  const Exchange last_distinct = topology.world_size == 1 ? Exchange::kPooled
+                                 : relays                 ? Exchange::kHostRows
+                                                          : Exchange::kRows;
+  std::vector<Exchange> exchanges = allowed_exchanges(spec, table, type);
+  const auto twins = std::ranges::unique(
+      exchanges, {}, [&](Exchange exchange) { return std::min(exchange, last_distinct); });
+  exchanges.erase(twins.begin(), twins.end());
   return exchanges;
 }
 

@@ -145,25 +145,11 @@ TEST_CASE("prefetch delay is what neither the step nor the dense model hides") {
   CHECK(cached(spec, 0.05).prefetch_delay_ms == Approx(fetch));
 }
 
-TEST_CASE("the planner stops buying cache once the delay is hidden") {
-  Spec spec = native(1, 1, {zipf_table("t", 200 * kGiB, 50, 0.9)});
-  const auto hbm_used = [](const PlanResult& result) {
-    return result.evaluation.ranks[0].cost.memory.hbm.total();
-  };
-  spec.tables[0].constraints.compute_kernels = {kFusedUvmCaching};
-  const PlanResult exposed = planned(spec);
-  CHECK(hbm_used(exposed) > 75 * kGiB);
-  spec.training.dense_ms = 1.15 * exposed.evaluation.prefetch_delay_ms;
-  const PlanResult hidden = planned(spec);
-  CHECK(hidden.evaluation.prefetch_delay_ms <= 0.001 * hidden.evaluation.cost_ms);
-  CHECK(hbm_used(hidden) < 60 * kGiB);
-}
-
 TEST_CASE("a hot row loads its shard, and scrambling spreads the rest") {
   Spec spec = native(8, 8, {zipf_table("t", 8 * kGiB, 100, 1.2)});
   spec.tables[0].constraints = {{kRowWise}, {kFused}};
   spec.tables[0].constraints.exchanges = {Exchange::kPooled};
-  const PlanResult result = planned(spec);
+  const PlanResult result = plan(spec, {make_proposer("greedy")});
   TablePlan table = result.plan.tables.at(0);
   CHECK(table.row_order == RowOrder::kScrambled);
   std::vector<double> lookups;

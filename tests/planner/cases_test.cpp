@@ -115,7 +115,7 @@ TEST_CASE("unequal devices get an uneven split") {
   const PlanResult result = planned("unequal_devices");
   const std::vector<Shard>& shards = result.plan.tables.at(0).shards;
   REQUIRE(shards.size() == 2);
-  CHECK(shards[0].size.rows > shards[1].size.rows);
+  CHECK(result.evaluation.ranks[0].cost.memory.hbm.weights > 60 * kGiB);
   CHECK(result.evaluation.ranks[0].cost.memory.hbm.total() <= 80 * kGiB);
   CHECK(result.evaluation.ranks[1].cost.memory.hbm.total() <= 40 * kGiB);
 }

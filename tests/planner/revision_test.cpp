@@ -192,15 +192,15 @@ TEST_CASE("the cache trade-off holds the probes, and prices a GiB as planning wi
   CHECK(tradeoff.probes == result.plan.search.value_or(SearchRecord{}).probes);
   double least_delay = 1e300;
   for (const CachePoint& point : tradeoff.curve) {
-    if (!point.parts) continue;
-    CHECK(point.parts->cost_ms() >= result.evaluation.cost_ms * 0.999);
-    least_delay = std::min(least_delay, point.parts->prefetch_delay_ms);
+    if (!point.fits) continue;
+    CHECK(point.parts.cost_ms() >= result.evaluation.cost_ms * 0.999);
+    least_delay = std::min(least_delay, point.parts.prefetch_delay_ms);
     for (const BudgetProbe& probe : tradeoff.probes) {
       if (probe.budget == point.budget)
-        CHECK(probe.cost_ms.value_or(0) == Approx(point.parts->cost_ms()));
+        CHECK(probe.cost_ms.value_or(0) == Approx(point.parts.cost_ms()));
     }
   }
-  CHECK(least_delay < 0.8 * tradeoff.curve[0].parts.value_or(CostParts{}).prefetch_delay_ms);
+  CHECK(least_delay < 0.8 * tradeoff.curve[0].parts.prefetch_delay_ms);
   const double larger = plan(with_settings(spec, {"topology.hbm=9GiB"})).evaluation.cost_ms;
   CHECK(tradeoff.saving_per_gib_ms == Approx(result.evaluation.cost_ms - larger).epsilon(0.25));
 }

@@ -294,8 +294,7 @@ TEST_CASE("least-host-memory fits, and no fewer GiB do") {
 TEST_CASE("largest-batch fits, and no larger one does") {
   const Spec spec = with_settings(resident_spec(each_model(), 15), {world(4)});
   const std::optional<double> limit = GENERATE(std::optional<double>(), std::optional(2.0));
-  const Study study =
-      whatif(spec, {.find = Goal::kLargestBatch, .max_cost_ms = limit, .effort = 0.1});
+  const Study study = whatif(spec, {.find = Goal::kLargestBatch, .max_cost_ms = limit});
   const std::int64_t batch = batch_per_rank(verified_answer(study).spec);
   for (std::int64_t larger : {batch + 1, batch + 2, batch + batch / 10, 2 * batch}) {
     CHECK_FALSE(passes(spec, {fmt::format("training.batch_size={}", larger)}, limit));

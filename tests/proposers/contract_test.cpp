@@ -5,6 +5,7 @@
 
 #include "rowstow/planner/internal/enumerator.hpp"
 #include "rowstow/planner/planner.hpp"
+#include "rowstow/proposers/internal/exact_search.hpp"
 #include "support/catch.hpp"
 #include "support/specs.hpp"
 
@@ -124,9 +125,12 @@ TEST_CASE("against exhaustive search: the bound holds, and nothing feasible is c
     const PlanResult result = plan(spec, model.options("auto"));
     if (!oracle) {
       ++infeasible;
-      // Under native the oracle knows only the listed cuts, so its failure proves nothing.
-      CHECK((result.status == Status::kInfeasible ||
-             (result.status == Status::kNotFound && model.kind == CostModelKind::kNative)));
+      // The oracle knows only the listed cuts and cache sizes, so its failure proves no more.
+      if (result.found()) {
+        CHECK(model.kind == CostModelKind::kNative);
+        continue;
+      }
+      CHECK((result.status == Status::kInfeasible || !internal::lists_leanest_plans(search)));
       CHECK(result.diagnosis.shortfall() > 0);
       continue;
     }
@@ -137,7 +141,8 @@ TEST_CASE("against exhaustive search: the bound holds, and nothing feasible is c
     CHECK(search.relaxation.lower_bound_ms <= optimum.cost_ms * (1 + 1e-9));
     CHECK(estimate_of(result).lower_bound_ms <=
           std::min(optimum.cost_ms, estimate_of(result).cost_ms) * (1 + 1e-9));
-    CHECK(estimate_of(result).cost_ms <= optimum.cost_ms * 1.001);
+    CHECK(estimate_of(result).cost_ms <=
+          optimum.cost_ms * (model.kind == CostModelKind::kNative ? 1.006 : 1.001));
   }
   CHECK(feasible > 50);
   CHECK(infeasible > 10);

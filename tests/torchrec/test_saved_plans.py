@@ -39,7 +39,7 @@ def by_row(first, ranks=(0, 1), **others):
     [
         (by_row(1000), "its own even split"),
         (by_row(ROWS // 2, ranks=(1, 0)), "in rank order"),
-        (by_row(ROWS // 2, row_order="scrambled"), "no row order but identity"),
+        (by_row(ROWS // 2, row_order="scrambled"), "only row_order identity"),
         (written("table_wise", (2, [0, 0], [ROWS, 128])), "rank 2 is outside"),
         (written("table_wise", (0, [0, 0], [ROWS, 128]), name="u"), "t: is missing"),
     ],
@@ -52,7 +52,7 @@ def test_a_plan_that_torchrec_cannot_run_is_refused_with_the_reason(plan, reason
 def test_our_runtimes_row_wise_plan_is_refused():
     ours = planner(constraints={"t": ParameterConstraints(["row_wise"])})
     native = rowstow.plan(ours.spec(MODEL).with_settings({"cost_model": "native"}))
-    with pytest.raises(rowstow.InputError, match="row order"):
+    with pytest.raises(rowstow.InputError, match="row_order"):
         ours.to_sharding_plan(native, MODEL)
 
 

@@ -68,10 +68,25 @@ struct CacheSizes {
   /// Increasing, from the smallest to the largest; empty if a cache is of no use. With the size,
   /// time never grows and memory never shrinks.
   std::vector<double> load_factors;
+  /// The same for all sizes that a valid plan may have, also those below the planner's floor.
+  std::vector<double> valid_factors;
   /// Between neighbouring sizes, a shard's time is below the straight line by at most this share,
   double time_slack = 0;
   /// and its HBM by at most this much.
   Bytes hbm_slack = 0;
+  /// Where a long miss curve was thinned, time may be lower still, by this share of what the
+  /// largest valid size saves over the smallest.
+  double saving_slack = 0;
+};
+
+/// What no tiling of a table into at least so many row and column blocks can cost less than.
+struct LeastCost {
+  /// Summed over the shards. Each part's time grows by one factor from one rank to another, and
+  /// the first part has all the memory.
+  std::vector<Cost> parts;
+  Cost every_rank;
+  /// Some column block's shard computes for this long, however the rows are cut.
+  double hottest_ms = 0;
 };
 
 /// What a shard costs, and what a placed plan costs. Searches and the lower bound rely on nothing
@@ -85,6 +100,9 @@ class CostModel {
   virtual Cost every_rank_cost(std::size_t /*table*/, const Split& /*split*/, int /*rank*/) const {
     return {};
   }
+  /// For a query of the whole table, whose split has the least numbers of blocks and the most
+  /// blocks for each sum. The default holds if cost is convex in a shard's size, wherever it lies.
+  virtual LeastCost least_cost(const ShardQuery& whole) const;
   /// What a rank bears whatever the plan.
   virtual Cost fixed_cost(int /*rank*/) const { return {}; }
 
@@ -98,6 +116,9 @@ class CostModel {
   virtual std::vector<std::int64_t> hot_rows(std::size_t /*table*/, RowOrder /*order*/) const {
     return {};
   }
+
+  /// The same model for the spec `under_stress`, of which only the times count; or null.
+  virtual const CostModel* stressed() const { return nullptr; }
 
   Load load_of(const Cost& cost) const;
 };

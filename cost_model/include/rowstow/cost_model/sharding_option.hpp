@@ -14,6 +14,9 @@ struct RowRun {
   /// In each block.
   std::int64_t rows = 0;
   int count = 1;
+  /// Only where one unit holds columns of several blocks.
+  std::int64_t first_column = 0;
+  std::int64_t columns = 0;
 
   bool operator==(const RowRun&) const = default;
 };
@@ -34,11 +37,17 @@ struct ShardingOption {
   /// If not empty, the ranks of the one unit's shards; its first rank is then given as 0.
   std::vector<int> fixed_ranks;
 
-  int units() const { return split.column_parts; }
+  /// Exactly these shards on these ranks, as one unit.
+  static ShardingOption of(const TablePlan& plan, const Topology& topology);
+
+  int units() const { return fixed_ranks.empty() ? split.column_parts : 1; }
+  std::int64_t width_of(const RowRun& run) const { return run.columns > 0 ? run.columns : width; }
   int shard_count() const { return units() * span; }
   bool cached() const { return split.compute_kernel == ComputeKernel::kFusedUvmCaching; }
   /// Whether all units must share a link domain.
-  bool one_domain() const { return split.sharding_type == ShardingType::kTableColumnWise; }
+  bool one_domain() const {
+    return split.sharding_type == ShardingType::kTableColumnWise && fixed_ranks.empty();
+  }
   int rank_of(int first_rank, int position) const {
     return fixed_ranks.empty() ? first_rank + position : fixed_ranks[position];
   }

@@ -45,6 +45,8 @@ struct Evaluation {
   /// One line each. If the rectangles are at fault, nothing is rated and `ranks` is empty.
   std::vector<std::string> faults;
   double cost_ms = 0;
+  /// For the spec `under_stress`, if the model rates that.
+  std::optional<double> stressed_cost_ms;
   int slowest_rank = 0;
   /// The part of `cost_ms` that filling caches adds.
   double prefetch_delay_ms = 0;

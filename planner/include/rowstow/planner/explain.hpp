@@ -62,17 +62,19 @@ struct TableExplanation {
 struct CachePoint {
   /// HBM in use above that of the smallest caches, over all ranks.
   Bytes budget = 0;
-  /// Absent if the shards did not pack.
-  std::optional<CostParts> parts;
+  CostParts parts;
+  /// False if it would take more HBM than some rank has.
+  bool fits = true;
+  std::optional<double> stressed_ms;
 };
 
 /// Cost against the HBM that caches get.
 struct CacheTradeoff {
-  /// By increasing budget; each is a checked plan, packed greedily. Empty if there is no choice.
+  /// By increasing budget; each is the plan with other cache sizes. Empty if there is no choice.
   std::vector<CachePoint> curve;
   /// The budget search's trials on that curve, in order.
   std::vector<BudgetProbe> probes;
-  /// The plan itself. It may lie below the curve, because the search goes on after the probes.
+  /// The plan itself, which lies on the curve.
   Bytes chosen_budget = 0;
   CostParts chosen;
   /// What one more usable GiB on every device saves, from searching on with and without it.

@@ -52,6 +52,7 @@ struct Diagnosis {
   std::vector<std::string> constraints;
   std::vector<Fix> fixes;
 
+  /// The least that must be added, if the totals prove it; else what the nearest packing lacks.
   Bytes shortfall() const { return needed - available; }
 };
 

@@ -91,6 +91,7 @@ class SearchSpace {
   int table_count() const { return static_cast<int>(tables_.size()); }
   int rank_count() const { return static_cast<int>(ranks_.size()); }
   int class_count() const { return static_cast<int>(classes_.size()); }
+  int first_of_class(int index) const { return classes_[index].first_rank; }
   const RankLimits& rank(int index) const { return ranks_[index]; }
   /// Each pool's host memory.
   const std::vector<Bytes>& pools() const { return pools_; }

@@ -97,12 +97,17 @@ struct Split {
   /// most.
   bool fills_hosts = false;
   Exchange exchange = Exchange::kPooled;
+  /// The mean number of row blocks that add their sums in one link domain, if that is fewer than
+  /// both `row_parts` and a domain's ranks; else 0.
+  double blocks_per_sum = 0;
 
   bool operator==(const Split&) const = default;
 };
 
 /// Without a topology it does not tell whether the table fills hosts.
 Split split_of(const TablePlan& table, const Topology& topology = {});
+/// `Split::blocks_per_sum` for these shards.
+double blocks_per_sum(const std::vector<Shard>& shards, int row_parts, const Topology& topology);
 /// For the ranks of a column block's row blocks, in the order of their rows.
 bool fills_hosts(const std::vector<int>& ranks, const Topology& topology);
 

@@ -44,7 +44,7 @@ struct TablePlan {
 /// Predicted embedding work of one step, without `dense_ms`.
 struct Estimate {
   double cost_ms = 0;
-  /// No plan made of the options that the planner lists costs less.
+  /// No valid plan costs less.
   double lower_bound_ms = 0;
 
   /// How far above the bound the cost is, as a share of the bound.

@@ -23,9 +23,12 @@ ExactResult cheapest_assignment(const Search& search,
 
 /// `cost`, the best known after a search for the cheapest, if that search proves it optimal; else
 /// 0.
-double proved_bound(const SearchSpace& space, const ExactResult& result, double cost);
+double proved_bound(const Search& search, const ExactResult& result, double cost);
 
-/// Any assignment that fits. A complete search that finds none proves that there is none.
+/// Whether some listed assignment fits if any valid plan does.
+bool lists_leanest_plans(const Search& search);
+
+/// Any listed assignment that fits.
 ExactResult any_assignment(const Search& search);
 
 }  // namespace rowstow::internal

@@ -19,16 +19,6 @@ bool is_allowed(const SearchSpace& space, int table, const Choice& choice);
 /// The cost after a further search from a placed assignment; infinite if none fits.
 double cost_after_refining(const Search& search, const Assignment& start);
 
-/// The scale-up's assignments at evenly spaced budgets and at its own probes.
-struct BudgetCurve {
-  std::vector<BudgetProbe> probes;
-  /// Over all ranks, at a budget of 0.
-  Bytes least_hbm = 0;
-};
-/// Calls `visit` by increasing budget, with null where the shards did not pack.
-BudgetCurve trace_budgets(const Search& search, int steps,
-                          const std::function<void(Bytes, const Assignment*)>& visit);
-
 struct MovementProblem {
   /// What giving a table this choice would move, in bytes.
   std::function<double(int table, const Choice&)> moved;

@@ -30,6 +30,8 @@ std::vector<ComputeKernel> allowed_kernels(const Spec& spec, const Table& table,
 
 /// The exchanges that the table's constraints, the type and the cost model all allow.
 std::vector<Exchange> allowed_exchanges(const Spec& spec, const Table& table, ShardingType type);
+/// The same, with only the first of those that run alike on this cluster.
+std::vector<Exchange> distinct_exchanges(const Spec& spec, const Table& table, ShardingType type);
 
 /// The narrowest column shard, at most the table's width.
 std::int64_t narrowest_width(const Spec& spec, const Table& table);
