@@ -49,6 +49,8 @@ class AutoSearch {
 
   Proposal run() {
     for (const Stage& stage : stages_for(options_)) {
+      // The shortest stage would not repay what it takes to set a large problem up.
+      if (stage.effort > 0 && stage.effort < 0.1 && size() > 200) continue;
       Stage listed = stage;
       Stage reshaping = stage;
       if (native_)
