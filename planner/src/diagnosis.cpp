@@ -213,7 +213,9 @@ Diagnosis oversized(const Search& search, int table) {
       fmt::format(" on {} even when placed as {} with {}",
                   one ? "one rank" : counted(nearest.holders, "rank"),
                   name_of(nearest.split.sharding_type), name_of(nearest.split.compute_kernel)),
-      one ? "a rank" : "that part of the cluster");
+      one                                            ? "a rank"
+      : nearest.holders == search.space.rank_count() ? "the cluster"
+                                                     : "that part of the cluster");
 }
 
 }  // namespace

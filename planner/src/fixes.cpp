@@ -7,6 +7,7 @@
 #include <set>
 
 #include "diagnosis.hpp"
+#include "problem.hpp"
 #include "rowstow/base/internal/text.hpp"
 
 namespace rowstow::internal {
@@ -66,6 +67,21 @@ class FixFinder {
     return room >= 0;
   }
 
+  double size() const {
+    return static_cast<double>(spec_.tables.size()) * spec_.topology.world_size;
+  }
+  bool is_large() const { return size() > 1e5; }
+
+  /// One of the default search's starts, with no bound and no reason for a failure.
+  std::optional<double> greedy_cost(const Spec& spec) const {
+    const Problem problem(spec, quick_);
+    const Proposal proposal = make_proposer("greedy")->propose(problem.search);
+    if (!proposal.found()) return std::nullopt;
+    const Evaluation rated =
+        check(problem.spec, problem.plan_of(proposal, "greedy"), *problem.model);
+    return rated.valid() ? std::optional(rated.cost_ms) : std::nullopt;
+  }
+
   std::optional<double> cost_with(const Settings& settings) {
     if (const auto known = costs_.find(settings); known != costs_.end()) return known->second;
     return costs_[settings] = search_with(settings);
@@ -76,6 +92,7 @@ class FixFinder {
       const Spec changed = with_settings(spec_, settings);
       if (!may_fit(changed) || searches_left_ == 0) return std::nullopt;
       --searches_left_;
+      if (is_large() && changed.cost_model == CostModelKind::kNative) return greedy_cost(changed);
       const PlanResult result = plan(changed, quick_);
       if (result.found()) return result.evaluation.cost_ms;
     } catch (const InputError&) {
@@ -240,8 +257,7 @@ class FixFinder {
   std::vector<Fix> fixes_;
   std::map<Settings, std::optional<double>> costs_;
   /// Few on a large problem, so that a "no" takes little longer than a plan.
-  int searches_left_ = static_cast<int>(std::clamp(
-      2e6 / (static_cast<double>(spec_.tables.size()) * spec_.topology.world_size), 6.0, 80.0));
+  int searches_left_ = static_cast<int>(std::clamp(2e6 / size(), 4.0, 80.0));
 };
 
 }  // namespace

@@ -53,24 +53,21 @@ def test_keeping_a_table_to_some_ranks_does_not_beat_the_bound(rowstow_json, wri
 
 
 @pytest.mark.parametrize("rank", [0, 3])
-def test_a_spec_that_fits_by_an_unlisted_cut_is_not_called_impossible(rowstow_json, write, rank):
+def test_a_spec_that_fits_by_an_unlisted_cut_gets_a_plan(rowstow_json, write, rank):
     tables = [table("pinned", 125e6, constraints={"ranks": [rank]}), table("big", 8e8)]
     defaults = {"embedding_dim": 127, "constraints": {"compute_kernels": ["fused"]}}
     spec = write("spec.json", tables, defaults=defaults)
     others = [other for other in range(8) if other != rank]
     rowstow_json("plan", spec, f"--set=tables[big].constraints.ranks={others}", "-o", "plan.json")
     assert rowstow_json("check", spec, "plan.json")["valid"]
-    if rank == 0:
-        assert rowstow_json("plan", spec)["tables"]
-    else:
-        assert rowstow_json("plan", spec, status=1)["status"] == "not_found"
+    assert rowstow_json("plan", spec)["tables"]
 
 
 def test_the_shortfall_is_that_of_the_whole_pool(rowstow_json, write):
     spec = write("spec.json", [table("big", 2e9, 10, access={"zipf": 1.05})])
     answer = rowstow_json("plan", spec, "--set=topology.ddr_per_host=100GiB", status=1)
-    assert "needs at least 858.72 GiB of HBM" in answer["reason"]
-    assert "short by 317.12 GiB" in answer["reason"]  # 8 devices of 67.7 GiB
+    assert "needs 953.77 GiB of HBM on 8 ranks" in answer["reason"]
+    assert "short by at least 412.17 GiB" in answer["reason"]  # 8 devices of 67.7 GiB
 
 
 def test_replanning_keeps_another_planners_row_shards(rowstow_json, write):

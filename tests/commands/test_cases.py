@@ -1,5 +1,7 @@
 """The cases of tests/data/cases whose right answer is that they train."""
 
+import math
+
 import pytest
 
 SMALL_DEVICES = [
@@ -19,6 +21,6 @@ def test_a_case_trains_to_the_reference(rowstow_json, root, name, settings):
     run = rowstow_json("run", *spec, "plan.json", "--backend=cpu", "--steps=4", "--verify")
     assert run["verified"] is True
     if name == "unequal_devices":
-        large, small = (shard["size"][0] for shard in plan["tables"][0]["shards"])
+        large, small = (math.prod(shard["size"]) for shard in plan["tables"][0]["shards"])
         assert large > small
         assert run["ranks"][1]["hbm_bytes"] == run["ranks"][1]["planned_hbm_bytes"] <= 40 * 2**20
