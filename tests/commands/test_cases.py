@@ -21,6 +21,7 @@ def test_a_case_trains_to_the_reference(rowstow_json, root, name, settings):
     run = rowstow_json("run", *spec, "plan.json", "--backend=cpu", "--steps=4", "--verify")
     assert run["verified"] is True
     if name == "unequal_devices":
-        large, small = (math.prod(shard["size"]) for shard in plan["tables"][0]["shards"])
+        shards = sorted(plan["tables"][0]["shards"], key=lambda shard: shard["rank"])
+        large, small = (math.prod(shard["size"]) for shard in shards)
         assert large > small
         assert run["ranks"][1]["hbm_bytes"] == run["ranks"][1]["planned_hbm_bytes"] <= 40 * 2**20
