@@ -135,8 +135,9 @@ bool Recutter::even_out(int table, double share, Cutting& cutting) {
   const Freedom& freedom = plan_.freedom(table);
   const int parts = cutting.row_parts();
   const std::int64_t unit = freedom.row_unit;
+  const std::int64_t units = freedom.rows / unit;
   const std::int64_t chunk =
-      std::llround(share * static_cast<double>(freedom.rows / unit) / (parts * kChunks)) * unit;
+      std::llround(share * static_cast<double>(units) / (parts * kChunks)) * unit;
   if (parts == 1 || chunk == 0 || cutting.replicated()) return true;
   if (!plan_.stage(table, cutting)) return false;
   SmoothCost& cost = plan_.cost();

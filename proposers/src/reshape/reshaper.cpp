@@ -270,8 +270,9 @@ class Reshaper {
 
   std::int64_t any_column_step() { return random_.below(3) == 0 ? 1 : 8; }
   std::int64_t any_part(std::int64_t size, std::int64_t unit, int halvings) {
+    const std::int64_t units = size / unit;
     return unit * std::max<std::int64_t>(
-                      1, std::llround(any_share(halvings) * static_cast<double>(size / unit)));
+                      1, std::llround(any_share(halvings) * static_cast<double>(units)));
   }
 
   /// Gives some of the shard's rows or columns to another block.
