@@ -16,6 +16,8 @@ namespace {
 
 /// Plans within this share of the cheapest are told apart by their cost under stress.
 constexpr double kStressTolerance = 0.005;
+/// Of a rank's free HBM. The rest is for the larger buffers that flatter ids would need.
+constexpr double kFill = 0.98;
 /// Uneven shards must save this share, or the plainer plan stays.
 constexpr double kWorthReshaping = 0.002;
 
@@ -149,7 +151,7 @@ class AutoSearch {
       finished_ = cheapest_;
       return;
     }
-    RatedPlan plain{filled(cheapest_.tables, 1)};
+    RatedPlan plain{filled(cheapest_.tables, kFill)};
     plain.cost_ms = nominal_ms(plain.tables);
     const double limit_ms =
         std::min({plain.cost_ms * (1 + kStressTolerance), finished_.cost_ms, listed_.others_ms()});
@@ -167,7 +169,7 @@ class AutoSearch {
                                .progress_to = stage.progress_to};
         RatedPlan& plan = plans[2 + chain];
         plan.tables =
-            filled(reshape_under_stress(search_, shortlist_, start, limit_ms, run).tables, 1);
+            filled(reshape_under_stress(search_, shortlist_, start, limit_ms, run).tables, kFill);
         plan.cost_ms = nominal_ms(plan.tables);
       });
     }

@@ -44,7 +44,7 @@ TEST_CASE("spare HBM goes to the caches, so that flatter ids cost little more th
   const RankEstimate fullest =
       std::ranges::max(result.evaluation.ranks, {},
                        [](const RankEstimate& rank) { return rank.cost.memory.hbm.total(); });
-  CHECK(fullest.cost.memory.hbm.total() > 0.99 * fullest.usable_hbm);
+  CHECK(fullest.cost.memory.hbm.total() > 0.97 * fullest.usable_hbm);
 
   const Spec flatter = with_settings(spec, {"tables.access.zipf=0.9"});
   CHECK(check(flatter, result.plan).cost_ms < 1.5 * planned_without(flatter).evaluation.cost_ms);
