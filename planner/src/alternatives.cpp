@@ -193,17 +193,19 @@ class Weigher {
     const double extra_ms = other.cost[term] - chosen_.cost[term];
     const bool more_work = extra_ms > 0.01 * chosen_.cost.total_ms();
     std::string work = fmt::format(
-        "{} ms more {} over all ranks",
+        "{} ms more {}{}",
         extra_ms < 100 ? fmt::format("{:.3g}", extra_ms) : fmt::format("{:.0f}", extra_ms),
-        name_of(term));
+        name_of(term), space_.rank_count() > 1 ? " over all ranks" : "");
     std::ranges::replace(work, '_', ' ');
     if (change > kTie) {
       const bool adds_up = other.cost.total_ms() > 1.01 * chosen_.cost.total_ms() ||
                            (more_work && term == TimeTerm::kPrefetch);
+      // A lone rank has nothing to balance.
+      const bool by_work = (more_work && adds_up) || space_.rank_count() == 1;
       return fmt::format("{}: {}",
                          change < 1 ? fmt::format("{:.1f}% slower", 100 * change)
                                     : fmt::format("{:.1f} times as slow", change + 1),
-                         more_work && adds_up ? work : "its shards balance the ranks less well");
+                         by_work ? work : "its shards balance the ranks less well");
     }
     if (other.table.shards.size() > planned_.shards.size()) return "as fast, with more shards";
     if (more_work) return "as fast, with " + work;

@@ -184,6 +184,23 @@ TEST_CASE("an explanation names the slow link, the imbalance and an unknown tabl
   CHECK_THROWS_WITH(explain(spec, crowded, "t9"), mentions("no table \"t9\""));
 }
 
+TEST_CASE("on one rank, an option loses by its work and never by balance") {
+  const CostModelKind model = each_model();
+  int slower = 0;
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    const Spec spec = random_spec(
+        seed, {.most_tables = 3, .most_hosts = 1, .most_ranks_per_host = 1, .cost_model = model});
+    const PlanResult result = plan(spec, kQuick);
+    if (!result.found()) continue;
+    const auto table = explain(spec, result.plan, qualified_name(spec.tables[0])).table;
+    for (const Alternative& option : table.value_or(TableExplanation{}).runners_up) {
+      CHECK_THAT(option.reason, !mentions("ranks"));
+      slower += option.reason.find("slow") != std::string::npos ? 1 : 0;
+    }
+  }
+  CHECK(slower > 0);
+}
+
 TEST_CASE("the cache trade-off holds the probes, and prices a GiB as planning with one does") {
   const Spec spec = cached_spec(each_model());
   const PlanResult result = plan(spec);
