@@ -1,6 +1,7 @@
 rowstow_library(planner
   SOURCES
     src/alternatives.cpp
+    src/boundary.cpp
     src/check.cpp
     src/confidence.cpp
     src/diagnosis.cpp

@@ -120,6 +120,7 @@ std::optional<bool> passes_with(Scenario scenario, Assumption assumption, double
   } catch (const InputError&) {
     return std::nullopt;
   }
+  if (is_hopeless(scenario.spec, question)) return false;
   if (scenario.feasible()) {
     if (auto kept = with_plan(scenario, scenario.result.plan, options)) {
       scenario.result = *std::move(kept);

@@ -13,6 +13,7 @@
 #include <set>
 #include <utility>
 
+#include "boundary.hpp"
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/spec/internal/settings.hpp"
 
@@ -30,6 +31,8 @@ constexpr std::int64_t kMaxGrowth = 1'000'000 * kGrowthSteps;
 
 /// Of the candidates that have a plan, this many near the answer get the full search.
 constexpr std::size_t kFullyPlanned = 8;
+/// A bisection tries this many values past a failure that is not proved.
+constexpr int kLookPast = 2;
 /// Another preset is a runner-up at up to this many times the answer's price.
 constexpr double kRunnerUpPrice = 3;
 /// A bisected answer counts as changed once it moves by this share.
@@ -90,10 +93,7 @@ class Finder {
     }
     if (answer_.headline.empty()) answer_.headline = answer_.summary;
     answer_.given = {start_.name, start_.settings};
-    for (const Table& table : start_.spec.tables) {
-      answer_.model_bytes += static_cast<double>(physical_rows(table)) *
-                             static_cast<double>(table.embedding_dim * size_of(table.data_type));
-    }
+    answer_.model_bytes = weight_bytes(start_.spec);
     if (retrial_ != nullptr) return {answer_};
     polish_nearest();
     sort_candidates();
@@ -118,11 +118,16 @@ class Finder {
   }
 
   /// A short search settles most candidates: by a plan that passes, or by proof that none can.
-  /// `key` orders the candidates for the reader.
+  /// `key` orders the candidates for the reader. A retrial needs no reasons, except that
+  /// `is_on_easy_side` asks why a batch fails.
   std::size_t attempt(const Settings& settings, double key) {
     Scenario& scenario = scenarios_.emplace_back(candidate(settings));
     keys_.push_back(key);
-    if (scenario.has_spec) {
+    if (scenario.has_spec && retrial_ != nullptr && question_.find != Goal::kLargestBatch &&
+        is_hopeless(scenario.spec, question_)) {
+      scenario.failure = "too little memory, or too slow a dense model";
+      scenario.failure_proved = true;
+    } else if (scenario.has_spec) {
       plan_scenario(scenario, question_, quick_);
       scenario.rough = full_.search.effort > 0 && (scenario.feasible() || !scenario.failure_proved);
       if (!scenario.passes() && !scenario.failure_proved) polish(scenario, full_);
@@ -298,35 +303,32 @@ class Finder {
            scenario.result.evaluation.cost_ms <= question_.max_cost_ms.value_or(HUGE_VAL);
   }
 
-  /// The passing value nearest to `hardest`, starting from `present`. The values from `easiest`
-  /// up to it pass, and its other neighbour has been seen to fail.
+  /// The passing value nearest to `hardest`, starting from `present`.
   template <class SettingFor>
   std::optional<std::int64_t> bisect(std::int64_t easiest, std::int64_t present,
                                      std::int64_t hardest, SettingFor setting_for) {
-    std::optional<std::int64_t> works;
-    std::optional<std::int64_t> fails;
-    const auto probe = [&](std::int64_t value) {
-      const std::size_t index = attempt({setting_for(value)}, static_cast<double>(value));
-      const bool passes = is_on_easy_side(scenarios_[index]);
-      (passes ? works : fails) = value;
-      (passes ? answer_.best : answer_.nearest_failure) = index;
+    std::map<std::int64_t, std::size_t> tried;
+    const Boundary boundary = find_boundary(
+        easiest, present, hardest, retrial_ == nullptr ? kLookPast : 0, [&](std::int64_t value) {
+          tried[value] = attempt({setting_for(value)}, static_cast<double>(value));
+          const Scenario& scenario = scenarios_.back();
+          return is_on_easy_side(scenario) ? Verdict::kPasses
+                 : scenario.failure_proved ? Verdict::kImpossible
+                                           : Verdict::kMissed;
+        });
+    const auto index_of = [&](std::optional<std::int64_t> value) {
+      return value ? Index(tried.at(*value)) : std::nullopt;
     };
-    std::int64_t value =
-        std::clamp(present, std::min(easiest, hardest), std::max(easiest, hardest));
-    probe(value);
-    const std::int64_t end = works ? hardest : easiest;
-    while (!(works && fails) && value != end) {
-      value = end > value ? std::min(end, std::max<std::int64_t>(4 * value, 1))
-                          : std::max(end, value / 4);
-      probe(value);
-    }
-    while (works && fails && std::abs(*works - *fails) > 1) probe((*works + *fails) / 2);
+    const std::optional<std::int64_t> works = boundary.passes;
+    answer_.best = index_of(works);
+    answer_.nearest_failure = index_of(boundary.fails);
     if (!works || !answer_.best) return std::nullopt;
     if (!scenarios_[*answer_.best].passes()) {
       answer_.nearest_failure = std::exchange(answer_.best, std::nullopt);
       return std::nullopt;
     }
     answer_.value = static_cast<double>(*works);
+    answer_.nearest_impossible = index_of(boundary.impossible);
     if (retrial_ != nullptr) return works;
 
     polish(scenarios_[*answer_.best], full_);
@@ -339,7 +341,7 @@ class Finder {
     holder_ = moved(easiest, 0);
     // The answer's plan is a good guess for one so near.
     holder_.result = scenarios_[*answer_.best].result;
-    if (fails) rivals_.push_back(moved(hardest, 1));
+    if (boundary.fails) rivals_.push_back(moved(hardest, 1));
     return works;
   }
 
@@ -435,7 +437,7 @@ void require_searchable(const Question& question, const SpecMaker& maker,
 }
 
 void renumber(Answer& answer, const std::function<std::size_t(std::size_t)>& new_index) {
-  for (Index* index : {&answer.best, &answer.nearest_failure}) {
+  for (Index* index : {&answer.best, &answer.nearest_failure, &answer.nearest_impossible}) {
     if (*index) *index = new_index(**index);
   }
   for (std::size_t& index : answer.runners_up) index = new_index(index);

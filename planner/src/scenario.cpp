@@ -7,6 +7,7 @@
 #include <set>
 #include <thread>
 
+#include "problem.hpp"
 #include "rowstow/cost_model/step_time.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
 
@@ -58,6 +59,28 @@ void plan_scenario(Scenario& scenario, const Question& question, const PlanOptio
   judge(scenario, question);
 }
 
+double weight_bytes(const Spec& spec) {
+  double bytes = 0;
+  for (const Table& table : spec.tables) {
+    bytes += static_cast<double>(physical_rows(table)) *
+             static_cast<double>(table.embedding_dim * size_of(table.data_type));
+  }
+  return bytes;
+}
+
+bool is_hopeless(const Spec& spec, const Question& question) {
+  const Topology& topology = spec.topology;
+  double room = 0;
+  for (int rank = 0; rank < topology.world_size; ++rank) {
+    room += static_cast<double>(usable_hbm(spec, rank));
+    if (!topology.ddr_per_host || rank % topology.local_world_size == 0)
+      room += static_cast<double>(usable_ddr(topology, rank));
+  }
+  return weight_bytes(spec) > room ||
+         question.min_samples_per_s.value_or(0) * least_step_ms(spec, 0) >
+             1e3 * static_cast<double>(global_batch(spec));
+}
+
 std::optional<PlanResult> with_plan(const Scenario& scenario, const Plan& plan,
                                     const PlanOptions& options) {
   const Spec& spec = scenario.spec;
@@ -65,7 +88,8 @@ std::optional<PlanResult> with_plan(const Scenario& scenario, const Plan& plan,
   PlanResult result{.plan = plan, .evaluation = check(spec, plan, *model)};
   if (!result.evaluation.valid()) return std::nullopt;
   const double cost_ms = result.evaluation.cost_ms;
-  const double bound_ms = scenario.result.plan.estimate.value_or(Estimate{}).lower_bound_ms;
+  const auto& own = scenario.result.plan.estimate;
+  const double bound_ms = own ? own->lower_bound_ms : Problem(spec, options).search.bound().ms;
   const Estimate estimate{cost_ms, std::min(cost_ms, bound_ms)};
   result.plan.estimate = estimate;
   result.status = estimate.optimal() ? Status::kOptimal : Status::kFeasible;

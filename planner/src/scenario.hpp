@@ -10,6 +10,11 @@ namespace rowstow::internal {
 void judge(Scenario& scenario, const Question& question);
 /// Plans the scenario's spec, and judges it.
 void plan_scenario(Scenario& scenario, const Question& question, const PlanOptions& options);
+/// Whether the weights outgrow all memory, or the dense model alone is too slow. It takes no time,
+/// unlike the planner's proofs, but gives no reason.
+bool is_hopeless(const Spec& spec, const Question& question);
+/// Of the tables' weights.
+double weight_bytes(const Spec& spec);
 /// The result of using another scenario's plan. Absent if that is not valid for this one.
 std::optional<PlanResult> with_plan(const Scenario& scenario, const Plan& plan,
                                     const PlanOptions& options);

@@ -60,6 +60,7 @@ class Answer:
     value: float | None
     runners_up: list[Scenario]
     confidence: Json | None
+    nearest_impossible: Scenario | None
 
 
 class Study(Printable):
@@ -90,9 +91,9 @@ class Study(Printable):
         )
 
     def _answer(self, entry: Json) -> Answer:
-        best, nearest = (
+        best, nearest, impossible = (
             entry[key] and self.scenarios[entry[key]["scenario"] - 1]
-            for key in ("best", "nearest_failure")
+            for key in ("best", "nearest_failure", "nearest_impossible")
         )
         others = [self.scenarios[number - 1] for number in entry["runners_up"]]
         return Answer(
@@ -103,6 +104,7 @@ class Study(Printable):
             entry["value"],
             others,
             entry["confidence"],
+            impossible,
         )
 
     def to_csv(self) -> str:

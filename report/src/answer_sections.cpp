@@ -47,6 +47,8 @@ std::string answer_card(const Study& study, const Answer& answer, bool titled) {
         {"Confidence", capitalized(std::string(name_of(sure->level))), weakest_sentence(*sure)});
   }
   html += tiles(figures);
+  if (const std::string proof = proof_sentence(study, answer); !proof.empty())
+    html += element("p", proof, "note");
   if (answer.confidence)
     html += element("p", "Range: " + range_in_words(*answer.confidence) + ".", "note");
   return "<div class=\"answer\">" + html + "</div>\n";

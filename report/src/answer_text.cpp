@@ -25,6 +25,15 @@ std::vector<const Scenario*> quoted_scenarios(const Study& study) {
   return quoted;
 }
 
+/// The settings that the search chose for a candidate.
+std::string searched_in_words(const Answer& answer, const Scenario& candidate) {
+  std::vector<std::string> words;
+  for (std::size_t i = answer.given.settings.size(); i < candidate.settings.size(); ++i) {
+    words.push_back(setting_in_words(candidate.settings[i]));
+  }
+  return fmt::format("{}", fmt::join(words, ", "));
+}
+
 }  // namespace
 
 std::string capitalized(std::string text) {
@@ -67,12 +76,15 @@ std::string changes_in_words(const Confidence& confidence,
 
 std::string failure_in_words(const Study& study, const Answer& answer, std::size_t index) {
   const Scenario& failed = study.scenarios[index];
-  std::vector<std::string> words;
-  for (std::size_t i = answer.given.settings.size(); i < failed.settings.size(); ++i) {
-    words.push_back(setting_in_words(failed.settings[i]));
-  }
-  return fmt::format("{}: {}{}.", fmt::join(words, ", "), failed.failure,
+  return fmt::format("{}: {}{}.", searched_in_words(answer, failed), failed.failure,
                      failed.failure_proved ? "" : " (not proved impossible)");
+}
+
+std::string proof_sentence(const Study& study, const Answer& answer) {
+  const auto impossible = answer.nearest_impossible;
+  if (!impossible || impossible == answer.nearest_failure) return {};
+  return fmt::format("This is the best that was found. No plan can pass with {}.",
+                     searched_in_words(answer, study.scenarios[*impossible]));
 }
 
 std::string range_in_words(const Confidence& confidence) {

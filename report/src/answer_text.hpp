@@ -19,6 +19,8 @@ std::string changes_in_words(const Confidence& confidence,
                              std::optional<double> Sensitivity::*side);
 /// The settings that the search added, and why they fail.
 std::string failure_in_words(const Study& study, const Answer& answer, std::size_t index);
+/// How far a better answer is ruled out. Empty if the nearest failure says so already.
+std::string proof_sentence(const Study& study, const Answer& answer);
 /// "32 x a100-80gb on 4 hosts at best, and 40 x ... at worst".
 std::string range_in_words(const Confidence& confidence);
 /// What a change for the worse or the better does: "it fails with".

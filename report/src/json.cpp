@@ -320,6 +320,7 @@ std::string to_json(const Study& study) {
     for (std::size_t index : answer.runners_up) entry["runners_up"].push_back(index + 1);
     entry["best"] = scenario_at(answer.best);
     entry["nearest_failure"] = scenario_at(answer.nearest_failure);
+    entry["nearest_impossible"] = scenario_at(answer.nearest_impossible);
     document["answers"].push_back(entry);
   }
   for (std::size_t i = 0; i < study.scenarios.size(); ++i) {

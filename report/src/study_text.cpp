@@ -30,6 +30,8 @@ std::string answer_lines(const Study& study, const Answer& answer, bool color) {
     text += lines_of({fmt::format("  Nearest failure: #{}, {}", *answer.nearest_failure + 1,
                                   failure_in_words(study, answer, *answer.nearest_failure))});
   }
+  if (const std::string proof = proof_sentence(study, answer); !proof.empty())
+    text += lines_of({"  " + proof});
   if (const auto& sure = answer.confidence) {
     const std::string worse = changes_in_words(*sure, &Sensitivity::worse);
     const std::string better = changes_in_words(*sure, &Sensitivity::better);

@@ -167,7 +167,7 @@ TEST_CASE("the whole step predicts kinds of MLPerf system that the fit has not s
                 100 * (high - 1));
     errors.push_back(std::max(1 - low, high - 1));
     INFO(kind);
-    // That machine's rate between GPUs is not published, and the one assumed for it is too high.
+    // A missed target, as docs/whatif.md states: that machine's link rate is not published.
     if (!kind.ends_with("PCIe")) CHECK(errors.back() < 0.25);
   }
   std::ranges::sort(errors);

@@ -156,6 +156,24 @@ TEST_CASE("more memory or a faster link never gives a slower step") {
   CHECK(borrowed > 0);
 }
 
+TEST_CASE("a scenario that has only another's plan still has its own lower bound") {
+  struct BlindToLargeCards : Proposer {
+    std::string name() const override { return "blind"; }
+    Proposal propose(const Search& search) const override {
+      const bool large = search.space.spec().topology.hbm > 50 * kGiB;
+      return large ? Proposal{} : make_proposer("greedy")->propose(search);
+    }
+  };
+  const Study study = whatif(ranker(), {.vary = {"topology.hbm=40GiB,60GiB"}},
+                             {.proposer = std::make_shared<BlindToLargeCards>()});
+  const Scenario& taker = study.scenarios.at(1);
+  REQUIRE(taker.plan_from == 0U);
+  CHECK(taker.result.plan.estimate.value_or(Estimate{}).lower_bound_ms ==
+        Approx(plan(taker.spec, {.search = {.effort = 0}})
+                   .plan.estimate.value_or(Estimate{})
+                   .lower_bound_ms));
+}
+
 TEST_CASE("an answer names the smallest change that overturns it, and has a range") {
   // 1,908 GiB of weights, and hosts with 1,946 GiB to spare.
   const SpecSource source =

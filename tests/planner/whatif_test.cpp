@@ -294,19 +294,43 @@ TEST_CASE("least-host-memory fits, and no fewer GiB do") {
 TEST_CASE("largest-batch fits, and no larger one does") {
   const Spec spec = with_settings(resident_spec(each_model(), 15), {world(4)});
   const std::optional<double> limit = GENERATE(std::optional<double>(), std::optional(2.0));
-  const Study study = whatif(spec, {.find = Goal::kLargestBatch, .max_cost_ms = limit});
+  const Study study =
+      whatif(spec, {.find = Goal::kLargestBatch, .max_cost_ms = limit, .confidence = false});
   const std::int64_t batch = batch_per_rank(verified_answer(study).spec);
-  // Under native the last bytes are won by uneven cuts, which a search finds or misses by chance.
-  const std::int64_t near = spec.cost_model == CostModelKind::kNative ? batch / 100 + 2 : 2;
-  for (std::int64_t larger : {batch + 1, batch + near, batch + batch / 10, 2 * batch}) {
+  for (std::int64_t larger : {batch + 1, batch + 2, batch + batch / 10, 2 * batch}) {
     CHECK_FALSE(passes(spec, {fmt::format("training.batch_size={}", larger)}, limit));
   }
+  const Scenario& impossible = study.scenarios.at(study.answers[0].nearest_impossible.value_or(-1));
+  CHECK(impossible.failure_proved);
+  CHECK(batch_per_rank(impossible.spec) > batch);
+  CHECK(batch_per_rank(impossible.spec) < batch + batch / (limit ? 10 : 100));
+}
+
+TEST_CASE("a bisection goes on past a size at which the search missed a plan") {
+  struct BlindToOneBatch : Proposer {
+    std::string name() const override { return "blind"; }
+    Proposal propose(const Search& search) const override {
+      const bool blind = batch_per_rank(search.space.spec()) == missed;
+      return blind ? Proposal{} : make_proposer("greedy")->propose(search);
+    }
+    std::int64_t missed = 0;
+  };
+  const Spec spec = with_settings(resident_spec(CostModelKind::kTorchRec, 15), {world(4)});
+  const auto proposer = std::make_shared<BlindToOneBatch>();
+  const auto largest = [&] {
+    const Question question{.find = Goal::kLargestBatch, .confidence = false};
+    return batch_per_rank(verified_answer(whatif(spec, question, {.proposer = proposer})).spec);
+  };
+  const std::int64_t batch = largest();
+  proposer->missed = GENERATE(512, 2048);  // the spec's own, and the next that is tried
+  REQUIRE(batch > proposer->missed);
+  CHECK(largest() == batch);
 }
 
 TEST_CASE("max-growth fits, and no more does") {
   const Bytes gib = GENERATE(4, 40);
   const Spec spec = with_settings(resident_spec(each_model(), gib), {world(4)});
-  const Study study = whatif(spec, {.find = Goal::kMaxGrowth, .effort = 0.1});
+  const Study study = whatif(spec, {.find = Goal::kMaxGrowth, .effort = 0.1, .confidence = false});
   const double growth = static_cast<double>(verified_answer(study).spec.tables[0].num_embeddings) /
                         static_cast<double>(spec.tables[0].num_embeddings);
   CHECK(growth == Approx(64.0 / 3 / gib).epsilon(0.05));

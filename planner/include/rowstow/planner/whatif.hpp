@@ -163,6 +163,9 @@ struct Answer {
   std::optional<Confidence> confidence;
   /// Of the tables' weights, before the search changes anything.
   double model_bytes = 0;
+  /// For a bisected answer, the nearest candidate that is proved to fail. A better answer may
+  /// lie between the two, but not beyond.
+  std::optional<std::size_t> nearest_impossible;
 };
 
 struct Study {
