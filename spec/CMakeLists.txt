@@ -28,6 +28,7 @@ rowstow_library(spec
     src/spec.cpp
     src/spec_files.cpp
     src/spreadsheet_numbers.cpp
+    src/sheet_headings.cpp
     src/sheet_totals.cpp
     src/stated_spec.cpp
     src/table_sheet.cpp

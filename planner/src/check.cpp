@@ -238,7 +238,26 @@ class Rater {
     }
   }
 
+  void note_fitted_curves() {
+    std::vector<std::string> beyond;
+    for (const Planned& table : tables_) {
+      const Table& described = spec_.tables[table.index];
+      const double cached = table.plan->cache_load_factor.value_or(0);
+      if (!described.access || cached >= 1) continue;
+      const double measured = described.access->measured_up_to.value_or(1);
+      if (cached <= measured) continue;
+      beyond.push_back(fmt::format("{} ({:.3g}, measured to {:.3g})", qualified_name(described),
+                                   cached, measured));
+    }
+    if (beyond.empty()) return;
+    result_.notes.push_back(
+        fmt::format("These caches go beyond the load factor that the profile measured, so the cost "
+                    "and its bound rest on an extrapolated curve: {}.",
+                    internal::listed(beyond)));
+  }
+
   void note_assumptions() {
+    result_.notes.insert(result_.notes.end(), spec_.origin.notes.begin(), spec_.origin.notes.end());
     std::vector<std::string> unprofiled;
     for (const Planned& table : tables_) {
       const Table& described = spec_.tables[table.index];
@@ -252,6 +271,7 @@ class Rater {
                       "accessed: {}.",
                       internal::listed(unprofiled)));
     }
+    note_fitted_curves();
     const auto kept =
         std::ranges::max(result_.ranks, {}, [](const auto& rank) { return rank.cost.hbm_margin; });
     if (kept.cost.hbm_margin > kept.usable_hbm / 100) {

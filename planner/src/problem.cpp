@@ -27,6 +27,7 @@ Spec in_plan_order(const Spec& spec, const SearchOptions& options) {
           "from 1 to 1024, or 0 for all cores");
   validate(spec);
   Spec ordered{spec.cost_model, spec.topology, spec.training};
+  ordered.origin.notes = spec.origin.notes;
   ordered.tables.reserve(spec.tables.size());
   for (std::size_t index : table_order(spec)) ordered.tables.push_back(spec.tables[index]);
   return ordered;

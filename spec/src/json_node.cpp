@@ -85,6 +85,13 @@ void Node::allow_version(int newest) const {
   }
 }
 
+std::vector<std::string> Node::keys() const {
+  if (!is_object()) fail("must be an object, in { }");
+  std::vector<std::string> keys;
+  for (const auto& member : value_->items()) keys.push_back(member.key());
+  return keys;
+}
+
 std::vector<Node> Node::elements() const {
   if (!value_->is_array()) fail("must be a list, in [ ]");
   std::vector<Node> nodes;

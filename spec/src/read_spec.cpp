@@ -155,7 +155,9 @@ Spec read_with_sheet(Json& document, std::vector<std::string> settings, ReadCont
   document["tables"] = std::move(sheet.tables);
   context.has_sheet = true;
   try {
-    return read_spec_with(document, settings, context);
+    Spec spec = read_spec_with(document, settings, context);
+    spec.origin.notes = std::move(sheet.notes);
+    return spec;
   } catch (const FieldError& error) {
     throw sheet.located(error);
   }

@@ -45,11 +45,12 @@ std::vector<Point> read_points(const Node& list, const char* rule) {
 
 Access read_access(const Node& node) {
   node.allow_only({"zipf", "unique_lookups", "miss_curve", "global_batch_size", "num_embeddings",
-                   "pooling_factor", "distinct_ids"});
+                   "pooling_factor", "distinct_ids", "measured_up_to"});
   Access access;
   if (const auto points = node.find("distinct_ids")) {
     access.distinct_ids = read_points<DistinctPoint>(*points, "must be [lookups, distinct ids]");
   }
+  node.read("measured_up_to", access.measured_up_to);
   node.read("zipf", access.zipf);
   node.read("global_batch_size", access.global_batch_size);
   node.read("num_embeddings", access.num_embeddings);

@@ -44,7 +44,8 @@ std::string_view unwrapped(std::string_view text, char open, char close) {
   return without_blanks(text.substr(1, text.size() - 2));
 }
 
-void split_record(std::string_view text, char separator, Record& record) {
+void split_record(std::string_view text, std::string_view separator, Record& record) {
+  const char first = separator.front();
   record.cells.clear();
   record.lines = 1;
   record.unclosed_quote = false;
@@ -56,19 +57,22 @@ void split_record(std::string_view text, char separator, Record& record) {
     const std::size_t lines_before = record.lines;
     skip_quoted(text, at, record);
     const std::size_t closed = at;
-    while (at < text.size() && text[at] != separator && !is_break(text[at])) ++at;
+    for (; at < text.size() && !is_break(text[at]); ++at) {
+      if (text[at] == first && (separator.size() == 1 || text.substr(at).starts_with(separator)))
+        break;
+    }
     // A stray quote seems to be closed by one that opens a cell some lines below.
     if (record.lines > lines_before &&
-        (text[closed - 2] == separator ||
+        (text[closed - 2] == separator.back() ||
          !without_blanks(text.substr(closed, at - closed)).empty())) {
       record.unclosed_quote = true;
     }
     const bool last = at == text.size() || is_break(text[at]);
     const std::string_view cell = without_blanks(text.substr(begin, at - begin));
-    const bool only_blanks = last && cell.empty() && (record.cells.empty() || separator == ' ');
+    const bool only_blanks = last && cell.empty() && (record.cells.empty() || separator == " ");
     if (!only_blanks) record.cells.push_back(unwrapped(cell, '"', '"'));
     if (last) break;
-    ++at;
+    at += separator.size();
   }
   record.text = text.substr(0, at);
   record.bytes = std::min(text.size(), at + (text.substr(at).starts_with("\r\n") ? 2 : 1));

@@ -25,4 +25,12 @@ const std::string& SpecFiles::read(const std::filesystem::path& path, Bytes limi
   return *content;
 }
 
+const std::string& SpecFiles::derived(const std::string& key,
+                                      const std::function<std::string()>& make) {
+  const std::scoped_lock lock(*mutex_);
+  auto& content = derived_[key];
+  if (!content) content = std::make_shared<std::string>(make());
+  return *content;
+}
+
 }  // namespace rowstow

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "rowstow/spec/internal/field_error.hpp"
@@ -13,23 +11,21 @@
 
 namespace rowstow::internal {
 
-/// A CSV or TSV file with a table in each row.
+/// A CSV or TSV file, or a worksheet, with a table in each row.
 struct TableSheet {
   std::string name;
   /// As a spec would list them.
   Json tables = Json::array();
   /// Of each table.
   std::vector<std::size_t> lines;
+  std::vector<std::string> notes;
 
   /// The error with a path into `tables` replaced by the file and the line.
   FieldError located(const FieldError& error) const;
 };
 
-/// Throws InputError with the line, the column and the value.
-TableSheet parse_table_sheet(std::string_view bytes, const std::string& name,
-                             std::optional<char> decimal_mark = {});
-
-/// `reference` is the file's name, or `{"file", "decimal_mark"}`.
+/// `reference` is the file's name, or `{"file", "decimal_mark", "worksheet", "columns"}`. Throws
+/// InputError with the line, the column and the value.
 TableSheet load_table_sheet(const Node& reference, const std::filesystem::path& folder,
                             SpecFiles& files);
 

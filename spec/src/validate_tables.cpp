@@ -85,6 +85,7 @@ void validate_access(const Access& access, const Table& table, const Fields& fie
   fields.within("global_batch_size", access.global_batch_size, 1, kMaxBatch * kMaxRanks);
   fields.within("num_embeddings", access.num_embeddings, 1, kMaxRows);
   fields.within("pooling_factor", access.pooling_factor, 1e-9, 1e12);
+  fields.within("measured_up_to", access.measured_up_to, 0, 1);
   const std::int64_t rows = access.num_embeddings.value_or(table.num_embeddings);
   validate_distinct_ids(access.distinct_ids, rows, fields);
   if (access.zipf) {

@@ -144,6 +144,7 @@ Json access_value(const Access& access) {
   for (const DistinctPoint& point : access.distinct_ids) {
     value["distinct_ids"].push_back({point.lookups, point.distinct});
   }
+  put(value, "measured_up_to", access.measured_up_to);
   put(value, "global_batch_size", access.global_batch_size);
   put(value, "num_embeddings", access.num_embeddings);
   put(value, "pooling_factor", access.pooling_factor);

@@ -292,6 +292,10 @@ SPEC_KEYS = {
     "access.global_batch_size": rises(Lab.time, "tables[cached].access.global_batch_size=64"),
     "access.num_embeddings": rises(Lab.time, "tables[cached].access.num_embeddings=500"),
     "access.pooling_factor": rises(Lab.time, "tables[cached].access.pooling_factor=1.5"),
+    "access.measured_up_to": lambda lab: (
+        lab.rating("tables[cached].access.measured_up_to=0.1")["notes"]
+        != lab.rating("tables[cached].access.measured_up_to=0.3")["notes"]
+    ),
     "access.distinct_ids": falls(
         Lab.planned_time, "tables[unified].access.distinct_ids=[[1000,2]]", *LARGE
     ),
@@ -371,7 +375,7 @@ BLOCKS = {"topology", "training", "tables", "topology.devices", "topology.timing
 BLOCKS |= {"training.optimizer", "training.comms", "table.features", "table.access"}
 BLOCKS |= {"training.dense", "table.constraints", "table.pruning", "table.torchrec"}
 NOTES = {"$schema", "description"}
-SHEET_KEYS = {"tables.file", "tables.decimal_mark"}
+SHEET_KEYS = {f"tables.{key}" for key in ("file", "decimal_mark", "worksheet", "columns")}
 
 
 def test_no_key_of_a_spec_is_left_out():

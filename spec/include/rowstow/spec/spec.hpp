@@ -59,6 +59,8 @@ struct Training {
 /// It is no part of the spec's value.
 struct SpecOrigin {
   std::shared_ptr<const std::string> json;
+  /// How the headings of its sheet were taken, where that was inferred.
+  std::vector<std::string> notes;
 
   bool operator==(const SpecOrigin&) const { return true; }
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -18,6 +19,8 @@ class SpecFiles {
   bool exists(const std::filesystem::path& path);
   /// Throws InputError, also past `limit` bytes.
   const std::string& read(const std::filesystem::path& path, Bytes limit);
+  /// What `make` returned the first time that this key was asked for.
+  const std::string& derived(const std::string& key, const std::function<std::string()>& make);
 
   /// Files that the caller is going to replace, which `read` therefore refuses.
   std::vector<std::filesystem::path> outputs;
@@ -26,6 +29,7 @@ class SpecFiles {
   std::shared_ptr<std::mutex> mutex_ = std::make_shared<std::mutex>();
   std::map<std::filesystem::path, bool> found_;
   std::map<std::filesystem::path, std::shared_ptr<const std::string>> contents_;
+  std::map<std::string, std::shared_ptr<const std::string>> derived_;
 };
 
 }  // namespace rowstow

@@ -72,6 +72,8 @@ struct Access {
   /// Measured means, by rising `lookups`. They overrule the law where an exchange is sized or
   /// timed.
   std::vector<DistinctPoint> distinct_ids;
+  /// The load factor beyond which the curve is fitted, not measured.
+  std::optional<double> measured_up_to;
 
   bool operator==(const Access&) const = default;
 };

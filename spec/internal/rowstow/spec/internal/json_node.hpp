@@ -36,6 +36,7 @@ class Node {
   /// Refuses a `version` newer than this build's.
   void allow_version(int newest) const;
   std::vector<Node> elements() const;
+  std::vector<std::string> keys() const;
 
   bool boolean() const;
   std::string text() const;

@@ -27,7 +27,10 @@ struct Record {
 
 /// Splits the first record off `text`. A line ends at LF, CRLF or CR; a run of spaces counts as one
 /// separator.
-void split_record(std::string_view text, char separator, Record& record);
+void split_record(std::string_view text, std::string_view separator, Record& record);
+inline void split_record(std::string_view text, char separator, Record& record) {
+  split_record(text, {&separator, 1}, record);
+}
 
 /// Without the spaces, tabs and no-break spaces around it.
 std::string_view without_blanks(std::string_view text);
