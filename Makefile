@@ -9,7 +9,8 @@ runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning)
 
 .PHONY: demo command test test-docs test-pages test-torch test-torchrec gpu-kit lint format clean \
   $(planner_benchmarks) $(runtime_benchmarks) \
-  $(addprefix benchmark-,cpu guards planner profile profile-accuracy random-models sharders torch whatif)
+  $(addprefix benchmark-,cpu guards planner profile profile-accuracy profile-parquet profile-tail \
+    random-models sharders torch whatif)
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -74,9 +75,16 @@ benchmark-whatif: command
 
 benchmark-profile: SCRIPT = speed.py
 benchmark-profile-accuracy: SCRIPT = accuracy.py
-benchmark-profile benchmark-profile-accuracy: command
+benchmark-profile-tail: SCRIPT = tail.py
+benchmark-profile benchmark-profile-accuracy benchmark-profile-tail: command
 	@scripts/install-packages benchmarks
 	$(call python_with,benchmarks/profile/requirements.txt) benchmarks/profile/$(SCRIPT) $(ARGS)
+
+benchmark-profile-parquet:
+	@scripts/install-packages build test
+	scripts/build dev "bin/rowstow rowstow_python" $(with_package) $(CMAKE_FLAGS)
+	PYTHONPATH=$(CURDIR)/build/dev/python \
+	  $(call python_with,tests/python/requirements.txt) benchmarks/profile/parquet.py $(ARGS)
 
 step_library = build/dev/benchmarks/runtime/libbenchmark_step
 

@@ -9,11 +9,13 @@ foreach(name archive bz2 lzma zstd)
 endforeach()
 
 rowstow_library(profiler
-  SOURCES src/array_header.cpp src/array_source.cpp src/columns.cpp src/feature_columns.cpp
-          src/ids.cpp src/input.cpp
-          src/profile_spec.cpp src/profile_trace.cpp src/profiler.cpp src/id_tokens.cpp
-          src/reuse_counter.cpp src/row_table.cpp src/text_layout.cpp src/text_source.cpp
-          src/trace_reader.cpp src/window_counter.cpp
+  SOURCES src/array_header.cpp src/array_source.cpp src/batch_peaks.cpp src/cell_reader.cpp
+          src/columns.cpp src/converted_source.cpp src/feature_columns.cpp src/id_tokens.cpp
+          src/ids.cpp src/input.cpp src/json_lines_source.cpp src/ordered_trace.cpp
+          src/profile_trace.cpp src/profiler.cpp src/record_sorter.cpp src/reuse_counter.cpp
+          src/row_table.cpp src/spec_profiler.cpp src/tail_fit.cpp src/text_layout.cpp
+          src/text_source.cpp src/trace_files.cpp src/trace_reader.cpp src/trace_words.cpp
+          src/window_counter.cpp
   PUBLIC rowstow::spec
-  PRIVATE ${unpackers} ZLIB::ZLIB)
+  PRIVATE ${unpackers} ZLIB::ZLIB ${ROWSTOW_JSON})
 target_include_directories(rowstow_profiler SYSTEM PRIVATE ${ARCHIVE_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})

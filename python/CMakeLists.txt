@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir COMMAND_ERR
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(rowstow_python NB_SUPPRESS_WARNINGS
-                    src/answers.cpp src/interrupts.cpp src/module.cpp src/rank.cpp)
+                    src/answers.cpp src/interrupts.cpp src/module.cpp src/profiling.cpp
+                    src/rank.cpp)
 target_link_libraries(rowstow_python PRIVATE rowstow::report rowstow::profiler rowstow::runtime)
 target_compile_definitions(rowstow_python PRIVATE ROWSTOW_VERSION="${PROJECT_VERSION}")
 # The static libraries' symbols stay private, so that they cannot clash with PyTorch's.
@@ -16,17 +17,14 @@ set_target_properties(rowstow_python PROPERTIES OUTPUT_NAME _core
                                                 LIBRARY_OUTPUT_DIRECTORY ${package})
 
 if(SKBUILD)
-  # Each has its own copy of the small libraries, since pip chooses where scripts go. Their paths
-  # also let them load the NCCL that pip installs for PyTorch.
-  set(site_packages lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages)
-  set_target_properties(rowstow_python PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../nvidia/nccl/lib")
-  set_target_properties(rowstow PROPERTIES INSTALL_RPATH
-                        "$ORIGIN/../lib/rowstow;$ORIGIN/../${site_packages}/nvidia/nccl/lib")
-  install(TARGETS rowstow_python RUNTIME_DEPENDENCIES PRE_EXCLUDE_REGEXES ${ROWSTOW_BASE_LIBRARIES}
+  # The command lies in the package too, where rowstow/__main__.py starts it. The second path lets
+  # both load the NCCL that pip installs for PyTorch.
+  set_target_properties(rowstow rowstow_python PROPERTIES
+                        INSTALL_RPATH "$ORIGIN;$ORIGIN/../nvidia/nccl/lib")
+  install(TARGETS rowstow rowstow_python
+          RUNTIME_DEPENDENCIES PRE_EXCLUDE_REGEXES ${ROWSTOW_BASE_LIBRARIES}
+          RUNTIME DESTINATION rowstow COMPONENT python
           LIBRARY DESTINATION rowstow COMPONENT python)
-  install(TARGETS rowstow RUNTIME_DEPENDENCIES PRE_EXCLUDE_REGEXES ${ROWSTOW_BASE_LIBRARIES}
-          RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python
-          LIBRARY DESTINATION ${SKBUILD_DATA_DIR}/lib/rowstow COMPONENT python)
   # Where Debian and Ubuntu keep the licences of those libraries.
   foreach(library archive bz2 fmt hwy lzma zstd)
     install(FILES /usr/share/doc/lib${library}-dev/copyright OPTIONAL RENAME ${library}.txt
@@ -40,4 +38,5 @@ else()
   foreach(name IN LISTS sources)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/rowstow/${name} ${package}/${name} SYMBOLIC)
   endforeach()
+  file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin/rowstow ${package}/rowstow SYMBOLIC)
 endif()

@@ -64,7 +64,18 @@ def main() -> int:
         bare, profiled = args.folder / "bare.json", args.folder / "profiled.json"
         rows = max(map(int, trace.read_text().split())) + 1
         bare.write_text(json.dumps(one_cached_table(rows, 256)))
-        command.answer(args, "profile", trace, "--spec", bare, "--column", "t=1", "-o", profiled)
+        command.answer(
+            args,
+            "profile",
+            trace,
+            "--spec",
+            bare,
+            "--column",
+            "t=1",
+            "--cold-misses=count",
+            "-o",
+            profiled,
+        )
         spec = json.loads(profiled.read_text())
         close += compare(args, trace.name, spec, "--trace", f"t={trace}")
     print()

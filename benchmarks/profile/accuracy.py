@@ -51,7 +51,8 @@ def main() -> int:
             simulated = np.array([simulated_miss_share(ids, batch, int(size)) for size in sizes])
             cells = []
             for flag in ("--exact", f"--tracked-rows={args.tracked_rows}"):
-                ours = profile(args.rowstow, trace, rows, batch, flag).misses_at(sizes / rows)
+                found = profile(args.rowstow, trace, rows, batch, flag, "--cold-misses=count")
+                ours = found.misses_at(sizes / rows)
                 mean, largest = points_apart(ours, simulated)
                 worst = max(worst, mean if flag == "--exact" else 0)
                 cells.append(f"{mean:.2f} ({largest:.2f})")

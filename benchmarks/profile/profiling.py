@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
 Shares = NDArray[np.float64]
+ROWS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Profile:
     exact: bool
     seconds: float
     peak_mib: float
+    measured_up_to: float
 
     def misses_at(self, load_factors: Shares) -> Shares:
         return np.asarray(np.interp(load_factors, self.curve[:, 0], self.curve[:, 1]))
@@ -51,7 +53,17 @@ def profile(rowstow: Path, trace: Path, rows: int, batch: int, *flags: str) -> P
         peak_mib = int(usage.read()) / 1024
     result = json.loads(run.stdout)
     curve = np.array(result["miss_curve"])
-    return Profile(curve, result["distinct_rows"], result["exact"], seconds, peak_mib)
+    return Profile(
+        curve, result["distinct_rows"], result["exact"], seconds, peak_mib, result["measured_up_to"]
+    )
+
+
+def zipf_ids(count: int, exponent: float) -> Ids:
+    """By the inverse of the continuous power law, with the ranks scattered over the table."""
+    power = 1 - exponent
+    uniform = np.random.default_rng(0).random(count)
+    ranks = ((1 + uniform * (ROWS**power - 1)) ** (1 / power)).astype(np.int64)
+    return np.asarray(ranks * 2_654_435_761 % ROWS)
 
 
 def cache_sizes(distinct_rows: int, count: int) -> Ids:

@@ -14,21 +14,12 @@ from pathlib import Path
 import libcachesim
 import numpy as np
 
-from profiling import Ids, argument_parser, cache_sizes, points_apart, profile
+from profiling import ROWS, Ids, argument_parser, cache_sizes, points_apart, profile, zipf_ids
 
-ROWS = 100_000_000
 PEER_IDS = 5_000_000
 PEER_CACHE_ROWS = 100_000
 # Zipf exponent and ids per batch.
 CASES = [(1.3, 65_536), (1.05, 65_536), (1.05, 1_000_000), (1.05, 1024), (0.7, 65_536)]
-
-
-def zipf_ids(count: int, exponent: float) -> Ids:
-    """By the inverse of the continuous power law, with the ranks scattered over the table."""
-    power = 1 - exponent
-    uniform = np.random.default_rng(0).random(count)
-    ranks = ((1 + uniform * (ROWS**power - 1)) ** (1 / power)).astype(np.int64)
-    return np.asarray(ranks * 2_654_435_761 % ROWS)
 
 
 def peer_ids_per_second(ids: Ids, path: Path) -> float:

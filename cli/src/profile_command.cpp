@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "command.hpp"
@@ -37,8 +38,10 @@ class ProfileCommand final : public Command {
         "profile",
         "Measure miss curves and pooling factors from a trace of ids",
         "rowstow profile clicks.csv.gz --spec spec.json --column user=uid -o profiled.json",
-        {{"TRACE", "Ids as text, CSV, TSV, .npy or raw integers, plain or compressed; - for stdin",
-          &trace_path_, "", true},
+        {{"TRACE",
+          "Files or folders of ids: text, CSV, Parquet, JSON lines, .xlsx, .npy or raw integers; - "
+          "for stdin",
+          &trace_paths_, "", true},
          {"--rows", "Without --spec: the rows of the one table", &rows_, "N"},
          {"--lookups-per-batch", "Without --spec: the table's ids in a global batch",
           &lookups_per_batch_, "K"},
@@ -46,15 +49,23 @@ class ProfileCommand final : public Command {
           "SPEC"},
          spec_.set(),
          {"--column",
-          "A column's name, position (from 1) or range. With --spec: FEATURE=COLUMN, or "
+          "A column's name, position (from 1) or range (3-7, 3-). With --spec: FEATURE=COLUMN, or "
           "'*=15-40' for all features in order; by default, the column named after the feature",
           &columns_, "COLUMN"},
          {"--samples-per-batch", "With --spec: use this batch size instead of its global one",
           &samples_per_batch_, "N"},
          {"-o,--output", "Write the new spec, or one table's access block; - for stdout", &output_,
           "FILE"},
+         {"--shuffle", "Profile the samples in a random order, instead of as stored",
+          &order_.shuffle},
+         {"--seed", "Seeds --shuffle (default: 0)", &seed_, "N"},
+         {"--group-by", "Lines with the same value in this column are one sample", &order_.group_by,
+          "COLUMN"},
+         {"--keep",
+          "With --group-by: whether a sample has a feature's first line, or all its lines", &keep_,
+          "FEATURE=first|all"},
          {"--cold-misses",
-          "Whether misses while a cache first fills are counted (default) or excluded",
+          "Whether misses while a cache first fills are excluded (default) or counted",
           &cold_misses_,
           "HOW",
           false,
@@ -67,7 +78,12 @@ class ProfileCommand final : public Command {
   }
 
   Exit run(bool json) override {
-    check_outputs({output_}, {trace_path_}, /*json=*/false);
+    const std::vector<std::filesystem::path> files = trace_files(paths());
+    check_outputs({output_}, {files.begin(), files.end()}, /*json=*/false);
+    if (std::ranges::count(trace_paths_, "-") + (spec_.path == "-" ? 1 : 0) > 1) {
+      throw InputError("the spec and the trace, or two traces, cannot both be stdin",
+                       "name one of them as a file");
+    }
     spec_.files.outputs = {output_};
     if (spec_.path.empty()) {
       const TraceProfile profile = profile_one_table();
@@ -85,6 +101,10 @@ class ProfileCommand final : public Command {
   }
 
  private:
+  std::vector<std::filesystem::path> paths() const {
+    return {trace_paths_.begin(), trace_paths_.end()};
+  }
+
   TraceProfile profile_one_table() const {
     require(!rows_.empty(), "--rows is missing");
     require(!lookups_per_batch_.empty(), "--lookups-per-batch is missing");
@@ -93,7 +113,7 @@ class ProfileCommand final : public Command {
     require(columns_.size() <= 1, "more than one --column needs --spec");
     const TraceColumn column{columns_.empty() ? "" : columns_[0], count_from("--rows", rows_)};
     ProgressBar bar;
-    return profile_trace(trace_path_, column, count_from("--lookups-per-batch", lookups_per_batch_),
+    return profile_trace(paths(), column, count_from("--lookups-per-batch", lookups_per_batch_),
                          options(bar));
   }
 
@@ -101,21 +121,21 @@ class ProfileCommand final : public Command {
     require(rows_.empty() && lookups_per_batch_.empty(),
             "--spec gives the rows and the batch, so it excludes --rows and --lookups-per-batch");
     require(!output_.empty(), "-o is missing");
-    if (spec_.path == "-" && trace_path_ == "-") {
-      throw InputError("the spec and the trace cannot both be stdin", "name one of them as a file");
-    }
     std::vector<FeatureColumn> pairs;
     pairs.reserve(columns_.size());
     for (const std::string& text : columns_) pairs.push_back(feature_column_from(text));
     std::optional<std::int64_t> batch;
     if (!samples_per_batch_.empty()) batch = count_from("--samples-per-batch", samples_per_batch_);
     ProgressBar bar;
-    return profile_spec(trace_path_, spec_.load(), pairs, batch, options(bar));
+    return profile_spec(paths(), spec_.load(), pairs, batch, options(bar));
   }
 
   TraceProfileOptions options(ProgressBar& bar) const {
-    TraceProfileOptions result{.trace = trace_.options()};
-    if (cold_misses_ == "exclude") result.profile.cold_misses = ColdMisses::kExclude;
+    TraceProfileOptions result{.trace = trace_.options(), .order = order_};
+    if (seed_ && !order_.shuffle) throw InputError("--seed needs --shuffle", "leave it out");
+    result.order.seed = static_cast<std::uint64_t>(seed_.value_or(0));
+    profiler::read_keep(keep_, result.order);
+    if (cold_misses_ == "count") result.profile.cold_misses = ColdMisses::kCount;
     if (exact_ && !tracked_rows_.empty()) {
       throw InputError("--exact excludes --tracked-rows", "keep one of the two");
     }
@@ -131,7 +151,10 @@ class ProfileCommand final : public Command {
     return result;
   }
 
-  std::string trace_path_;
+  std::vector<std::string> trace_paths_;
+  SampleOrder order_;
+  std::optional<std::int64_t> seed_;
+  std::vector<std::string> keep_;
   TraceArguments trace_;
   SpecArguments spec_;
   std::string rows_;

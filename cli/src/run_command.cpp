@@ -62,7 +62,8 @@ class RunCommand final : public Command {
          {"--sorted-ids", "Draw the most frequent ids from the start of each table",
           &options_.source.sorted_ids},
          {"--trace",
-          "Read ids from this file, one sample on each line, instead of drawing them at random. "
+          "Read ids from this file or folder, one sample on each line, instead of drawing them at "
+          "random. "
           "Give FEATURE=FILE for a file with one column",
           &traces_, "FILE"},
          {"--column", "A feature's column in the trace, if it is not named after it", &columns_,
@@ -88,7 +89,9 @@ class RunCommand final : public Command {
   Exit train(bool json, bool prints) {
     std::vector<std::string> inputs{spec_.path, plan_path_};
     options_.source.traces = traces();
-    for (const driver::Trace& trace : options_.source.traces) inputs.push_back(trace.path);
+    for (const driver::Trace& trace : options_.source.traces) {
+      for (const std::filesystem::path& file : trace_files({trace.path})) inputs.push_back(file);
+    }
     check_stdin(inputs);
     refuse_idle_options();
     if (save_ == "-" || load_ == "-") {
@@ -165,7 +168,7 @@ class RunCommand final : public Command {
     require(options_.threads != 0, backend_ != "cuda", "--threads needs the CPU backend");
     require(options_.runtime.managed_memory, backend_ != "cpu", "--managed-memory needs a GPU");
     require(trace_.any_given(), !traces_.empty(),
-            "--format, --width, --ids, --separator, --id-separator and --header need --trace FILE");
+            "--format, --ids and the other options of a trace need --trace FILE");
   }
 
   void check_stdin(const std::vector<std::string>& inputs) const {

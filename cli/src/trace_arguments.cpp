@@ -2,35 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow::cli {
-namespace {
-
-// In the order of their enums.
-std::vector<std::string> formats() {
-  return {"auto", "text", "npy", "int32", "int64", "uint32", "uint64"};
-}
-std::vector<std::string> encodings() { return {"auto", "index", "modulo", "hex", "hash"}; }
-
-template <class Enum>
-Enum chosen(const std::vector<std::string>& names, const std::string& name) {
-  return static_cast<Enum>(std::ranges::find(names, name) - names.begin());
-}
-
-std::optional<char> separator_from(std::string_view option, const std::string& text) {
-  if (text.empty()) return std::nullopt;
-  if (text == "tab" || text == "\\t") return '\t';
-  if (text == "space") return ' ';
-  if (text == "none") return '\n';
-  if (text.size() == 1 && text != "\"") return text[0];
-  throw InputError(fmt::format("{} \"{}\": not a separator", option, text),
-                   "give one ASCII character other than a quote, or tab, space or none");
-}
-
-}  // namespace
 
 FeatureColumn feature_column_from(const std::string& text) {
   const std::size_t equals = text.find('=');
@@ -43,30 +17,31 @@ FeatureColumn feature_column_from(const std::string& text) {
 
 std::vector<Argument> TraceArguments::arguments() {
   return {
-      {"--format", "The trace's format; raw ids are little-endian", &format_, "FORMAT", false,
-       formats()},
-      {"--width", "Values per sample in a raw trace (default: 1)", &width_, "N"},
-      {"--ids", "How an id becomes a row; every kind but index wraps large ids around", &ids_,
-       "KIND", false, encodings()},
-      {"--separator", "What separates columns: a character, tab, space or none", &separator_,
-       "CHAR"},
-      {"--id-separator", "What separates the ids in one cell", &id_separator_, "CHAR"},
+      {"--format", "The trace's format; raw ids are little-endian", &words_.format, "FORMAT", false,
+       profiler::format_names()},
+      {"--width", "Values per sample in a raw trace (default: 1)", &words_.width, "N"},
+      {"--ids", "How an id becomes a row: auto, index, modulo, hex or hash", &words_.ids,
+       "[COLUMN=]KIND"},
+      {"--no-id", "A value that stands for no id, such as -1", &words_.no_ids, "[COLUMN=]VALUE"},
+      {"--separator", "What separates columns: a character or several, tab, space or none",
+       &words_.separator, "TEXT"},
+      {"--id-separator", "What separates the ids in one cell: a character, tab, space or none",
+       &words_.id_separators, "[COLUMN=]CHAR"},
       {"--header",
        "Whether the trace starts with the names of its columns",
-       &header_,
+       &words_.header,
        "WHEN",
        false,
        {"auto", "yes", "no"}},
+      {"--blank-lines",
+       "Whether a blank line is skipped, or is a sample without ids",
+       &words_.blank_lines,
+       "HOW",
+       false,
+       {"auto", "skip", "sample"}},
+      {"--worksheet", "The worksheet to read, in a workbook that has several", &words_.worksheet,
+       "NAME"},
   };
-}
-
-TraceOptions TraceArguments::options() const {
-  return {.format = chosen<TraceFormat>(formats(), format_),
-          .ids = chosen<IdEncoding>(encodings(), ids_),
-          .separator = separator_from("--separator", separator_),
-          .id_separator = separator_from("--id-separator", id_separator_),
-          .header = header_ == "auto" ? std::nullopt : std::optional(header_ == "yes"),
-          .width = width_};
 }
 
 }  // namespace rowstow::cli

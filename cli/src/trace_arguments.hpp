@@ -1,11 +1,10 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "command.hpp"
-#include "rowstow/profiler/profile_trace.hpp"
+#include "rowstow/profiler/internal/trace_words.hpp"
 
 namespace rowstow::cli {
 
@@ -16,18 +15,12 @@ FeatureColumn feature_column_from(const std::string& text);
 class TraceArguments {
  public:
   std::vector<Argument> arguments();
-  TraceOptions options() const;
+  TraceOptions options() const { return profiler::options_from(words_); }
   /// Whether any of them differs from its default.
-  bool any_given() const { return *this != TraceArguments(); }
-  bool operator==(const TraceArguments&) const = default;
+  bool any_given() const { return words_ != profiler::TraceWords(); }
 
  private:
-  std::string format_ = "auto";
-  std::string ids_ = "auto";
-  std::string header_ = "auto";
-  std::string separator_;
-  std::string id_separator_;
-  std::int64_t width_ = 1;
+  profiler::TraceWords words_;
 };
 
 }  // namespace rowstow::cli

@@ -95,8 +95,12 @@ ArrayHeader read_npy_header(Input& input) {
 
 ArrayHeader raw_header(const TraceOptions& options) {
   using enum TraceFormat;
-  return {.value_bytes = options.format == kInt32 || options.format == kUint32 ? 4U : 8U,
-          .is_signed = options.format == kInt32 || options.format == kInt64,
+  const auto is = [&](auto... formats) { return ((options.format == formats) || ...); };
+  return {.value_bytes = is(kInt8, kUint8)     ? 1U
+                         : is(kInt16, kUint16) ? 2U
+                         : is(kInt32, kUint32) ? 4U
+                                               : 8U,
+          .is_signed = is(kInt8, kInt16, kInt32, kInt64),
           .width = static_cast<std::size_t>(options.width)};
 }
 

@@ -16,39 +16,47 @@ namespace {
 
 class ArraySource final : public SampleSource {
  public:
-  ArraySource(Input& input, const std::vector<TraceColumn>& columns, const TraceOptions& options)
-      : header_(read_array_header(input, options)), columns_(columns), encoding_(options.ids) {
+  ArraySource(Input input, const std::vector<TraceColumn>& columns, const TraceOptions& options)
+      : input_(std::move(input)), header_(read_array_header(input_, options)), columns_(columns) {
     ColumnLayout layout{.count = header_.width};
     if (header_.width == 1) layout.only = 0;
-    ranges = locate(columns, layout, input.name());
+    ranges = locate(columns, layout, input_.name());
+    readers = cell_readers(columns, ranges, layout, options, input_.name());
     for (const CellRange& range : ranges) ids_per_sample_ += range.size();
   }
 
-  std::size_t read(Input& input, std::size_t max_samples, std::size_t max_ids,
+  std::size_t read(std::size_t max_samples, std::size_t max_ids,
                    std::vector<ColumnIds>& out) override {
     const std::size_t wanted =
         std::min(max_samples, std::max<std::size_t>(1, max_ids / ids_per_sample_));
     std::size_t done = 0;
     while (done < wanted) {
-      const std::string_view bytes = input.peek(sample_bytes());
+      const std::string_view bytes = input_.peek(sample_bytes());
       std::uint64_t count = std::min(wanted - done, bytes.size() / sample_bytes());
       if (header_.samples) count = std::min(count, *header_.samples - samples_read_);
       if (count == 0) {
-        check_end(input.name(), bytes.size());
+        check_end(input_.name(), bytes.size());
         break;
       }
-      for (std::size_t c = 0; c < columns_.size(); ++c) decode(input, count, c, out[c]);
-      input.consume(count * sample_bytes());
+      for (std::size_t c = 0; c < columns_.size(); ++c) decode(count, c, out[c]);
+      input_.consume(count * sample_bytes());
       samples_read_ += count;
       done += count;
     }
     return done;
   }
 
-  std::vector<std::int64_t> state() const override {
-    return {static_cast<std::int64_t>(samples_read_)};
+  std::optional<double> share_read() const override { return input_.share_read(); }
+
+  std::optional<TracePlace> place() const override {
+    const std::optional<std::int64_t> offset = input_.offset();
+    if (!offset) return std::nullopt;
+    return TracePlace{*offset, {static_cast<std::int64_t>(samples_read_)}};
   }
-  void restore(const std::vector<std::int64_t>& state) override { samples_read_ = state[0]; }
+  void go_to(const TracePlace& place) override {
+    input_.seek(place.bytes);
+    samples_read_ = place.state[0];
+  }
 
  private:
   std::size_t sample_bytes() const { return header_.width * header_.value_bytes; }
@@ -69,12 +77,11 @@ class ArraySource final : public SampleSource {
                      "check --format and --width, and that the file is whole");
   }
 
-  void decode(Input& input, std::size_t samples, std::size_t column, ColumnIds& out) const {
+  void decode(std::size_t samples, std::size_t column, ColumnIds& out) {
     const auto as = [&](auto unsigned_value) {
       using Unsigned = decltype(unsigned_value);
-      if (header_.is_signed)
-        return decode_as<std::make_signed_t<Unsigned>>(input, samples, column, out);
-      return decode_as<Unsigned>(input, samples, column, out);
+      if (header_.is_signed) return decode_as<std::make_signed_t<Unsigned>>(samples, column, out);
+      return decode_as<Unsigned>(samples, column, out);
     };
     switch (header_.value_bytes) {
       case 1: return as(std::uint8_t{});
@@ -85,15 +92,12 @@ class ArraySource final : public SampleSource {
   }
 
   template <typename Value>
-  void decode_as(Input& input, std::size_t samples, std::size_t column, ColumnIds& out) const {
+  void decode_as(std::size_t samples, std::size_t column, ColumnIds& out) {
     const CellRange range = ranges[column];
-    const std::int64_t rows = columns_[column].num_embeddings;
     const bool swap = header_.byte_order != std::endian::native;
-    // Below this, an id is its own row under every encoding but the hash.
-    const auto direct = static_cast<std::uint64_t>(encoding_ == IdEncoding::kHash ? 0 : rows);
+    const std::uint64_t direct = readers[column].direct_limit();
     const std::size_t stride = sample_bytes();
-    const char* const bytes = input.peek(0).data();
-
+    const char* const bytes = input_.peek(0).data();
     out.lengths.insert(out.lengths.end(), samples, static_cast<std::int32_t>(range.size()));
     out.ids.resize(out.ids.size() + samples * range.size());
     std::int64_t* next = out.ids.data() + out.ids.size() - samples * range.size();
@@ -106,32 +110,68 @@ class ArraySource final : public SampleSource {
         } else {
           std::memcpy(&value, from, sizeof value);
         }
-        const auto bits = static_cast<std::uint64_t>(+value);
-        const bool negative = std::is_signed_v<Value> && static_cast<std::int64_t>(bits) < 0;
-        *next = bits < direct
-                    ? static_cast<std::int64_t>(bits)
-                    : row_of(Whole{negative ? 0 - bits : bits, negative}, encoding_, rows);
-        if (*next++ < 0) {
-          throw bad_id(fmt::format("{}: sample {}, column {}", input.name(),
-                                   samples_read_ + sample + 1, cell + 1),
-                       std::to_string(value), encoding_, rows);
+        if (const auto bits = static_cast<std::uint64_t>(+value); bits < direct) {
+          *next++ = static_cast<std::int64_t>(bits);
+        } else if (const auto row =
+                       other_row(whole_of(bits, std::is_signed_v<Value>), sample, cell, column)) {
+          *next++ = *row;
+        } else {
+          --out.lengths[out.lengths.size() - samples + sample];
         }
       }
     }
+    out.ids.resize(next - out.ids.data());
   }
 
+  std::optional<std::int64_t> other_row(Whole id, std::size_t sample, std::size_t cell,
+                                        std::size_t column) {
+    try {
+      return readers[column].row_for(id);
+    } catch (const InputError& error) {
+      std::string hint = error.hint();
+      // In a raw file, the likelier fault is the width of its values.
+      if (!header_.samples && hint.starts_with("check")) {
+        const std::size_t bits = narrower_bits(columns_[column].num_embeddings);
+        hint =
+            bits > 0
+                ? fmt::format(
+                      "as {0}-bit values, its first ids fit the table: give --format uint{0}", bits)
+                : "check that --format is the type that wrote the file; " + hint;
+      }
+      throw InputError(fmt::format("{}: sample {}, column {}: {}", input_.name(),
+                                   samples_read_ + sample + 1, cell + 1, error.what()),
+                       hint);
+    }
+  }
+
+  /// The width at which all the bytes at hand are rows, where that is no matter of course; or 0.
+  std::size_t narrower_bits(std::int64_t rows) {
+    const std::string_view bytes = input_.peek(0);
+    for (std::size_t size = header_.value_bytes / 2; size > 0; size /= 2) {
+      bool fits = rows < std::int64_t{1} << (8 * size);
+      for (std::size_t at = 0; fits && at + size <= bytes.size(); at += size) {
+        std::uint32_t value = 0;
+        for (std::size_t i = size; i-- > 0;)
+          value = value << 8U | static_cast<unsigned char>(bytes[at + i]);
+        fits = value < rows;
+      }
+      if (fits) return 8 * size;
+    }
+    return 0;
+  }
+
+  Input input_;
   ArrayHeader header_;
   std::vector<TraceColumn> columns_;
-  IdEncoding encoding_;
   std::size_t ids_per_sample_ = 0;
   std::uint64_t samples_read_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<SampleSource> open_array(Input& input, const std::vector<TraceColumn>& columns,
-                                         const TraceOptions& options) {
-  return std::make_unique<ArraySource>(input, columns, options);
+Source open_array(Input input, const std::vector<TraceColumn>& columns,
+                  const TraceOptions& options) {
+  return std::make_unique<ArraySource>(std::move(input), columns, options);
 }
 
 }  // namespace rowstow::profiler

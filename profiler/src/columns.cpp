@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <span>
 #include <unordered_map>
 
 #include "rowstow/base/internal/text.hpp"
@@ -11,6 +12,36 @@
 
 namespace rowstow::profiler {
 namespace {
+
+/// `matches` are the positions whose names differ from `name` at most in case.
+std::optional<CellRange> choose_among(std::vector<std::size_t> matches, const std::string& name,
+                                      const ColumnLayout& layout, const std::string& file) {
+  if (matches.empty()) {
+    std::optional<CellRange> range = parse_positions(name);
+    if (range && range->is_open() && layout.ragged) return range;
+    if (range && range->is_open()) range->end = std::max(layout.count, range->begin + 1);
+    return range && range->end <= layout.count ? range : std::nullopt;
+  }
+  const std::vector<std::size_t> all = matches;
+  if (all.size() > 1)
+    std::erase_if(matches, [&](std::size_t i) { return layout.names[i] != name; });
+  if (matches.size() == 1) return CellRange{matches[0], matches[0] + 1};
+  throw InputError(fmt::format("{}: columns {} and {} are both named {}", file, all[0] + 1,
+                               all[1] + 1, in_quotes(name)),
+                   "choose one by its position, with --column");
+}
+
+}  // namespace
+
+std::optional<CellRange> find_column(const std::string& name, const ColumnLayout& layout,
+                                     const std::string& file) {
+  const std::string lower = internal::lower_case(name);
+  std::vector<std::size_t> matches;
+  for (std::size_t i = 0; i < layout.names.size(); ++i) {
+    if (internal::lower_case(layout.names[i]) == lower) matches.push_back(i);
+  }
+  return choose_among(std::move(matches), name, layout, file);
+}
 
 std::string described(const ColumnLayout& layout) {
   if (layout.names.empty()) {
@@ -21,12 +52,13 @@ std::string described(const ColumnLayout& layout) {
   return "the trace's columns are " + internal::listed(names, 12);
 }
 
-}  // namespace
-
 std::optional<CellRange> parse_positions(std::string_view text) {
   const char* const end = text.data() + text.size();
   std::size_t first = 0;
   auto parsed = std::from_chars(text.data(), end, first);
+  if (parsed.ec == std::errc() && first > 0 && std::string_view(parsed.ptr, end) == "-") {
+    return CellRange{first - 1, CellRange::kOpen};
+  }
   std::size_t last = first;
   if (parsed.ptr != end && *parsed.ptr == '-') parsed = std::from_chars(parsed.ptr + 1, end, last);
   if (parsed.ec != std::errc() || parsed.ptr != end || first == 0 || last < first) return {};
@@ -46,18 +78,9 @@ std::vector<CellRange> locate(const std::vector<TraceColumn>& columns, const Col
                        fmt::format("choose with --column (1-{} reads them all): {}", layout.count,
                                    described(layout)));
     }
-    if (const auto entry = by_name.find(internal::lower_case(name)); entry != by_name.end()) {
-      std::vector<std::size_t> matches = entry->second;
-      if (matches.size() > 1) {
-        std::erase_if(matches, [&](std::size_t i) { return layout.names[i] != name; });
-      }
-      if (matches.size() == 1) return CellRange{matches[0], matches[0] + 1};
-      throw InputError(fmt::format("{}: columns {} and {} are both named {}", file,
-                                   entry->second[0] + 1, entry->second[1] + 1, in_quotes(name)),
-                       "choose one by its position, with --column");
-    }
-    const auto positions = parse_positions(name);
-    return positions && positions->end <= layout.count ? positions : std::nullopt;
+    const auto entry = by_name.find(internal::lower_case(name));
+    return choose_among(entry == by_name.end() ? std::vector<std::size_t>() : entry->second, name,
+                        layout, file);
   };
 
   std::vector<CellRange> ranges;
@@ -72,10 +95,14 @@ std::vector<CellRange> locate(const std::vector<TraceColumn>& columns, const Col
     }
     ranges.push_back(range.value_or(CellRange{}));
   }
-  if (std::ranges::all_of(ranges, [](const CellRange& range) { return range.size() == 0; })) {
-    throw InputError(fmt::format("{}: has no column named {}{}", file, in_quotes(columns[0].name),
-                                 columns.size() > 1 ? ", nor after any other feature" : ""),
-                     "pair them with --column FEATURE=COLUMN: " + described(layout));
+  const std::span features = std::span(ranges).first(ranges.size() - columns.back().is_key);
+  if (std::ranges::all_of(features, [](const CellRange& range) { return range.size() == 0; })) {
+    throw InputError(
+        fmt::format("{}: has no column named {}{}", file, in_quotes(columns[0].name),
+                    features.size() > 1 ? ", nor after any other feature" : ""),
+        "pair them with --column FEATURE=COLUMN, or FEATURE=FIRST-LAST where a sample's "
+        "ids span columns: " +
+            described(layout));
   }
   return ranges;
 }

@@ -13,7 +13,8 @@ namespace rowstow::profiler {
 namespace {
 
 void assign_in_order(const std::string& range, std::vector<TraceColumn>& columns) {
-  const auto positions = parse_positions(range);
+  auto positions = parse_positions(range);
+  if (positions && positions->is_open()) positions->end = positions->begin + columns.size();
   if (!positions || positions->size() != columns.size()) {
     throw InputError(fmt::format("column {} for \"*\": must be a range of {}, one for each feature",
                                  in_quotes(range), internal::counted(columns.size(), "position")),
@@ -37,7 +38,7 @@ std::vector<TraceColumn> columns_for(const Spec& spec, const std::vector<Feature
       by_name.emplace(qualified_name(table) + (table.features.empty() ? "" : "." + feature.name),
                       columns.size());
       names.push_back(feature.name);
-      columns.push_back({feature.name, table.num_embeddings, false});
+      columns.push_back({feature.name, table.num_embeddings, false, feature.name});
     }
   }
 

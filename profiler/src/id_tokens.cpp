@@ -1,25 +1,37 @@
 #include "id_tokens.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace rowstow::profiler {
 
 using internal::unwrapped;
-using internal::without_blanks;
 
-IdTokens::IdTokens(std::string_view cell, std::optional<char> separator, bool ids_hold_spaces)
-    : rest_(unwrapped(cell, '[', ']')), separator_(separator), ids_hold_spaces_(ids_hold_spaces) {}
+IdTokens::IdTokens(std::string_view cell, std::optional<char> separator)
+    : rest_(cell == "[]" ? "" : cell), separator_(separator) {
+  if (separator == kNoSeparator) return;
+  rest_ = unwrapped(cell, '[', ']');
+  if (separator && rest_.size() == cell.size())
+    rest_ = unwrapped(unwrapped(cell, '{', '}'), '(', ')');
+  bracketed_ = rest_.size() != cell.size();
+}
 
 std::string_view IdTokens::next() {
+  if (separator_ == kNoSeparator) return std::exchange(rest_, {});
   const auto parts = [&](char c) {
-    if (separator_) return c == *separator_;
-    return c == ',' || c == ';' || c == '|' || c == '\n' || c == '\r' ||
-           ((c == ' ' || c == '\t') && !ids_hold_spaces_);
+    if (separator_ && separator_ != ' ') return c == *separator_;
+    return c == ' ' || c == '\t' || c == '\n' || c == '\r' ||
+           (!separator_ && (c == ',' || c == ';' || c == '|'));
   };
   while (!rest_.empty()) {
-    const auto length =
-        static_cast<std::size_t>(std::ranges::find_if(rest_, parts) - rest_.begin());
-    const std::string_view token = unwrapped(without_blanks(rest_.substr(0, length)), '\'', '\'');
+    if (bracketed_) rest_.remove_prefix(std::min(rest_.find_first_not_of(" \r\n"), rest_.size()));
+    const bool quoted = bracketed_ && (rest_.starts_with('\'') || rest_.starts_with('"'));
+    const std::size_t close = quoted ? rest_.find(rest_[0], 1) : rest_.npos;
+    const bool closed = close != rest_.npos;
+    const auto length = static_cast<std::size_t>(
+        std::find_if(rest_.begin() + (closed ? close : 0), rest_.end(), parts) - rest_.begin());
+    const char quote = closed ? rest_[0] : '\'';
+    const std::string_view token = unwrapped(without_blanks(rest_.substr(0, length)), quote, quote);
     rest_.remove_prefix(std::min(rest_.size(), length + 1));
     if (!token.empty()) return token;
   }

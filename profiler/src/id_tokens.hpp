@@ -11,12 +11,13 @@ namespace rowstow::profiler {
 using internal::kNoSeparator;
 using internal::Record;
 using internal::split_record;
+using internal::without_blanks;
 
 /// Takes the ids of a cell one by one: "7", "7 8", "7|8", "7,8" or "[7, 8]".
 class IdTokens {
  public:
-  /// Without a separator, spaces part ids too unless `ids_hold_spaces`.
-  IdTokens(std::string_view cell, std::optional<char> separator, bool ids_hold_spaces);
+  /// Without a separator, any of those parts ids. Under kNoSeparator, the cell is one id.
+  IdTokens(std::string_view cell, std::optional<char> separator);
 
   /// Empty at the end.
   std::string_view next();
@@ -24,7 +25,8 @@ class IdTokens {
  private:
   std::string_view rest_;
   std::optional<char> separator_;
-  bool ids_hold_spaces_;
+  /// Then an id in quotes may hold any character.
+  bool bracketed_ = false;
 };
 
 /// Whether a cell that splits into ids could also be one number: "1,234", "12 345", "12,34,567",

@@ -6,8 +6,6 @@
 
 #include <charconv>
 
-#include "columns.hpp"
-
 namespace rowstow::profiler {
 namespace {
 
@@ -90,26 +88,6 @@ std::int64_t row_of(std::string_view token, IdEncoding encoding, std::int64_t ro
   }
   const auto id = parse_whole(token);
   return id ? row_of(*id, encoding, rows) : -1;
-}
-
-InputError bad_id(const std::string& place, std::string_view token, IdEncoding encoding,
-                  std::int64_t rows) {
-  if (encoding == IdEncoding::kHex) {
-    return InputError(
-        fmt::format("{}: {} is not a hexadecimal id of 64 bits or fewer", place, in_quotes(token)),
-        "correct the line, or give --ids hash to take any text as an id");
-  }
-  if (parse_whole(token)) {
-    return InputError(
-        fmt::format("{}: id {} is outside the table's rows, 0 to {}", place, token, rows - 1),
-        "check the number of rows, or give --ids modulo if the ids are hashes");
-  }
-  const bool numeric = token.find_first_not_of("0123456789.eE+-") == token.npos;
-  return InputError(
-      fmt::format("{}: {} is not an id: expected a whole number of 64 bits or fewer", place,
-                  in_quotes(token)),
-      numeric ? "write every digit of an id, without thousands separators or rounding"
-              : "correct the line (an empty cell means no id), or give --ids hex or --ids hash");
 }
 
 }  // namespace rowstow::profiler

@@ -14,7 +14,14 @@ namespace rowstow::profiler {
 struct Whole {
   std::uint64_t magnitude = 0;
   bool negative = false;
+
+  bool operator==(const Whole&) const = default;
 };
+
+inline Whole whole_of(std::uint64_t bits, bool is_signed) {
+  const bool negative = is_signed && static_cast<std::int64_t>(bits) < 0;
+  return {negative ? 0 - bits : bits, negative};
+}
 
 /// "12", "12.0" or "1.2e1". Refuses what may have lost digits ("1.23E+11") or may be a thousand
 /// ("1.000").
@@ -27,9 +34,5 @@ bool has_hash_shape(std::string_view token);
 /// The id's row, or a negative number if the encoding gives it none.
 std::int64_t row_of(std::string_view token, IdEncoding encoding, std::int64_t rows);
 std::int64_t row_of(Whole id, IdEncoding encoding, std::int64_t rows);
-
-/// Says why `token`, found at `place`, has no row.
-InputError bad_id(const std::string& place, std::string_view token, IdEncoding encoding,
-                  std::int64_t rows);
 
 }  // namespace rowstow::profiler

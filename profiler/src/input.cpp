@@ -37,10 +37,6 @@ class FileStream final : public ByteStream {
     }
     std::error_code error;
     if (path == "-") return;
-    if (std::filesystem::is_directory(path, error)) {
-      throw InputError(fmt::format("{}: is a folder, not a trace", name_),
-                       "join several files with cat, and give - for standard input");
-    }
     if (const auto size = std::filesystem::file_size(path, error); !error) size_ = size;
   }
 
@@ -242,7 +238,8 @@ bool is_archive(std::string_view start, const std::filesystem::path& path) {
   }
   // Damaged, or a first block longer than `start`; but an ending such as .i32 says that it is raw.
   const std::string ending = path.extension();
-  return !ending.ends_with("32") && !ending.ends_with("64");
+  return !ending.ends_with("32") && !ending.ends_with("64") && !ending.ends_with("16") &&
+         !ending.ends_with('8');
 }
 
 template <typename Stream, typename... Arguments>

@@ -9,6 +9,7 @@
 #include "reuse_counter.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/simplify_curve.hpp"
+#include "tail_fit.hpp"
 #include "window_counter.hpp"
 
 namespace rowstow {
@@ -70,19 +71,21 @@ std::vector<MissPoint> measured_curve(const ReuseCounter& counter, std::int64_t 
     const double misses = static_cast<double>(end.reuses + end.distinct - start.distinct) - hits[i];
     append(SizeGrid::size_at(i), misses / static_cast<double>(lookups_between(start, end)));
   }
-  // A cache that holds every row seen misses only new ones; in steady state, a whole table none.
-  if (distinct < rows) append(distinct, new_share_after(start_of(points - 1), end));
-  append(rows, steady ? 0 : new_share_after({}, end));
+  // A cache that holds every row seen misses only new ones.
+  const bool filled = points > SizeGrid::index_of(distinct - 1);
+  if (filled) append(distinct, new_share_after(start_of(points - 1), end));
   return curve;
+}
+
+double to_six_digits(double load_factor) {
+  const double scale = std::pow(10, 6 - std::ceil(std::log10(std::max(load_factor, 1e-15))));
+  return std::round(load_factor * scale) / scale;
 }
 
 /// Few of the points, rounded, whose straight lines stay within the tolerance of them all.
 std::vector<MissPoint> simplified(const std::vector<MissPoint>& curve) {
   const auto rounded = [](const MissPoint& point) {
-    const double scale =
-        std::pow(10, 6 - std::ceil(std::log10(std::max(point.load_factor, 1e-15))));
-    return MissPoint{std::round(point.load_factor * scale) / scale,
-                     std::round(point.miss_share * 1e5) / 1e5};
+    return MissPoint{to_six_digits(point.load_factor), std::round(point.miss_share * 1e5) / 1e5};
   };
   std::vector<MissPoint> result;
   for (const MissPoint& point : internal::simplify_curve(curve, kCurveTolerance)) {
@@ -100,17 +103,18 @@ void judge_length(const ReuseCounter& counter, std::int64_t rows, ColdMisses col
   // A handful of lookups may all be of old rows by chance.
   const bool too_few = end.distinct < rows && lookups_between(last_quarter, end) < 100;
   const double still_new = new_share_after(too_few ? Totals{} : last_quarter, end);
-  profile.shows_tail = still_new <= kNegligible;
+  profile.shows_tail = still_new <= kNegligible || end.distinct >= rows;
   if (!profile.shows_tail) {
     profile.warnings.push_back(fmt::format(
         "the trace is too short to show the curve's tail: after {}, {:.1f}% of lookups are still "
-        "of new rows, so the curve is only a rough estimate beyond load factor {:.3g}",
+        "of new rows, so the curve is {} beyond load factor {:.3g}",
         profile.batches == 1 ? "1 batch" : fmt::format("{} batches", profile.batches),
-        100 * still_new, std::min(1.0, ratio(last_quarter.distinct, rows))));
+        100 * still_new, cold_misses == ColdMisses::kCount ? "flat" : "fitted",
+        profile.access.measured_up_to.value_or(1)));
   } else if (cold_misses == ColdMisses::kCount && profile.cold_miss_share > kNegligible) {
     profile.warnings.push_back(fmt::format(
-        "cold misses are {:.1f}% of this short trace's lookups; --cold-misses exclude gives the "
-        "steady state",
+        "cold misses are {:.1f}% of this short trace's lookups; without --cold-misses count, the "
+        "curve is that of the steady state",
         100 * profile.cold_miss_share));
   }
 }
@@ -203,8 +207,22 @@ AccessProfile AccessProfiler::result() const {
   const double unique = ratio(std::min(totals.lookups, state.ids), state.batches);
   profile.access.unique_lookups =
       std::min(std::round(unique * 1e4) / 1e4, static_cast<double>(state.rows));
-  profile.access.miss_curve =
-      simplified(measured_curve(state.counter, state.rows, state.cold_misses));
+  std::vector<MissPoint> curve = measured_curve(state.counter, state.rows, state.cold_misses);
+  const MissPoint last = curve.back();
+  if (last.load_factor < 1 && last.miss_share > kCurveTolerance) {
+    profile.access.measured_up_to = to_six_digits(last.load_factor);
+  }
+  if (state.cold_misses == ColdMisses::kExclude) {
+    profiler::append_fitted_tail(curve,
+                                 {.table_rows = static_cast<double>(state.rows),
+                                  .batches = static_cast<double>(state.batches),
+                                  .ids = static_cast<double>(state.ids),
+                                  .distinct_rows = static_cast<double>(profile.distinct_rows),
+                                  .rows_per_batch = unique});
+  } else if (last.load_factor < 1) {
+    curve.push_back({1, last.miss_share});
+  }
+  profile.access.miss_curve = simplified(curve);
   profile.access.distinct_ids = state.windows.points(
       {ratio(state.ids, state.batches), std::min(unique, static_cast<double>(state.rows))});
   judge_length(state.counter, state.rows, state.cold_misses, profile);

@@ -13,7 +13,6 @@
 namespace rowstow::profiler {
 namespace {
 
-constexpr std::size_t kSampledRecords = 1000;
 /// A header is looked for in this many lines that are not blank.
 constexpr std::size_t kMaxPreamble = 20;
 
@@ -23,10 +22,10 @@ struct Line {
   std::size_t offset = 0;
 };
 
-std::vector<Line> first_lines(std::string_view text, char separator) {
+std::vector<Line> first_lines(std::string_view text, const std::string& separator) {
   std::vector<Line> lines;
   Line line{.number = 1};
-  while (line.offset < text.size() && lines.size() < kSampledRecords) {
+  while (line.offset < text.size() && lines.size() < kSampledLines) {
     split_record(text.substr(line.offset), separator, line.record);
     if (!line.record.is_blank()) lines.push_back(line);
     line.number += line.record.lines;
@@ -43,17 +42,69 @@ std::pair<std::size_t, std::size_t> usual_width(std::span<const Line> lines) {
                            [](const auto& a, const auto& b) { return a.second < b.second; });
 }
 
+using Names = std::unordered_set<std::string>;
+
+Names wanted_names(const std::vector<TraceColumn>& columns) {
+  Names wanted;
+  for (const TraceColumn& column : columns) {
+    if (!column.name.empty() && !parse_positions(column.name))
+      wanted.insert(internal::lower_case(column.name));
+  }
+  return wanted;
+}
+
+bool has_open_range(const std::vector<TraceColumn>& columns) {
+  return std::ranges::any_of(columns, [](const TraceColumn& column) {
+    return parse_positions(column.name).value_or(CellRange{}).is_open();
+  });
+}
+
+bool takes_any_text(const TraceOptions& options) {
+  return options.ids == IdEncoding::kHash ||
+         std::ranges::count(options.columns, IdEncoding::kHash, &ColumnOptions::ids) > 0;
+}
+
+bool names_id_separator(const TraceOptions& options) {
+  return options.id_separator ||
+         std::ranges::any_of(options.columns, [](const ColumnOptions& column) {
+           return column.id_separator.has_value();
+         });
+}
+
+/// The most cells in an early line that has a wanted name.
+std::optional<std::size_t> named_width(std::span<const Line> lines, const Names& wanted) {
+  std::optional<std::size_t> width;
+  for (const Line& line : lines.first(std::min(lines.size(), kMaxPreamble))) {
+    for (const std::string_view cell : line.record.cells) {
+      if (wanted.contains(internal::lower_case(cell)))
+        width = std::max(width.value_or(0), line.record.cells.size());
+    }
+  }
+  return width;
+}
+
 /// The candidate that gives most lines one width. Spaces also part the ids of a cell, so they
 /// count only when nothing else fits and nearly every line agrees.
-char infer_separator(std::string_view text, IdEncoding encoding) {
-  char best = kNoSeparator;
+std::string infer_separator(std::string_view text, const std::vector<TraceColumn>& columns,
+                            const TraceOptions& options) {
+  const Names wanted = wanted_names(columns);
+  std::string best{kNoSeparator};
   std::size_t best_votes = 0;
-  for (const char candidate : {'\t', ';', ',', '|', ' '}) {
-    const bool space = candidate == ' ';
-    if (space && (best_votes > 0 || encoding == IdEncoding::kHash)) break;
+  for (const std::string candidate : {"\t", ";", ",", "|", "::", " "}) {
+    const bool space = candidate == " ";
+    if (space && (best_votes > 0 || takes_any_text(options))) break;
+    if ((space || candidate == "|") && options.id_separator == candidate[0]) continue;
     const std::vector<Line> lines = first_lines(text, candidate);
-    const auto [width, votes] = usual_width(lines);
-    const bool enough = space ? 10 * votes >= 9 * lines.size() : 2 * votes > lines.size();
+    // Under a header of one name, each line is one cell.
+    if (named_width(lines, wanted) == 1) continue;
+    auto [width, votes] = usual_width(lines);
+    if (has_open_range(columns)) {
+      width = 2;
+      votes = std::ranges::count_if(lines,
+                                    [](const Line& line) { return line.record.cells.size() > 1; });
+    }
+    const bool enough = space && !has_open_range(columns) ? 10 * votes >= 9 * lines.size()
+                                                          : 2 * votes > lines.size();
     if (width > 1 && enough && votes > best_votes) {
       best = candidate;
       best_votes = votes;
@@ -65,7 +116,7 @@ char infer_separator(std::string_view text, IdEncoding encoding) {
 /// Generous, so that a mistyped first id is reported rather than taken for a header.
 bool looks_like_data(const Record& record) {
   return std::ranges::any_of(record.cells, [](std::string_view cell) {
-    IdTokens tokens(cell, std::nullopt, false);
+    IdTokens tokens(cell, std::nullopt);
     std::string_view token = tokens.next();
     if (token.empty()) return cell == "[]";
     for (; !token.empty(); token = tokens.next()) {
@@ -88,11 +139,7 @@ std::optional<std::size_t> find_header(std::span<const Line> lines,
   if (options.header == false) return std::nullopt;
   lines = lines.first(std::min(lines.size(), kMaxPreamble));
 
-  std::unordered_set<std::string> wanted;
-  for (const TraceColumn& column : columns) {
-    if (!column.name.empty() && !parse_positions(column.name))
-      wanted.insert(internal::lower_case(column.name));
-  }
+  const Names wanted = wanted_names(columns);
   std::optional<std::size_t> named;
   std::ptrdiff_t most = 0;
   for (std::size_t i = 0; i < lines.size(); ++i) {
@@ -109,7 +156,7 @@ std::optional<std::size_t> find_header(std::span<const Line> lines,
   for (std::size_t i = 0; i < lines.size(); ++i) {
     if (looks_like_data(lines[i].record)) return last_words;
     // Where ids are any text, further lines of words are samples.
-    if (last_words && options.ids == IdEncoding::kHash) break;
+    if (last_words && takes_any_text(options)) break;
     if (has_text(lines[i].record)) last_words = i;
   }
   return std::nullopt;
@@ -151,68 +198,92 @@ ColumnLayout columns_of(const Line* header, std::span<const Line> data) {
   return layout;
 }
 
-/// Counts over the sampled cells of one column.
-struct Evidence {
-  std::size_t cells = 0;
-  std::size_t clear_lists = 0;
-  std::size_t ids = 0;
-  std::size_t hash_shaped = 0;
-  std::size_t with_letters = 0;
-  std::size_t valid_rows = 0;
-
-  bool mostly_hash_shaped() const { return 10 * hash_shaped >= 9 * ids; }
-  bool clearly_hex() const { return ids > 0 && mostly_hash_shaped() && 10 * with_letters >= ids; }
-};
-
-Evidence gather(std::span<const Line> data, CellRange range, std::int64_t rows,
-                const TraceOptions& options) {
-  Evidence seen;
-  for (const Line& line : data) {
-    for (std::size_t i = range.begin; i < std::min(range.end, line.record.cells.size()); ++i) {
-      const std::size_t before = seen.ids;
-      IdTokens tokens(line.record.cells[i], options.id_separator, options.ids == IdEncoding::kHash);
-      for (auto token = tokens.next(); !token.empty(); token = tokens.next()) {
-        ++seen.ids;
-        seen.hash_shaped += has_hash_shape(token);
-        seen.with_letters += token.find_first_not_of("0123456789.+-") != token.npos &&
-                             token.find_first_of(".+") == token.npos;
-        seen.valid_rows += row_of(token, IdEncoding::kIndex, rows) >= 0;
-      }
-      ++seen.cells;
-      seen.clear_lists += seen.ids - before > 1 && !may_be_one_number(line.record.cells[i]);
-    }
-  }
-  return seen;
+/// In ragged lines a header names the first cells, and the shortest line says nothing.
+ColumnLayout ragged_columns_of(const Line* header, std::span<const Line> data) {
+  ColumnLayout layout{.ragged = true};
+  for (const Line& line : data) layout.count = std::max(layout.count, line.record.cells.size());
+  if (header != nullptr)
+    layout.names.assign(header->record.cells.begin(), header->record.cells.end());
+  layout.count = std::max(layout.count, layout.names.size());
+  return layout;
 }
 
-void infer_styles(std::span<const Line> data, const std::vector<TraceColumn>& columns,
-                  const TraceOptions& options, TextLayout& layout) {
-  std::vector<Evidence> evidence;
-  for (std::size_t c = 0; c < columns.size(); ++c) {
-    evidence.push_back(gather(data, layout.ranges[c], columns[c].num_embeddings, options));
-  }
-  // A column that is empty so far, or whose few hashes lack a letter, follows its neighbours.
-  const bool any_hex = std::ranges::any_of(evidence, &Evidence::clearly_hex);
-  std::size_t hex_columns = 0;
-  for (const Evidence& seen : evidence) {
-    CellStyle style{.encoding = options.ids};
-    if (options.ids == IdEncoding::kAuto) {
-      const bool hex =
-          seen.clearly_hex() || (any_hex && seen.mostly_hash_shaped() && seen.valid_rows == 0);
-      style.encoding = hex ? IdEncoding::kHex : IdEncoding::kIndex;
-      hex_columns += hex && seen.cells > 0;
+/// Such as "label:0 shop:93 tag:125", whose names no position could tell apart.
+void refuse_tagged_ids(std::span<const Line> lines, const std::string& file) {
+  const auto is_tagged = [](const Line& line) {
+    IdTokens tokens(line.record.text, ' ');
+    Names tags;
+    for (auto token = tokens.next(); !token.empty(); token = tokens.next()) {
+      const std::size_t colon = token.find(':');
+      if (colon != token.npos && colon > 0) tags.emplace(token.substr(0, colon));
     }
-    // Among lines of one id each, a rare line with two is a fault.
-    const std::size_t enough =
-        layout.cells_per_line > 1 ? 1 : std::max<std::size_t>(2, seen.cells / 10);
-    style.lists =
-        options.id_separator || options.separator == kNoSeparator || seen.clear_lists >= enough;
-    layout.styles.push_back(style);
+    return tags.size() > 1;
+  };
+  if (2 * std::ranges::count_if(lines, is_tagged) <= std::ssize(lines)) return;
+  throw InputError(
+      fmt::format("{}: line {}: {} is in the name:value format of LIBSVM and PaddleRec, which is "
+                  "not supported",
+                  file, lines.back().number, in_quotes(lines.back().record.text)),
+      "save it as JSON lines or CSV, with a key or a column for each name");
+}
+
+/// Where no separator was given, refuses lines that could be one column or several.
+void refuse_unclear_lines(const Line* header, std::span<const Line> data, const TextLayout& layout,
+                          const std::vector<TraceColumn>& columns, const TraceOptions& options,
+                          const std::string& file) {
+  const bool by_position = std::ranges::any_of(columns, [](const TraceColumn& column) {
+    const std::optional<CellRange> range = parse_positions(column.name);
+    return range && !(range->begin == 0 && range->size() > 1);
+  });
+  const auto refuse = [&](const Line& line, char mark) {
+    const std::string name = mark == ' '    ? "space"
+                             : mark == '\t' ? "tab"
+                                            : fmt::format("'{}'", mark);
+    return InputError(
+        fmt::format("{}: line {}: {} may be one column or several", file, line.number,
+                    in_quotes(line.record.text)),
+        fmt::format("for several, give --separator {0}; for one, give --separator none, with "
+                    "--id-separator {0} if it lists ids and --id-separator none if it is one id",
+                    name));
+  };
+  if (layout.separator[0] != kNoSeparator) {
+    const bool parts_ids_too = layout.separator == " " || layout.separator == "|";
+    if (parts_ids_too && by_position && header != nullptr && header->record.cells.size() == 1 &&
+        !data.empty()) {
+      throw refuse(data.front(), layout.separator[0]);
+    }
+    return;
   }
-  if (hex_columns > 0) {
-    layout.notes.push_back(
-        fmt::format("the ids of {} are read as hexadecimal, modulo the table's rows",
-                    internal::counted(hex_columns, "column")));
+  const bool named = header != nullptr && named_width({header, 1}, wanted_names(columns));
+  const bool several = columns.size() > 1;
+  if (named ||
+      (!by_position && (!takes_any_text(options) || (names_id_separator(options) && !several))))
+    return;
+  const auto mark_in = [](const Line& line) {
+    const std::string_view cell = line.record.cells[0];
+    const bool enclosed = cell.starts_with('[') || line.record.text.starts_with('"');
+    const std::size_t at = enclosed ? cell.npos : cell.find_first_of(" \t,;|");
+    return at == cell.npos ? '\0' : cell[at];
+  };
+  if (10 * std::ranges::count_if(data, mark_in) <= std::ssize(data)) return;
+  const Line& line = *std::ranges::find_if(data, mark_in);
+  throw refuse(line, mark_in(line));
+}
+
+void infer_readers(std::span<const Line> data, const TraceOptions& options, TextLayout& layout) {
+  std::vector<std::vector<std::string_view>> cells(layout.ranges.size());
+  for (std::size_t c = 0; c < cells.size(); ++c) {
+    const CellRange range = layout.ranges[c];
+    for (const Line& line : data) {
+      for (std::size_t i = range.begin; i < std::min(range.end, line.record.cells.size()); ++i) {
+        cells[c].push_back(line.record.cells[i]);
+      }
+    }
+    layout.readers[c].alone = layout.cells_per_line == 1 && !layout.ragged;
+    layout.readers[c].lists |= options.separator && layout.separator[0] == kNoSeparator;
+  }
+  for (std::string& note : CellReader::infer(layout.readers, cells)) {
+    layout.notes.push_back(std::move(note));
   }
 }
 
@@ -221,7 +292,9 @@ void infer_styles(std::span<const Line> data, const std::vector<TraceColumn>& co
 TextLayout infer_layout(std::string_view start, const std::vector<TraceColumn>& columns,
                         const TraceOptions& options, const std::string& file) {
   TextLayout layout;
-  layout.separator = options.separator ? *options.separator : infer_separator(start, options.ids);
+  layout.separator =
+      options.separator ? options.separator->text : infer_separator(start, columns, options);
+  if (layout.separator.empty()) throw InputError("the separator is empty");
   const std::vector<Line> lines = first_lines(start, layout.separator);
   if (lines.empty()) {
     throw InputError(fmt::format("{}: is empty", file), "check that this is the right file");
@@ -239,16 +312,34 @@ TextLayout infer_layout(std::string_view start, const std::vector<TraceColumn>& 
                                        in_quotes(layout.header)));
   }
 
-  const ColumnLayout found = columns_of(header, data);
+  if (!options.separator) {
+    const bool spaced = layout.separator == " " || layout.separator[0] == kNoSeparator;
+    if (spaced && header == nullptr) refuse_tagged_ids(data, file);
+    refuse_unclear_lines(header, data, layout, columns, options, file);
+  }
+  // The first cell is the same however many follow it.
+  const bool only_first = options.separator && layout.separator == " " &&
+                          std::ranges::all_of(columns,
+                                              [](const TraceColumn& column) {
+                                                return column.name == "1" || !column.required;
+                                              }) &&
+                          header == nullptr && std::ranges::any_of(columns, &TraceColumn::required);
+  layout.ragged = only_first || has_open_range(columns);
+  const ColumnLayout found = (layout.ragged ? ragged_columns_of : columns_of)(header, data);
   if (found.count > TraceReader::kMaxColumns) {
     throw InputError(fmt::format("{}: has {} columns; the limit is {}", file, found.count,
                                  TraceReader::kMaxColumns),
                      "write one sample a line");
   }
-  layout.cells_per_line = found.count;
   layout.names = found.names;
   layout.ranges = locate(columns, found, file);
-  infer_styles(data, columns, options, layout);
+  if (!layout.ragged) layout.cells_per_line = found.count;
+  for (const CellRange range : layout.ranges) {
+    layout.cells_per_line =
+        std::max(layout.cells_per_line, range.is_open() ? range.begin : range.end);
+  }
+  layout.readers = cell_readers(columns, layout.ranges, found, options, file);
+  infer_readers(data, options, layout);
   return layout;
 }
 

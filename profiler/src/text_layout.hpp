@@ -5,23 +5,18 @@
 #include <string_view>
 #include <vector>
 
-#include "columns.hpp"
+#include "cell_reader.hpp"
 #include "id_tokens.hpp"
 #include "rowstow/profiler/trace_reader.hpp"
 
 namespace rowstow::profiler {
 
-/// How one column's cells are read.
-struct CellStyle {
-  IdEncoding encoding = IdEncoding::kIndex;
-  /// Whether cells are known to hold several ids.
-  bool lists = false;
-};
-
 /// What the first lines of a text trace show.
 struct TextLayout {
-  char separator = kNoSeparator;
+  std::string separator{kNoSeparator};
+  /// In ragged lines, the fewest.
   std::size_t cells_per_line = 1;
+  bool ragged = false;
   /// The header's text; empty without one.
   std::string header;
   std::vector<std::string> names;
@@ -30,7 +25,7 @@ struct TextLayout {
   std::size_t preamble_lines = 0;
   // One for each wanted column.
   std::vector<CellRange> ranges;
-  std::vector<CellStyle> styles;
+  std::vector<CellReader> readers;
   std::vector<std::string> notes;
 };
 

@@ -1,13 +1,16 @@
 """Plans the sharding and caching of embedding tables. For TorchRec, see `rowstow.torchrec`."""
 
+from rowstow import _converter, _core
 from rowstow._answers import Diff, Evaluation, Explanation
 from rowstow._core import VERSION, presets
 from rowstow._errors import EnvironmentFailure, Error, Fix, InputError, NoPlanError
 from rowstow._plan import Plan, Shard, TablePlan
 from rowstow._planning import check, diff, explain, plan
-from rowstow._profile import Profile, profile
+from rowstow._profile import Profile, SpecProfile, profile
 from rowstow._spec import Spec
 from rowstow._whatif import Answer, Scenario, Study, whatif
+
+_core.set_converter(_converter.COMMAND)
 
 __version__ = VERSION
 __all__ = [
@@ -25,6 +28,7 @@ __all__ = [
     "Scenario",
     "Shard",
     "Spec",
+    "SpecProfile",
     "Study",
     "TablePlan",
     "check",

@@ -18,6 +18,8 @@ class Spec:
     def with_settings(self, settings: Sequence[str]) -> Spec: ...
     @property
     def defaults_used(self) -> list[str]: ...
+    @property
+    def notes(self) -> list[str]: ...
     def to_json(self) -> str: ...
     def to_stated_json(self) -> str: ...
 
@@ -41,6 +43,8 @@ class Profile:
     @property
     def distinct_ids(self) -> list[tuple[float, float]]: ...
     @property
+    def measured_up_to(self) -> float: ...
+    @property
     def ids(self) -> int: ...
     @property
     def batches(self) -> int: ...
@@ -55,8 +59,23 @@ class Profile:
     @property
     def warnings(self) -> list[str]: ...
 
+class SpecProfile:
+    @property
+    def spec_json(self) -> str: ...
+    @property
+    def tables(self) -> list[tuple[str, Profile]]: ...
+    @property
+    def samples(self) -> int: ...
+    @property
+    def notes(self) -> list[str]: ...
+    @property
+    def warnings(self) -> list[str]: ...
+
+class ProfileOptions:
+    def __init__(self, cold_misses: str, tracked_rows: int | None) -> None: ...
+
 class Profiler:
-    def __init__(self, rows: int, cold_misses: str, tracked_rows: int | None) -> None: ...
+    def __init__(self, rows: int, options: ProfileOptions) -> None: ...
     def add(
         self,
         ids: Annotated[
@@ -67,7 +86,62 @@ class Profiler:
     def end_batch(self) -> None: ...
     def result(self) -> Profile: ...
 
+class SpecProfiler:
+    def __init__(
+        self,
+        spec: Spec,
+        given: Sequence[bool],
+        samples_per_batch: int | None,
+        options: ProfileOptions,
+    ) -> None: ...
+    def add(
+        self,
+        features: Sequence[
+            tuple[
+                Annotated[
+                    NDArray[numpy.int64],
+                    dict(shape=(None,), order="C", device="cpu", writable=False),
+                ],
+                Annotated[
+                    NDArray[numpy.int64],
+                    dict(shape=(None,), order="C", device="cpu", writable=False),
+                ],
+            ]
+            | None
+        ],
+    ) -> None: ...
+    def result(self) -> SpecProfile: ...
+
+def feature_columns(spec: Spec, columns: Sequence[tuple[str, str]]) -> list[str]: ...
+
 MAX_TRACKED_ROWS: int = 1073741824
+
+def set_converter(command: Sequence[str]) -> None: ...
+
+class FileOptions:
+    def __init__(
+        self,
+        profile: ProfileOptions,
+        words: Mapping[str, Sequence[str]],
+        width: int,
+        shuffle: bool,
+        seed: int,
+    ) -> None: ...
+
+def profile_trace(
+    paths: Sequence[str | os.PathLike],
+    column: str,
+    rows: int,
+    lookups_per_batch: int,
+    options: FileOptions,
+) -> tuple[Profile, list[str]]: ...
+def profile_spec(
+    paths: Sequence[str | os.PathLike],
+    spec: Spec,
+    columns: Sequence[tuple[str, str]],
+    samples_per_batch: int | None,
+    options: FileOptions,
+) -> SpecProfile: ...
 
 class Rendered:
     @property

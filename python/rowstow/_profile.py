@@ -1,22 +1,29 @@
-"""Miss curves from arrays of ids."""
+"""Miss curves from files, from arrays of ids, and from a data loader's batches."""
 
 from __future__ import annotations
 
+import itertools
+import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from rowstow import _core
-from rowstow._documents import Json
+from rowstow import _batches, _core
+from rowstow._documents import FilePath, Json
 from rowstow._errors import InputError
+from rowstow._spec import Spec, SpecLike, as_spec
 
 if TYPE_CHECKING:
     import numpy as np
-    from numpy.typing import ArrayLike, NDArray
+    from numpy.typing import NDArray
 
 # Ids for each call into the library: it bounds the copy, and the wait for Ctrl-C.
 _CHUNK = 1 << 18
+# How to read files: the command's options, but for `id_kind`, which is `--ids`.
+_WORDS = ("format", "header", "blank_lines", "separator", "worksheet", "group_by")
+_BY_COLUMN = ("id_kind", "id_separator", "no_id", "keep")
+_OTHERS = ("width", "shuffle", "seed")
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Profile:
     unique_lookups: float
     miss_curve: list[tuple[float, float]] = field(repr=False)
     distinct_ids: list[tuple[float, float]] = field(repr=False)
+    measured_up_to: float
     ids: int
     batches: int
     distinct_rows: int
@@ -33,6 +41,8 @@ class Profile:
     cold_miss_share: float
     shows_tail: bool
     warnings: list[str]
+    order: Literal["stored", "shuffled"] = "stored"
+    notes: list[str] = field(default_factory=list, compare=False)
 
     @property
     def access(self) -> Json:
@@ -41,15 +51,37 @@ class Profile:
             "unique_lookups": self.unique_lookups,
             "miss_curve": [list(point) for point in self.miss_curve],
             "distinct_ids": [list(point) for point in self.distinct_ids],
+            **({"measured_up_to": self.measured_up_to} if self.measured_up_to < 1 else {}),
         }
 
 
-def _chunks(ids: ArrayLike) -> Iterator[NDArray[np.int64]]:
+@dataclass(frozen=True)
+class SpecProfile:
+    """A spec with its tables' `access` and pooling factors filled in, and each table's profile."""
+
+    spec: Spec
+    tables: dict[str, Profile] = field(repr=False)
+    samples: int
+    order: Literal["stored", "shuffled"]
+    notes: list[str] = field(compare=False)
+    warnings: list[str]
+
+
+def _profile_of(found: _core.Profile, **more: Any) -> Profile:
+    names = (each.name for each in fields(Profile) if hasattr(found, each.name))
+    return Profile(**{name: getattr(found, name) for name in names}, **more)
+
+
+def _spec_profile(found: _core.SpecProfile, order: Literal["stored", "shuffled"]) -> SpecProfile:
+    tables = {name: _profile_of(table, order=order) for name, table in found.tables}
+    spec = Spec.from_json(found.spec_json)
+    return SpecProfile(spec, tables, found.samples, order, found.notes, found.warnings)
+
+
+def _chunks(ids: Any) -> Iterator[NDArray[np.int64]]:
     import numpy as np  # slower to import than all the rest
 
-    array = np.asarray(ids)
-    if array.size > 0 and array.dtype.kind not in "iu":
-        raise InputError(f"ids of type {array.dtype}: must be integers")
+    array = _batches.integers(ids)
     if array.ndim == 0:
         raise InputError(
             "a batch is a single id", "give an array for each batch, or give lookups_per_batch"
@@ -58,46 +90,164 @@ def _chunks(ids: ArrayLike) -> Iterator[NDArray[np.int64]]:
         array = array[~np.broadcast_to(ids.mask, array.shape)]
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     for start in range(0, array.size, _CHUNK):
-        chunk = flat[start : start + _CHUNK]
-        if chunk.dtype.kind == "u" and int(chunk.max()) >= 2**63:
-            raise InputError(f"id {chunk.max()}: outside the table", "reduce ids to rows first")
-        yield np.ascontiguousarray(chunk, dtype=np.int64)
-
-
-def profile(
-    ids: ArrayLike | Iterable[ArrayLike],
-    *,
-    rows: int,
-    lookups_per_batch: int | None = None,
-    cold_misses: Literal["count", "exclude"] = "count",
-    tracked_rows: int | None = None,
-    exact: bool = False,
-) -> Profile:
-    """Measures the miss curve of a table of `rows` rows.
-
-    Each item of `ids` is one global batch: a row of a matrix, or an array from a list or a
-    generator. With `lookups_per_batch`, all the ids are one stream, cut into batches of that many.
-    """
-    if exact and tracked_rows is not None:
-        raise InputError("exact excludes tracked_rows", "keep one of the two")
-    if not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
-        raise InputError(f"ids = {ids!r}: must be arrays", "`rowstow profile` reads files")
-    profiler = _core.Profiler(rows, cold_misses, _core.MAX_TRACKED_ROWS if exact else tracked_rows)
-    pieces: Iterable[ArrayLike] = ids
-    if lookups_per_batch is not None and _is_one_array(ids):
-        pieces = [ids]  # type: ignore[list-item]
-    for piece in pieces:
-        for chunk in _chunks(piece):
-            profiler.add(chunk, lookups_per_batch)
-        if lookups_per_batch is None:
-            profiler.end_batch()
-    found = profiler.result()
-    for warning in found.warnings:
-        warnings.warn(warning, stacklevel=2)
-    return Profile(**{each.name: getattr(found, each.name) for each in fields(Profile)})
+        yield _batches.as_int64(flat[start : start + _CHUNK])
 
 
 def _is_one_array(ids: object) -> bool:
     if isinstance(ids, list | tuple | range):
         return len(ids) > 0 and not isinstance(ids[0], Iterable)
     return hasattr(ids, "__array__")
+
+
+def _ids_of(batch: Any, column: str) -> Any:
+    if not column:
+        if isinstance(batch, Mapping) or hasattr(batch, "length_per_key"):
+            raise InputError("a batch has named features", "choose one with column, or give spec")
+        return batch
+    found = _batches.features_in(batch, [column])
+    if not found:
+        raise InputError(f"a batch has no feature {column}")
+    return _batches.jagged(column, found[column])[0]
+
+
+def _from_arrays(
+    batches: Any, rows: int, lookups: int | None, column: str, options: _core.ProfileOptions
+) -> Profile:
+    profiler = _core.Profiler(rows, options)
+    for batch in (
+        [batches] if lookups is not None and not column and _is_one_array(batches) else batches
+    ):
+        for chunk in _chunks(_ids_of(batch, column)):
+            profiler.add(chunk, lookups)
+        if lookups is None:
+            profiler.end_batch()
+    return _profile_of(profiler.result())
+
+
+def _from_batches(
+    batches: Iterable[Any],
+    spec: Spec,
+    columns: list[tuple[str, str]],
+    samples: int | None,
+    options: _core.ProfileOptions,
+) -> _core.SpecProfile:
+    keys = _core.feature_columns(spec._handle, columns)
+    names = set(keys)
+    stream = (_batches.features_in(batch, names) for batch in batches)
+    first = next(stream, {})
+    missing = [column for _, column in columns if column not in first]
+    if missing or not first:
+        raise InputError(
+            f"the first batch has no feature {(missing or keys)[0]}",
+            "give KeyedJaggedTensors or mappings, and pair other names with columns",
+        )
+    profiler = _core.SpecProfiler(spec._handle, [key in first for key in keys], samples, options)
+    for number, batch in enumerate(itertools.chain([first], stream), 1):
+        try:
+            if odd := batch.keys() ^ first.keys():
+                raise InputError(f"feature {min(odd)} is in only one of this batch and the first")
+            arrays = {name: _batches.jagged(name, given) for name, given in batch.items()}
+            profiler.add([arrays.get(key) for key in keys])
+        except InputError as error:
+            raise InputError(f"batch {number}: {error}", error.hint) from None
+    return profiler.result()
+
+
+def _paths_in(source: object) -> list[FilePath]:
+    paths = source if isinstance(source, list | tuple) else [source]
+    return list(paths) if all(isinstance(path, str | os.PathLike) for path in paths) else []
+
+
+def _file_options(given: Mapping[str, Any], options: _core.ProfileOptions) -> _core.FileOptions:
+    def word(value: object) -> str:
+        return ("no", "yes")[value] if isinstance(value, bool) else str(value)
+
+    def words(value: Any) -> list[str]:
+        pairs = value.items() if isinstance(value, Mapping) else [("*", value)]
+        return [
+            f"{column}={each}"
+            for column, values in pairs
+            for each in (values if isinstance(values, list | tuple | set) else [values])
+        ]
+
+    if "seed" in given and not given.get("shuffle"):
+        raise InputError("seed needs shuffle", "leave it out")
+    return _core.FileOptions(
+        options,
+        {name: [word(given[name])] for name in _WORDS if name in given}
+        | {name: words(given[name]) for name in _BY_COLUMN if name in given},
+        given.get("width", 1),
+        bool(given.get("shuffle")),
+        given.get("seed", 0),
+    )
+
+
+@overload
+def profile(ids: Any, *, spec: SpecLike, **options: Any) -> SpecProfile: ...
+@overload
+def profile(ids: Any, *, rows: int, **options: Any) -> Profile: ...
+def profile(
+    ids: Any,
+    *,
+    spec: SpecLike | None = None,
+    columns: Mapping[str, str | int] | None = None,
+    samples_per_batch: int | None = None,
+    rows: int | None = None,
+    column: str | int = "",
+    lookups_per_batch: int | None = None,
+    cold_misses: Literal["count", "exclude"] = "exclude",
+    tracked_rows: int | None = None,
+    exact: bool = False,
+    **reading: Any,
+) -> Profile | SpecProfile:
+    """Measures every table of `spec`, or one table of `rows` rows.
+
+    `ids` is a file or a folder, a list of them, or an iterable of batches. With `spec`, batches may
+    have any size. With `rows`, each is one global batch, unless `lookups_per_batch` cuts them anew.
+    `reading` takes the options of `rowstow profile` for files, with `id_kind` for `--ids`.
+    """
+    if unknown := reading.keys() - {*_WORDS, *_BY_COLUMN, *_OTHERS}:
+        raise TypeError(f"profile() got an unexpected keyword argument {min(unknown)!r}")
+    if exact and tracked_rows is not None:
+        raise InputError("exact excludes tracked_rows", "keep one of the two")
+    for_table = rows is not None or column != "" or lookups_per_batch is not None
+    if for_table == (spec is not None or columns is not None or samples_per_batch is not None) or (
+        rows is None and spec is None
+    ):
+        raise InputError(
+            "give either spec, with columns and samples_per_batch, or rows, with column and "
+            "lookups_per_batch"
+        )
+    reading = {name: value for name, value in reading.items() if value is not None}
+    paths = _paths_in(ids)
+    if not paths and (not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping)):
+        raise InputError(f"ids of type {type(ids).__name__}: must be arrays, batches or files")
+    if not paths and (idle := [name for name, value in reading.items() if value is not False]):
+        raise InputError(f"{idle[0]} is for files", "batches are profiled as they come")
+    options = _core.ProfileOptions(cold_misses, _core.MAX_TRACKED_ROWS if exact else tracked_rows)
+    order: Literal["stored", "shuffled"] = "shuffled" if reading.get("shuffle") else "stored"
+
+    result: Profile | SpecProfile
+    if spec is not None:
+        spec = as_spec(spec)
+        pairs = [(feature, str(name)) for feature, name in (columns or {}).items()]
+        if paths:
+            files = _file_options(reading, options)
+            found = _core.profile_spec(paths, spec._handle, pairs, samples_per_batch, files)
+        else:
+            found = _from_batches(ids, spec, pairs, samples_per_batch, options)
+        result = _spec_profile(found, order)
+        for name, table in result.tables.items():
+            for warning in table.warnings:
+                warnings.warn(f'table "{name}": {warning}', stacklevel=2)
+    elif paths:
+        if lookups_per_batch is None or rows is None:
+            raise InputError("without spec or lookups_per_batch, ids must be arrays, not files")
+        files = _file_options(reading, options)
+        one, notes = _core.profile_trace(paths, str(column), rows, lookups_per_batch, files)
+        result = _profile_of(one, order=order, notes=notes)
+    else:
+        result = _from_arrays(ids, rows or 0, lookups_per_batch, str(column), options)
+    for warning in result.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return result

@@ -59,6 +59,11 @@ class Spec:
     def defaults_used(self) -> list[str]:
         return self._handle.defaults_used
 
+    @property
+    def notes(self) -> list[str]:
+        """How the headings of its spreadsheet were taken, where that was inferred."""
+        return self._handle.notes
+
     def to_json(self) -> str:
         """The fully spelled-out form."""
         return self._handle.to_json()

@@ -1,14 +1,10 @@
 // rowstow._core: the values that the package wraps. Its interface is private to the package.
 
-#include <nanobind/ndarray.h>
-
-#include <algorithm>
-
 #include "answers.hpp"
+#include "profiling.hpp"
 #include "rank.hpp"
 #include "rowstow/base/internal/files.hpp"
 #include "rowstow/base/internal/text.hpp"
-#include "rowstow/profiler/profiler.hpp"
 #include "rowstow/report/text.hpp"
 #include "rowstow/runtime/batch.hpp"
 
@@ -68,6 +64,7 @@ void bind_spec(nb::module_& module) {
           "settings"_a, WithoutGil())
       .def_prop_ro("defaults_used",
                    [](const SourcedSpec& self) { return to_lines(self.defaults_used); })
+      .def_prop_ro("notes", [](const SourcedSpec& self) { return self.spec.origin.notes; })
       .def(
           "to_json", [](const SourcedSpec& self) { return to_json(self.spec); }, WithoutGil())
       .def(
@@ -97,56 +94,6 @@ void bind_search(nb::module_& module) {
           "proposer"_a, "effort"_a, "seed"_a, "threads"_a, "progress"_a.none());
 }
 
-template <class Point>
-std::vector<std::pair<double, double>> as_pairs(const std::vector<Point>& points) {
-  std::vector<std::pair<double, double>> pairs;
-  pairs.reserve(points.size());
-  for (const auto& [x, y] : points) pairs.emplace_back(x, y);
-  return pairs;
-}
-
-void bind_profiler(nb::module_& module) {
-  using Ids = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-  nb::class_<AccessProfile>(module, "Profile")
-      .def_prop_ro("unique_lookups",
-                   [](const AccessProfile& self) { return self.access.unique_lookups; })
-      .def_prop_ro("miss_curve",
-                   [](const AccessProfile& self) { return as_pairs(self.access.miss_curve); })
-      .def_prop_ro("distinct_ids",
-                   [](const AccessProfile& self) { return as_pairs(self.access.distinct_ids); })
-      .def_ro("ids", &AccessProfile::ids)
-      .def_ro("batches", &AccessProfile::batches)
-      .def_ro("distinct_rows", &AccessProfile::distinct_rows)
-      .def_ro("exact", &AccessProfile::exact)
-      .def_ro("cold_miss_share", &AccessProfile::cold_miss_share)
-      .def_ro("shows_tail", &AccessProfile::shows_tail)
-      .def_ro("warnings", &AccessProfile::warnings);
-  nb::class_<AccessProfiler>(module, "Profiler")
-      .def(
-          "__init__",
-          [](AccessProfiler* self, std::int64_t rows, const std::string& cold_misses,
-             std::optional<std::int64_t> tracked_rows) {
-            const Words known{"count", "exclude"};
-            if (std::ranges::count(known, cold_misses) == 0) {
-              refuse_name("cold_misses", cold_misses, known);
-            }
-            new (self) AccessProfiler(
-                rows, {cold_misses == "count" ? ColdMisses::kCount : ColdMisses::kExclude,
-                       tracked_rows.value_or(ProfileOptions().tracked_rows)});
-          },
-          "rows"_a, "cold_misses"_a, "tracked_rows"_a.none())
-      .def(
-          "add",
-          [](AccessProfiler& self, const Ids& ids, std::optional<std::int64_t> lookups_per_batch) {
-            const std::span values(ids.data(), ids.size());
-            lookups_per_batch ? self.add_in_batches(values, *lookups_per_batch) : self.add(values);
-          },
-          "ids"_a, "lookups_per_batch"_a.none(), WithoutGil())
-      .def("end_batch", &AccessProfiler::end_batch, WithoutGil())
-      .def("result", &AccessProfiler::result, WithoutGil());
-  module.attr("MAX_TRACKED_ROWS") = ProfileOptions::kMaxTrackedRows;
-}
-
 }  // namespace
 
 void refuse_name(const char* argument, const std::string& name, const Words& known) {
@@ -168,7 +115,7 @@ NB_MODULE(_core, module) {
   bind_spec(module);
   bind_plan(module);
   bind_search(module);
-  bind_profiler(module);
+  bind_profiling(module);
   bind_answers(module);
   bind_rank(module);
 }

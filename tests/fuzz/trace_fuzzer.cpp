@@ -11,7 +11,7 @@ void rowstow::testing::fuzz(const std::string& input) {
   static const ScratchFolder folder;
   if (input.empty()) return;
   constexpr std::int64_t kRows = 1000;
-  constexpr std::array kColumns{"", "1", "2-3", "id"};
+  constexpr std::array kColumns{"", "1", "2-", "id"};
   constexpr std::array kFormats{TraceFormat::kAuto, TraceFormat::kText, TraceFormat::kInt32,
                                 TraceFormat::kUint64};
   const auto choice = static_cast<unsigned char>(input[0]);

@@ -17,19 +17,19 @@ constexpr const char* kSpec = R"({
 
 TEST_CASE("profile prints one table's access block") {
   const std::string ids = "0\n1\n2\n2\n0\n2\n";
-  const auto result =
-      run_rowstow({"profile", "-", "--rows", "4", "--lookups-per-batch", "2", "--json"}, ids);
+  const auto result = run_rowstow({"profile", "-", "--rows", "4", "--lookups-per-batch", "2",
+                                   "--cold-misses", "count", "--json"},
+                                  ids);
   REQUIRE(result.status == 0);
   const json document = json::parse(result.out);
   CHECK(document["unique_lookups"].get<double>() == 1.6667);
   CHECK(document["miss_curve"].dump() == "[[0.0,1.0],[0.25,0.8],[0.75,0.6],[1.0,0.6]]");
   CHECK_THAT(result.err, mentions("warning: the trace is too short"));
 
-  const auto text = run_rowstow(
-      {"profile", "-", "--rows", "4e0", "--lookups-per-batch", "2", "--cold-misses", "exclude"},
-      ids);
+  const auto text = run_rowstow({"profile", "-", "--rows", "4e0", "--lookups-per-batch", "2"}, ids);
   CHECK_THAT(text.out, mentions("1.7 distinct rows in a batch (measured, exact)"));
-  CHECK_THAT(text.out, mentions(R"([1.0, 0.0]], "distinct_ids": [[2.0, 1.67]]})"));
+  CHECK_THAT(text.out,
+             mentions(R"([1.0, 0.0]], "measured_up_to": 0.75, "distinct_ids": [[2.0, 1.67]]})"));
 }
 
 TEST_CASE("profile fills in a spec, and a failed run leaves the output as it was") {

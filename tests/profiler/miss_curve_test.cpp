@@ -62,7 +62,7 @@ double simulated(const Ids& ids, std::size_t batch, std::size_t size, ColdMisses
 
 TEST_CASE("a curve worked out by hand") {
   // Batches {0, 1}, {2}, {0, 2}. Row 2 returns from the top; row 0 from place 2 or 3, equally.
-  const AccessProfile profile = profile_of({0, 1, 2, 2, 0, 2, 3}, 4, 2);
+  const AccessProfile profile = profile_of({0, 1, 2, 2, 0, 2, 3}, 4, 2, {ColdMisses::kCount});
   CHECK(profile.batches == 3);
   CHECK(profile.ids == 6);
   CHECK(profile.distinct_rows == 3);
@@ -89,7 +89,7 @@ TEST_CASE("the curve is that of a simulated LRU cache") {
 TEST_CASE("a loop over the rows misses until the cache holds them all") {
   Ids ids(50'000);
   for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<std::int64_t>(i % 1000);
-  const AccessProfile counted = profile_of(ids, 4000, 10);
+  const AccessProfile counted = profile_of(ids, 4000, 10, {ColdMisses::kCount});
   CHECK(miss_share(counted, 0.245) == 1);
   CHECK(miss_share(counted, 0.25) == Approx(0.02));
   CHECK(counted.shows_tail);
@@ -100,6 +100,7 @@ TEST_CASE("a loop over the rows misses until the cache holds them all") {
   CHECK(miss_share(steady, 0.245) == 1);
   CHECK(miss_share(steady, 0.25) == 0);
   CHECK(steady.warnings.empty());
+  CHECK_FALSE(steady.access.measured_up_to);
 }
 
 TEST_CASE("in steady state, uniform ids miss by the share of rows that are not cached") {
@@ -107,13 +108,29 @@ TEST_CASE("in steady state, uniform ids miss by the share of rows that are not c
   Ids ids(60'000);  // too few to see every row
   for (auto& id : ids) id = static_cast<std::int64_t>(random() % 50'000);
   const AccessProfile profile = profile_of(ids, 50'000, 100, {ColdMisses::kExclude});
-  for (const double load_factor : {0.05, 0.3, 0.5}) {
+  for (const double load_factor : {0.05, 0.3, 0.5, 0.7, 0.9}) {
     CHECK(miss_share(profile, load_factor) == Approx(1 - load_factor).margin(0.01));
   }
+  CHECK(profile.access.measured_up_to.value_or(1) == Approx(0.59).margin(0.01));
   CHECK(miss_share(profile, 1) == 0);
   CHECK_FALSE(profile.shows_tail);
   REQUIRE(profile.warnings.size() == 1);
   CHECK_THAT(profile.warnings[0], mentions("too short to show the curve's tail"));
+}
+
+TEST_CASE("the start of a trace predicts the curve of the whole") {
+  constexpr std::int64_t kRows = 300'000;
+  // The largest batch is all of the start.
+  const std::int64_t batch = GENERATE(200, 30'000);
+  const Ids ids = skewed_ids(kRows, 900'000, 5);
+  const AccessProfile whole = profile_of(ids, kRows, batch);
+  const AccessProfile start = profile_of(Ids(ids.begin(), ids.begin() + 30'000), kRows, batch);
+  REQUIRE(start.access.measured_up_to.value_or(1) < 0.05);
+  REQUIRE(whole.access.measured_up_to.value_or(1) > 0.3);
+  for (const double load_factor : {0.05, 0.1, 0.3}) {
+    CAPTURE(batch, load_factor);
+    CHECK(miss_share(start, load_factor) == Approx(miss_share(whole, load_factor)).margin(0.04));
+  }
 }
 
 TEST_CASE("sampling stays within half a point of the exact curve") {
@@ -122,16 +139,20 @@ TEST_CASE("sampling stays within half a point of the exact curve") {
   const double drift = GENERATE(0.0, 0.01);
   constexpr std::int64_t kRows = 2'000'000;
   const Ids ids = skewed_ids(kRows, 400'000, 3, drift);
-  const AccessProfile exact = profile_of(ids, kRows, batch);
-  const AccessProfile sampled = profile_of(ids, kRows, batch, {.tracked_rows = 30'000});
-  CAPTURE(batch, drift);
+  const auto cold_misses = GENERATE(ColdMisses::kCount, ColdMisses::kExclude);
+  const AccessProfile exact = profile_of(ids, kRows, batch, {cold_misses});
+  const AccessProfile sampled = profile_of(ids, kRows, batch, {cold_misses, 30'000});
+  CAPTURE(batch, drift, cold_misses);
   REQUIRE(exact.exact);
   REQUIRE_FALSE(sampled.exact);
   CHECK(sampled.access.unique_lookups == Approx(exact.access.unique_lookups).epsilon(0.02));
   CHECK(static_cast<double>(sampled.distinct_rows) == Approx(exact.distinct_rows).epsilon(0.04));
   double error = 0;
   for (int halvings = 0; halvings < 16; ++halvings) {
-    const double load_factor = std::ldexp(1, -halvings);
+    // A tail that is fitted to four batches magnifies any difference, and has its own test.
+    const bool fitted = cold_misses == ColdMisses::kExclude;
+    const double largest = fitted ? exact.access.measured_up_to.value_or(1) : 1;
+    const double load_factor = std::ldexp(largest, -halvings);
     error += std::abs(miss_share(sampled, load_factor) - miss_share(exact, load_factor)) / 16;
   }
   CHECK(error < 0.005);
@@ -156,9 +177,8 @@ TEST_CASE("empty batches lower the mean, and a one-row table has a curve") {
     if (batch % 2 == 0) profiler.add(Ids{0, 0});
     profiler.end_batch();
   }
-  CHECK(profiler.result().access == Access{.unique_lookups = 0.5,
-                                           .miss_curve = {{0, 1}, {1, 0.25}},
-                                           .distinct_ids = {{1, 0.5}}});
+  CHECK(profiler.result().access ==
+        Access{.unique_lookups = 0.5, .miss_curve = {{0, 1}, {1, 0}}, .distinct_ids = {{1, 0.5}}});
 }
 
 TEST_CASE("the profiler refuses bad arguments, and keeps what it had") {

@@ -30,7 +30,8 @@ constexpr const char* kLog =
 SpecProfile profiled(const std::string& log, const std::vector<FeatureColumn>& columns = {},
                      const Spec& spec = shop(), std::optional<std::int64_t> batch = {}) {
   const testing::ScratchFolder folder;
-  return profile_spec(folder.write("log.csv", log), spec, columns, batch);
+  return profile_spec(folder.write("log.csv", log), spec, columns, batch,
+                      {.profile = {ColdMisses::kCount}});
 }
 
 TEST_CASE("a spec gets the pooling factors and curves of its trace") {
@@ -40,7 +41,8 @@ TEST_CASE("a spec gets the pooling factors and curves of its trace") {
   CHECK(result.spec.tables[0].access == Access{.unique_lookups = 1.5,
                                                .miss_curve = {{0, 1}, {0.1, 0.66667}, {1, 0.66667}},
                                                .global_batch_size = 2,
-                                               .distinct_ids = {{2, 1.5}}});
+                                               .distinct_ids = {{2, 1.5}},
+                                               .measured_up_to = 0.2});
 
   const Table& item = result.spec.tables[1];
   CHECK(item.features[0].pooling_factor == 1.5);
@@ -50,7 +52,8 @@ TEST_CASE("a spec gets the pooling factors and curves of its trace") {
   CHECK(item.access == Access{.unique_lookups = 2.5,
                               .miss_curve = {{0, 1}, {0.03, 0.8}, {1, 0.8}},
                               .global_batch_size = 2,
-                              .distinct_ids = {{4, 2.5}}});
+                              .distinct_ids = {{4, 2.5}},
+                              .measured_up_to = 0.04});
 
   CHECK(result.spec.tables[2] == shop().tables[2]);
   REQUIRE(result.warnings.size() == 2);
@@ -103,14 +106,30 @@ TEST_CASE("a trace that does not fit its spec is refused") {
 TEST_CASE("progress is reported, and can cancel") {
   const testing::ScratchFolder folder;
   std::vector<std::int64_t> seen;
-  const auto stop_at_four = [&](std::int64_t samples, std::optional<double>) {
+  const auto stop = [&](std::int64_t samples, std::optional<double>) {
     seen.push_back(samples);
-    return samples < 4;
+    return false;
   };
-  CHECK_THROWS_AS(
-      profile_spec(folder.write("log.csv", kLog), shop(), {}, {}, {.progress = stop_at_four}),
-      Cancelled);
-  CHECK(seen == std::vector<std::int64_t>{2, 4});
+  CHECK_THROWS_AS(profile_spec(folder.write("log.csv", kLog), shop(), {}, {}, {.progress = stop}),
+                  Cancelled);
+  CHECK(seen == std::vector<std::int64_t>{5});
+}
+
+TEST_CASE("samples that are reordered on disk give the profile of those reordered in memory") {
+  std::string log = "visit,user,seen,bought\n";
+  for (int i = 0; i < 3000; ++i) {
+    log += std::to_string(i * i % 701) + "," + std::to_string(i % 7) + ",";
+    for (int k = 0; k < (i == 1500 ? 900 : i % 3); ++k) log += std::to_string((i + k) % 97) + "|";
+    log += ",\n";
+  }
+  const testing::ScratchFolder folder;
+  const auto path = folder.write("log.csv", log);
+  SampleOrder order = GENERATE(SampleOrder{.shuffle = true}, SampleOrder{.group_by = "visit"},
+                               SampleOrder{.shuffle = true, .group_by = "visit"});
+  const Spec in_memory = profile_spec(path, shop(), {}, 20, {.order = order}).spec;
+  CHECK(in_memory != profile_spec(path, shop(), {}, 20).spec);
+  order.memory_bytes = 8000;
+  CHECK(profile_spec(path, shop(), {}, 20, {.order = order}).spec == in_memory);
 }
 
 }  // namespace

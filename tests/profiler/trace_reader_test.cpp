@@ -76,7 +76,7 @@ TEST_CASE("one id a line, as people save it") {
       "9\0"
       "0\0"
       "0\0"s,
-      "\n  7 \n\n\t40\n900\n\n"s, "item\n7\n40\n900\n"s, "Clicks of May\n\nitem id\n7\n40\n900\n"s,
+      "  7 \n\t40\n900\n\n"s, "item\n7\n40\n900\n"s, "Clicks of May\n\nitem id\n7\n40\n900\n"s,
       "# ids\n7\n# more\n40\n900\n"s, "\"7\"\n\"40\"\n\"900\"\n"s, "7.0\n4e1\n9.000000e+02\n"s,
       "007\n+40\n900\n"s, "7,\n40,\n900,\n"s, "id\n7\nid\n40\n900\n"s);
   CAPTURE(content);
@@ -210,7 +210,8 @@ TEST_CASE("bad input is refused with its place and cause") {
     CHECK_THROWS_AS(samples_of(trace), InputError);
     CHECK_THROWS_WITH(samples_of(trace), mentions(message));
   };
-  refused({"1\n\n2\noops\n"}, "trace.txt: line 4: \"oops\" is not an id");
+  refused({"1\n\n2\noops\n", "", {.blank_lines = BlankLines::kSkip}},
+          "trace.txt: line 4: \"oops\" is not an id");
   refused({"\n\n"}, "trace.txt: is empty");
   refused({"1x\n2\n"}, "line 1: \"1x\" is not an id");
   refused({"apple\npear\n"}, "line 1: \"apple\" is not an id");

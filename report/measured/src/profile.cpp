@@ -22,13 +22,31 @@ Json access_block(const Access& access) {
   for (const DistinctPoint& point : access.distinct_ids) {
     points.push_back({point.lookups, point.distinct});
   }
-  return {{"unique_lookups", access.unique_lookups},
-          {"miss_curve", std::move(curve)},
-          {"distinct_ids", std::move(points)}};
+  Json block = {{"unique_lookups", access.unique_lookups}, {"miss_curve", std::move(curve)}};
+  if (access.measured_up_to) block["measured_up_to"] = *access.measured_up_to;
+  block["distinct_ids"] = std::move(points);
+  return block;
+}
+
+Json order_fields(const SampleOrder& order) {
+  return {{"order", order.shuffle ? "shuffled" : "stored"},
+          {"group_by", order.group_by.empty() ? Json() : Json(order.group_by)}};
+}
+
+std::string order_line(const SampleOrder& order) {
+  return fmt::format(
+      "Order assumed: {}{}.\n",
+      order.group_by.empty() ? "" : fmt::format("grouped by {}, and ", printable(order.group_by)),
+      order.shuffle ? "shuffled" : "as stored; if training shuffles, give --shuffle");
+}
+
+bool is_measured(const Access& access, double load_factor) {
+  return load_factor <= access.measured_up_to.value_or(1);
 }
 
 Json document_of(const AccessProfile& profile) {
   Json document = access_block(profile.access);
+  document["measured_up_to"] = profile.access.measured_up_to.value_or(1);
   document["ids"] = profile.ids;
   document["batches"] = profile.batches;
   document["distinct_rows"] = profile.distinct_rows;
@@ -61,37 +79,39 @@ std::string to_json(const Access& access) { return dump_by_line(access_block(acc
 
 std::string to_text(const TraceProfile& profile, const TextOptions& options) {
   const AccessProfile& found = profile.table;
-  TextTable table({">Load factor", ">Misses"});
+  TextTable table({">Load factor", ">Misses", "Basis"});
   for (const double load_factor : {0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1.0}) {
-    table.add_row({fmt::to_string(load_factor), miss_percent(found.access, load_factor)});
+    table.add_row({fmt::to_string(load_factor), miss_percent(found.access, load_factor),
+                   is_measured(found.access, load_factor) ? "measured" : "extrapolated"});
   }
   const std::string headline =
       fmt::format("{:.1f} distinct rows in a batch", found.access.unique_lookups);
-  return fmt::format("{} (measured, {})\n{} in {} batch{} use {}.\n\n{}\n\"access\": {}\n",
+  return fmt::format("{} (measured, {})\n{} in {} batch{} use {}.\n{}\n{}\n\"access\": {}\n",
                      toned(headline, Tone::kStrong, options.color), method_of(found),
                      counted(found.ids, "id"), found.batches, found.batches == 1 ? "" : "es",
-                     counted(found.distinct_rows, "row"), table.render(),
+                     counted(found.distinct_rows, "row"), order_line(profile.order), table.render(),
                      dump_inline(access_block(found.access)));
 }
 
 std::string to_text(const SpecProfile& profile, const std::string& saved_as,
                     const TextOptions& options) {
   TextTable table({"Table", ">Ids per sample", ">Rows per batch", ">Rows seen", ">Misses at 1%",
-                   ">at 10%", "Method"});
+                   ">at 10%", ">Measured up to", "Method"});
   for (const SpecProfile::Entry& entry : profile.tables) {
     const AccessProfile& found = entry.profile;
-    table.add_row({qualified_name(profile.spec.tables[entry.table]),
-                   fmt::format("{:.2f}", pooling_factor_of(profile, entry)),
-                   fmt::format("{:.1f}", found.access.unique_lookups),
-                   fmt::to_string(found.distinct_rows), miss_percent(found.access, 0.01),
-                   miss_percent(found.access, 0.1),
-                   fmt::format("{}{}", method_of(found), found.shows_tail ? "" : ", no tail")});
+    table.add_row(
+        {qualified_name(profile.spec.tables[entry.table]),
+         fmt::format("{:.2f}", pooling_factor_of(profile, entry)),
+         fmt::format("{:.1f}", found.access.unique_lookups), fmt::to_string(found.distinct_rows),
+         miss_percent(found.access, 0.01), miss_percent(found.access, 0.1),
+         fmt::format("{:.3g}%", 100 * found.access.measured_up_to.value_or(1)), method_of(found)});
   }
   const std::string headline = fmt::format("Profiled {} of {}", profile.tables.size(),
                                            counted(profile.spec.tables.size(), "table"));
-  return fmt::format("{} over {} (measured); wrote {}\n\n{}",
+  return fmt::format("{} over {} (measured); wrote {}\n{}\n{}",
                      toned(headline, Tone::kStrong, options.color),
-                     counted(profile.samples, "sample"), printable(saved_as), table.render());
+                     counted(profile.samples, "sample"), printable(saved_as),
+                     order_line(profile.order), table.render());
 }
 
 /// A short trace is short for most tables, so only a few say so in full.
@@ -116,6 +136,7 @@ std::vector<std::string> warnings_of(const SpecProfile& profile) {
 
 std::string to_json(const TraceProfile& profile) {
   Json document = document_of(profile.table);
+  document.update(order_fields(profile.order));
   document["notes"] = profile.notes;
   return dump_by_line(document);
 }
@@ -128,10 +149,12 @@ std::string to_json(const SpecProfile& profile) {
     table.update(document_of(entry.profile));
     tables.push_back(std::move(table));
   }
-  return dump_by_line({{"samples", profile.samples},
-                       {"tables", std::move(tables)},
-                       {"notes", profile.notes},
-                       {"warnings", profile.warnings}});
+  Json document = order_fields(profile.order);
+  document.update({{"samples", profile.samples},
+                   {"tables", std::move(tables)},
+                   {"notes", profile.notes},
+                   {"warnings", profile.warnings}});
+  return dump_by_line(document);
 }
 
 }  // namespace rowstow

@@ -54,12 +54,20 @@ std::optional<uint64_t> hash_of_start(const std::filesystem::path& path, int64_t
 
 /// Of all that decides which ids a file's bytes give to which feature.
 std::string way_of_reading(const TraceOptions& options, const std::vector<TraceColumn>& columns) {
-  std::string words = fmt::format(
-      "{} {} {} {} {} {}", static_cast<int>(options.format), static_cast<int>(options.ids),
-      options.separator.value_or('\0'), options.id_separator.value_or('\0'),
-      options.header ? static_cast<int>(*options.header) : -1, options.width);
+  const std::string separator = options.separator.value_or('\0').text;
+  std::string words =
+      fmt::format("{} {} {} {} {} {}", static_cast<int>(options.format),
+                  static_cast<int>(options.ids), separator, options.id_separator.value_or('\0'),
+                  options.header ? static_cast<int>(*options.header) : -1, options.width);
   for (const TraceColumn& column : columns) {
     words += fmt::format("\n{} {}", column.name, column.num_embeddings);
+  }
+  if (options.blank_lines == BlankLines::kSample) words += "\nblank samples";
+  for (const std::string& value : options.no_id) words += "\nno id " + value;
+  for (const ColumnOptions& column : options.columns) {
+    words +=
+        fmt::format("\n{} {} {} {}", column.column, column.ids ? static_cast<int>(*column.ids) : -1,
+                    column.id_separator.value_or('\0'), fmt::join(column.no_id, " "));
   }
   return words;
 }
@@ -68,7 +76,8 @@ std::string way_of_reading(const TraceOptions& options, const std::vector<TraceC
 
 bool can_be_read_again(const Trace& trace) {
   std::error_code ignored;
-  return trace.path != "-" && is_regular_file(trace.path, ignored);
+  return trace.path != "-" &&
+         (is_regular_file(trace.path, ignored) || is_directory(trace.path, ignored));
 }
 
 TraceSet::TraceSet(const Spec& spec, const std::vector<Trace>& traces) {
@@ -85,7 +94,7 @@ void TraceSet::open(const Spec& spec, const Trace& trace) {
   std::vector<TraceColumn> columns = profiler::columns_for(spec, trace.columns);
   TraceReader reader = open_reader(trace, columns);
   if (columns.size() == 1 && !reader.has_column(0) && trace.path != "-") {
-    columns = {{"", columns[0].num_embeddings}};
+    columns = {{"", columns[0].num_embeddings, true, columns[0].feature}};
     reader = open_reader(trace, columns);
   }
   const int index = static_cast<int>(files_.size());

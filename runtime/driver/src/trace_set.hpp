@@ -53,7 +53,7 @@ class TraceSet {
   TracePosition position_;
 };
 
-/// Whether a trace is a file, as opposed to a pipe.
+/// Whether a trace is a file or a folder, as opposed to a pipe.
 bool can_be_read_again(const Trace& trace);
 
 }  // namespace rowstow::driver

@@ -14,7 +14,7 @@ enum class ColdMisses {
   /// The whole trace, from an empty cache: what a replay of it counts.
   kCount,
   /// Steady state: at each size, the batches that fill the cache are left out. A row that is first
-  /// seen after that is still a miss.
+  /// seen after that is still a miss. Beyond the sizes that the trace fills, the curve is fitted.
   kExclude,
 };
 
@@ -22,14 +22,14 @@ struct ProfileOptions {
   static constexpr std::int64_t kMinTrackedRows = 1024;
   static constexpr std::int64_t kMaxTrackedRows = std::int64_t{1} << 30;
 
-  ColdMisses cold_misses = ColdMisses::kCount;
+  ColdMisses cold_misses = ColdMisses::kExclude;
   /// The curve is exact up to this many distinct rows, and sampled in fixed memory beyond.
   std::int64_t tracked_rows = 1'250'000;
 };
 
 /// What the whole batches of a trace show of one table.
 struct AccessProfile {
-  /// `unique_lookups`, `miss_curve` and `distinct_ids`.
+  /// `unique_lookups`, `miss_curve`, `distinct_ids` and `measured_up_to`.
   Access access;
   std::int64_t batches = 0;
   std::int64_t ids = 0;
@@ -38,7 +38,8 @@ struct AccessProfile {
   std::int64_t distinct_rows = 0;
   /// The share of the batches' distinct rows that were never seen before.
   double cold_miss_share = 0;
-  /// False if new rows were still arriving as the trace ended, so that the curve's tail is unknown.
+  /// False if new rows were still arriving as the trace ended, so that the curve's tail is not
+  /// measured.
   bool shows_tail = true;
   std::vector<std::string> warnings;
 };

@@ -8,12 +8,29 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace rowstow {
 
-/// The four raw formats are little-endian. Any format may be compressed with gzip.
-enum class TraceFormat { kAuto, kText, kNpy, kInt32, kInt64, kUint32, kUint64 };
+/// Raw integers are little-endian. All but the last two may be compressed, and those two need the
+/// Python package.
+enum class TraceFormat {
+  kAuto,
+  kText,
+  kNpy,
+  kInt32,
+  kInt64,
+  kUint32,
+  kUint64,
+  kInt8,
+  kInt16,
+  kUint8,
+  kUint16,
+  kJsonLines,
+  kParquet,
+  kXlsx
+};
 
 /// How an id becomes a row.
 enum class IdEncoding {
@@ -29,13 +46,34 @@ enum class IdEncoding {
   kHash,
 };
 
+/// What a blank line of text is. `kAuto` refuses one where it could be an empty cell.
+enum class BlankLines { kAuto, kSkip, kSample };
+
+/// One character, or several.
+struct Separator {
+  Separator(char letter) : text(1, letter) {}                   // NOLINT(*-explicit-*)
+  Separator(std::string letters) : text(std::move(letters)) {}  // NOLINT(*-explicit-*)
+
+  std::string text;
+};
+
+/// Overrides TraceOptions for one column.
+struct ColumnOptions {
+  /// As in TraceColumn, or the name of its feature.
+  std::string column;
+  std::optional<IdEncoding> ids;
+  std::optional<char> id_separator;
+  /// Beside those of all columns.
+  std::vector<std::string> no_id;
+};
+
 /// Whatever is left unset is told from the file's name and first lines.
 struct TraceOptions {
   TraceFormat format = TraceFormat::kAuto;
   IdEncoding ids = IdEncoding::kAuto;
   /// Between columns; '\n' says that each line is one cell.
-  std::optional<char> separator;
-  /// Between the ids of one cell.
+  std::optional<Separator> separator;
+  /// Between the ids of one cell; '\n' says that each cell is one id.
   std::optional<char> id_separator;
   std::optional<bool> header;
   /// Values per sample in a raw file.
@@ -44,6 +82,14 @@ struct TraceOptions {
   bool shared = false;
   /// If set, is asked with each block and while a pipe is silent. Reading then throws Cancelled.
   std::function<bool()> cancelled;
+  /// Values that stand for no id, such as "-1".
+  std::vector<std::string> no_id;
+  std::vector<ColumnOptions> columns;
+  BlankLines blank_lines = BlankLines::kAuto;
+  /// False if only the stream of ids matters, so that no blank line is ambiguous.
+  bool counts_samples = true;
+  /// Of a workbook that has several.
+  std::string worksheet;
 };
 
 /// Where a reader stands in a file, between two samples.
@@ -55,12 +101,16 @@ struct TracePlace {
 
 struct TraceColumn {
   /// A name in the header, a position counted from 1, or a range of positions that together hold
-  /// a sample's ids ("3-7"). Empty for the trace's only column.
+  /// a sample's ids ("3-7", or "3-" to the line's end). Empty for the trace's only column.
   std::string name;
   /// Rows of the table that the ids address.
   std::int64_t num_embeddings = 0;
   /// If false, the name is sought only in the header, and a missing column holds no ids.
   bool required = true;
+  /// Another name for it in ColumnOptions.
+  std::string feature;
+  /// Each cell is hashed whole, whatever the options say.
+  bool is_key = false;
 };
 
 /// One column of some samples: `lengths[s]` consecutive `ids` belong to sample s.
@@ -68,6 +118,10 @@ struct ColumnIds {
   std::vector<std::int64_t> ids;
   std::vector<std::int32_t> lengths;
 };
+
+/// The paths, with each folder replaced by the files under it, by name and with numbers in order.
+/// Names that start with "." or "_" are left out. Throws InputError.
+std::vector<std::filesystem::path> trace_files(const std::vector<std::filesystem::path>& paths);
 
 /// Streams a trace in bounded memory. A sample is a line of text or a row of an array. Bad input
 /// throws InputError with the file, the line or sample, the value and the rule.
@@ -79,6 +133,9 @@ class TraceReader {
   /// The path "-" is standard input.
   TraceReader(const std::filesystem::path& path, const std::vector<TraceColumn>& columns,
               const TraceOptions& options = {});
+  /// One trace in several files or folders, which all have the same columns.
+  TraceReader(const std::vector<std::filesystem::path>& paths,
+              const std::vector<TraceColumn>& columns, const TraceOptions& options = {});
   TraceReader(TraceReader&&) noexcept;
   TraceReader& operator=(TraceReader&&) noexcept;
   ~TraceReader();
@@ -88,7 +145,7 @@ class TraceReader {
   std::size_t read(std::size_t max_samples, std::vector<ColumnIds>& out,
                    std::size_t max_ids = std::numeric_limits<std::size_t>::max());
 
-  /// Absent unless the trace is a file that needs neither inflating nor converting.
+  /// Absent unless the trace is one file that needs neither inflating nor converting.
   std::optional<TracePlace> place() const;
   /// Jumps to the place of a reader with the same columns and options, in a file that is the same
   /// up to there. This reader must have places too.

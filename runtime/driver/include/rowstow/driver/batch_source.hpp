@@ -11,7 +11,7 @@
 
 namespace rowstow::driver {
 
-/// A file with a sample on each line.
+/// A file with a sample on each line, or a folder of such files.
 struct Trace {
   std::filesystem::path path;
   /// Beside the columns that are named after features.
