@@ -22,6 +22,19 @@ target_link_libraries(benchmark_step_unguarded PRIVATE rowstow::runtime)
 target_link_options(benchmark_step_unguarded PRIVATE LINKER:-Bsymbolic)
 rowstow_compile_options(benchmark_step_unguarded)
 
+# The kernels on the emulator, with a call before each load and store. GCC's kernel-address
+# sanitizer inserts those calls and brings no runtime, so kernel_tracer.cpp can define them.
+if(ROWSTOW_BUILD_TESTS AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT ROWSTOW_SANITIZERS)
+  set(emulator ${PROJECT_SOURCE_DIR}/tests/runtime/emulator)
+  rowstow_executable(benchmark_kernel_counts
+    SOURCES kernel_counts.cpp kernel_tracer.cpp ${emulator}/kernels.cpp
+    LIBRARIES rowstow::driver rowstow_emulator)
+  target_include_directories(benchmark_kernel_counts PRIVATE ${emulator} ${PROJECT_SOURCE_DIR}/runtime/src)
+  set_source_files_properties(${emulator}/kernels.cpp PROPERTIES
+    COMPILE_DEFINITIONS ROWSTOW_GPU=emulated
+    COMPILE_OPTIONS "-fsanitize=kernel-address;--param=asan-instrumentation-with-call-threshold=0")
+endif()
+
 if(ROWSTOW_BUILD_TESTS)
   add_test(NAME benchmark_copy_schedule COMMAND benchmark_copy_schedule)
   add_test(NAME benchmark_pruning COMMAND benchmark_pruning --shrink 100)

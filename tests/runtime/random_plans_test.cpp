@@ -11,7 +11,9 @@ void check_peaks(const Case& problem, const Outcome& outcome) {
   const std::vector<MemoryBytes> planned = plan_bytes(problem.spec, problem.plan);
   for (std::size_t rank = 0; rank < planned.size(); ++rank) {
     CHECK(outcome.ranks[rank].hbm_peak == planned[rank].hbm.total());
-    CHECK(outcome.ranks[rank].host_peak == planned[rank].host.total());
+    // Only a batch with more distinct rows than the spec expects may take more.
+    const Bytes spilled = outcome.ranks[rank].host_peak - planned[rank].host.total();
+    CHECK((outcome.ranks[rank].counters.spilled_batches > 0 ? spilled > 0 : spilled == 0));
   }
 }
 

@@ -26,12 +26,12 @@ struct WarpLane {
   int index, count;
 
   __device__ float sum(float value) const {
-    for (int mask = count / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+    for (int mask = count / 2; mask > 0; mask /= 2) value += shuffle(value, threadIdx.x ^ mask);
     return value;
   }
   __device__ uint32_t max(uint32_t value) const {
     for (int mask = count / 2; mask > 0; mask /= 2) {
-      const auto other = ops::same_bits<uint32_t>(shuffle_xor(ops::same_bits<float>(value), mask));
+      const auto other = shuffle(value, threadIdx.x ^ mask);
       value = other > value ? other : value;
     }
     return value;

@@ -9,6 +9,8 @@ target_compile_definitions(rowstow_emulator PRIVATE ROWSTOW_GPU=emulated)
 target_include_directories(rowstow_emulator PUBLIC include PRIVATE ${runtime_sources})
 target_link_libraries(rowstow_emulator PUBLIC rowstow::runtime PRIVATE Boost::context fmt::fmt)
 rowstow_compile_options(rowstow_emulator)
+# An object of its own, which the benchmark that counts the kernels' loads can replace.
+set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(ROWSTOW_SANITIZERS MATCHES "thread")
   set_source_files_properties(fiber.cpp PROPERTIES COMPILE_DEFINITIONS EMULATOR_TSAN)

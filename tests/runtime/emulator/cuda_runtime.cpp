@@ -113,8 +113,10 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return query([&](Access& machine) {
     const Settings& settings = machine->settings;
-    *properties = {"emulator",           1 + static_cast<int>(settings.seed % 3), 1, 1, 1,
-                   settings.can_register};
+    const int few = 1 + static_cast<int>(settings.seed % 3);
+    *properties = {"emulator", settings.multiprocessors > 0 ? settings.multiprocessors : few,
+                   1,          1,
+                   1,          settings.can_register};
     properties->uuid.bytes[0] = static_cast<char>(device);
   });
 }
@@ -196,7 +198,9 @@ void enqueue_kernel(dim3 blocks, cudaStream_t stream, std::function<void()> thre
       for (int i = 0; i < open_range_count; ++i) path.append("/").append(open_ranges[i]);
       machine->observations.kernel_ranges.insert(path);
     }
-    machine->enqueue(stream, {nullptr, std::move(thread), kBlockThreads, blocks});
+    const char* name = open_ranges[open_range_count - 1];
+    if (Tracer* tracer = machine->settings.tracer) tracer->launch(name, false, 0);
+    machine->enqueue(stream, {nullptr, std::move(thread), kBlockThreads, blocks, nullptr, name});
     return cudaSuccess;
   }));
 }

@@ -14,6 +14,21 @@
 
 namespace emulator {
 
+/// Is told what runs, one call at a time.
+class Tracer {
+ public:
+  virtual ~Tracer() = default;
+  /// When it is enqueued, by its innermost NVTX range. `sorted_bits` is 0 unless it is CUB's sort.
+  virtual void launch(const char* name, bool by_cub, int sorted_bits) = 0;
+  virtual void begin_kernel(const char* name) = 0;
+  /// All lanes of the running warp have reached a shuffle, or with `finished` their end.
+  virtual void converge(bool finished) = 0;
+  virtual void end_kernel() = 0;
+};
+
+/// In its warp, of the thread that is running.
+int running_lane();
+
 struct Settings {
   std::uint64_t seed = 0;
   rowstow::Bytes hbm = 16 * rowstow::kGiB;
@@ -28,6 +43,9 @@ struct Settings {
   bool can_register = true;
   /// Notes the NVTX ranges around each kernel.
   bool notes_ranges = false;
+  /// If 0, the seed chooses 1 to 3, so that small grids loop.
+  int multiprocessors = 0;
+  Tracer* tracer = nullptr;
 };
 
 /// Since `configure`.

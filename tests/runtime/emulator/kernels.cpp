@@ -11,13 +11,23 @@
 
 namespace rowstow::emulated {
 
+namespace {
+
+void enqueue_twin(cudaStream_t stream, int sorted_bits, std::function<void()> work) {
+  const Scheduler::Access machine;
+  if (Tracer* tracer = machine->settings.tracer) tracer->launch("CUB", true, sorted_bits);
+  machine->enqueue(stream, {.work = std::move(work)});
+}
+
+}  // namespace
+
 void scan(const ops::Scan& op, cudaStream_t stream) {
   const auto work = [=] {
     std::memset(op.workspace.data, 0xFF, 256);
     uint32_t sum = 0;
     for (int64_t i = 0; i < op.count; ++i) sum += std::exchange(op.offsets[i] = op.lengths[i], sum);
   };
-  Scheduler::Access()->enqueue(stream, {.work = work});
+  enqueue_twin(stream, 0, work);
 }
 
 int sort_pairs(const ops::Deduplicate& op, int key_bits, cudaStream_t stream) {
@@ -34,7 +44,7 @@ int sort_pairs(const ops::Deduplicate& op, int key_bits, cudaStream_t stream) {
     }
     std::memset(op.workspace.data, 0xFF, 256);
   };
-  Scheduler::Access()->enqueue(stream, {.work = work});
+  enqueue_twin(stream, key_bits, work);
   return side;
 }
 

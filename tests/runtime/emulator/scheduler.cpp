@@ -147,8 +147,10 @@ void Scheduler::run_front(StreamQueue& stream) {
   const Turn turn{&stream, &task};
   stream.fiber.start(begin_task, &turn);
   if (task.block_threads > 0) {
+    if (settings.tracer != nullptr) settings.tracer->begin_kernel(task.name);
     stream.warps->run(task.blocks, task.block_threads, task.work, &stream.started, &stream.ended,
-                      random_);
+                      random_, settings.tracer);
+    if (settings.tracer != nullptr) settings.tracer->end_kernel();
     stream.fiber.resume();
   }
   if (task.work) protect(PROT_NONE);

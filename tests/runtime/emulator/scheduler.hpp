@@ -24,6 +24,7 @@ struct Task {
   int block_threads = 0;
   dim3 blocks;
   std::shared_ptr<Signal> fires;
+  const char* name = nullptr;
 };
 
 struct StreamQueue {

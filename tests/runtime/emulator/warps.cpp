@@ -8,6 +8,8 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "warp.cuh"
+
 namespace emulator {
 
 dim3 threadIdx, blockIdx, gridDim;
@@ -23,8 +25,8 @@ struct Launch {
 
 /// Two sets take turns, since a lane may reach the next shuffle before another has read this one.
 struct Shuffles {
-  float values[2][kWarp];
-  int masks[kWarp];
+  unsigned char values[2][kWarp][kMaxShuffledBytes];
+  int sizes[kWarp];
   int turn;
 } shuffles;
 
@@ -42,19 +44,48 @@ void run_thread(const void* argument) {
 
 }  // namespace
 
-float shuffle_xor(float value, int lane_mask) {
-  const unsigned lane = threadIdx.x % kWarp;
-  const int turn = shuffles.turn;
-  shuffles.values[turn][lane] = value;
-  shuffles.masks[lane] = lane_mask;
+int running_lane() { return static_cast<int>(threadIdx.x % kWarp); }
+
+namespace {
+
+/// Without memcpy, which ThreadSanitizer would see.
+void copy_unseen(void* to, const void* from, int bytes) {
+  for (int i = 0; i < bytes; i += 4) {
+    using Word [[gnu::may_alias]] = unsigned;
+    static_cast<volatile Word*>(to)[i / 4] = static_cast<const Word*>(from)[i / 4];
+  }
+}
+
+/// Returns the set that holds every lane's value.
+auto& show(const void* value, int bytes) {
+  auto& values = shuffles.values[shuffles.turn];
+  copy_unseen(values[running_lane()], value, bytes);
+  shuffles.sizes[running_lane()] = bytes;
   Fiber::yield();
-  return shuffles.values[turn][lane ^ lane_mask];
+  return values;
+}
+
+}  // namespace
+
+void shuffle_bytes(void* value, int bytes, int lane) {
+  copy_unseen(value, show(value, bytes)[lane & (kWarp - 1)], bytes);
+}
+
+unsigned match(int key) {
+  const auto& keys = show(&key, sizeof key);
+  unsigned same = 0;
+  for (int lane = 0; lane < kWarp; ++lane) {
+    int other = 0;
+    copy_unseen(&other, keys[lane], sizeof other);
+    same |= static_cast<unsigned>(other == key) << lane;
+  }
+  return same;
 }
 
 Warps::Warps(int fibers) : fibers_(fibers) {}
 
 void Warps::run(dim3 blocks, int block_threads, const std::function<void()>& thread,
-                const void* started, const void* ended, std::mt19937_64& random) {
+                const void* started, const void* ended, std::mt19937_64& random, Tracer* tracer) {
   const Launch launch{&thread, started, ended};
   const unsigned block_warps = block_threads / kWarp;
   std::vector<unsigned> warps(std::size_t{blocks.x} * blocks.y * block_warps);
@@ -78,10 +109,11 @@ void Warps::run(dim3 blocks, int block_threads, const std::function<void()>& thr
         first ? lanes[i]->start(run_thread, &launch) : lanes[i]->resume();
         finished += lanes[i]->finished() ? 1 : 0;
       }
+      if (tracer != nullptr) tracer->converge(finished == kWarp);
       if (finished == kWarp) break;
       if (finished > 0) diverged();
-      for (const int mask : shuffles.masks) {
-        if (mask != shuffles.masks[0]) diverged();
+      for (const int size : shuffles.sizes) {
+        if (size != shuffles.sizes[0]) diverged();
       }
     }
   }

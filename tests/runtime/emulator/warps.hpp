@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cuda_runtime.h"
+#include "emulator.hpp"
 #include "fiber.hpp"
 
 namespace emulator {
@@ -18,7 +19,7 @@ class Warps {
 
   /// Each thread follows a release of `started`, and releases `ended`.
   void run(dim3 blocks, int block_threads, const std::function<void()>& thread, const void* started,
-           const void* ended, std::mt19937_64& random);
+           const void* ended, std::mt19937_64& random, Tracer* tracer);
 
  private:
   std::vector<std::unique_ptr<Fiber>> fibers_;

@@ -48,7 +48,7 @@ struct RuntimeOptions {
   std::shared_ptr<Device> device;
   /// Needed for more than one rank, and says which rank this is.
   std::shared_ptr<Collectives> collectives;
-  /// If null, the device's. Only the constructor and `prepend` allocate.
+  /// If null, the device's. Only the constructor, `prepend` and a batch that spills allocate.
   Allocator* allocator = nullptr;
   /// Keeps offloaded tables in managed memory instead of pinned memory.
   bool managed_memory = false;

@@ -8,9 +8,47 @@ namespace rowstow::gpu {
 
 inline constexpr int kBlockThreads = 256;
 
-/// Every lane of the warp takes part.
-__device__ __forceinline__ float shuffle_xor(float value, int lane_mask) {
-  return __shfl_xor_sync(0xFFFFFFFF, value, lane_mask);
+// Every lane of the warp takes part in these three.
+
+/// The value of another lane, which is taken modulo 32.
+template <class Value>
+__device__ __forceinline__ Value shuffle(Value value, int lane) {
+  static_assert(sizeof value % 4 == 0);
+  unsigned words[sizeof value / 4];
+  memcpy(words, &value, sizeof value);
+#pragma unroll
+  for (unsigned& word : words) word = __shfl_sync(0xFFFFFFFF, word, lane);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+__device__ __forceinline__ unsigned ballot(bool vote) { return __ballot_sync(0xFFFFFFFF, vote); }
+/// The lanes that have the same key.
+__device__ __forceinline__ unsigned match(int key) { return __match_any_sync(0xFFFFFFFF, key); }
+
+__device__ __forceinline__ int count_bits(unsigned bits) { return __popc(bits); }
+__device__ __forceinline__ int lowest_bit(unsigned bits) {
+  return __ffs(static_cast<int>(bits)) - 1;
+}
+
+// One instruction each, at an address that is aligned to its size.
+
+struct Words {
+  unsigned at[4];
+};
+
+__device__ __forceinline__ Words load_16_bytes(const void* from) {
+  const uint4 words = *static_cast<const uint4*>(from);
+  return {{words.x, words.y, words.z, words.w}};
+}
+__device__ __forceinline__ Words load_8_bytes(const void* from) {
+  const uint2 words = *static_cast<const uint2*>(from);
+  return {{words.x, words.y}};
+}
+__device__ __forceinline__ void store_16_bytes(void* to, Words words) {
+  *static_cast<uint4*>(to) = {words.at[0], words.at[1], words.at[2], words.at[3]};
+}
+__device__ __forceinline__ void store_8_bytes(void* to, Words words) {
+  *static_cast<uint2*>(to) = {words.at[0], words.at[1]};
 }
 
 template <class... Parameters, class... Arguments>

@@ -6,7 +6,7 @@
 
 namespace rowstow::driver {
 
-/// OutputDist calls on, and keeps the peak of each tier.
+/// Passes calls on, and keeps the peak of each tier.
 class CountingAllocator final : public Allocator {
  public:
   struct Tier {
