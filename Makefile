@@ -4,12 +4,12 @@ CMAKE_FLAGS ?=
 export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-planner_benchmarks = $(addprefix benchmark-,ablation host-traffic limits misses native scale step-time)
-runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning)
+planner_benchmarks = $(addprefix benchmark-,ablation host-traffic limits misses native scale)
+runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning step-time)
 
 .PHONY: demo command test test-docs test-pages test-torch test-torchrec gpu-kit lint format clean \
   $(planner_benchmarks) $(runtime_benchmarks) \
-  $(addprefix benchmark-,cpu exchanges guards planner profile profile-accuracy \
+  $(addprefix benchmark-,cpu exchanges guards kernel-counts planner profile profile-accuracy \
     profile-parquet profile-tail random-models sharders torch whatif)
 
 demo: command
@@ -108,6 +108,12 @@ benchmark-torch benchmark-sharders benchmark-exchanges:
 	scripts/build dev "rowstow_python benchmark_step" $(with_package) $(CMAKE_FLAGS)
 	PYTHONPATH=$(CURDIR)/build/dev/python \
 	  $(call python_with,$(torchrec_requirements)) benchmarks/runtime/$(SCRIPT) $(ARGS)
+
+benchmark-kernel-counts:
+	@scripts/install-packages build test
+	scripts/build dev benchmark_kernel_counts $(CMAKE_FLAGS)
+	benchmarks/runtime/registers; status=$$?; echo; \
+	  build/dev/bin/benchmark_kernel_counts $(ARGS) && exit $$status
 
 $(runtime_benchmarks):
 	@scripts/install-packages build test

@@ -1,6 +1,7 @@
 foreach(name lookahead copy_schedule pruning tbe_workload)
   rowstow_executable(benchmark_${name} SOURCES ${name}.cpp LIBRARIES rowstow::driver)
 endforeach()
+rowstow_executable(benchmark_step_time SOURCES step_time.cpp LIBRARIES rowstow::calibration rowstow::planner)
 
 # step_cases.py loads it, so that all contenders run in one process on the same arrays.
 add_library(benchmark_step MODULE step_library.cpp)
@@ -32,7 +33,7 @@ if(ROWSTOW_BUILD_TESTS AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT ROWSTOW_
   target_include_directories(benchmark_kernel_counts PRIVATE ${emulator} ${PROJECT_SOURCE_DIR}/runtime/src)
   set_source_files_properties(${emulator}/kernels.cpp PROPERTIES
     COMPILE_DEFINITIONS ROWSTOW_GPU=emulated
-    COMPILE_OPTIONS "-fsanitize=kernel-address;--param=asan-instrumentation-with-call-threshold=0")
+    COMPILE_OPTIONS "-fsanitize=kernel-address;--param=asan-instrumentation-with-call-threshold=0;-Wno-unknown-pragmas;-fno-strict-aliasing")
 endif()
 
 if(ROWSTOW_BUILD_TESTS)

@@ -1,12 +1,13 @@
 """Times forward + backward on the CPU, beside FBGEMM's TBE and PyTorch's EmbeddingBag.
 
 All run in this process, in turns, on the same ids and gradients with the same threads. Exits 1 if
-a peer is faster, or if the outputs after training differ by more than rounding.
+rowstow is under 1.5 times as fast as a peer, or if the outputs after training differ by more than rounding.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import sys
 from pathlib import Path
 
@@ -39,11 +40,28 @@ def fbgemm_step(
     return step
 
 
+def floor_step(
+    case: cases.Case, library: Path, batches: list[torch.Tensor], gradient: torch.Tensor
+) -> cases.Step:
+    """A bare gather and scatter of the same rows. It trains nothing, so it has no output."""
+    move = ctypes.CDLL(str(library.resolve())).gather_and_scatter
+    weights = torch.full((cases.TABLES, cases.ROWS, case.width), cases.FIRST_VALUE)
+    output = torch.empty_like(gradient)
+
+    def step(batch: int) -> None:
+        tensors = weights, batches[batch], output, gradient
+        rows, ids, *ends = (ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors)
+        move(rows, *weights.shape, ids, cases.BATCH, cases.IDS_PER_BAG, case.threads, *ends)
+
+    return step
+
+
 def measure(case: cases.Case, library: Path, turns: int) -> tuple[dict[str, float], bool]:
     torch.set_num_threads(case.threads)
     given = case.batches(), case.gradient()
     steps: dict[str, cases.Step] = {
         "rowstow": cases.NativeStep(case, library, *given),
+        "Floor": floor_step(case, library, *given),
         "FBGEMM": fbgemm_step(case, *given),
     }
     if case.optimizer == "sgd":
@@ -58,15 +76,16 @@ def main() -> int:
     args = parser.parse_args()
 
     print(cases.WORKLOAD)
-    print("Measured ms a step (median), and the peer's time over rowstow's.\n")
-    cases.print_heading(["rowstow", "FBGEMM", "EmbeddingBag"])
+    print("Measured ms a step (median), and that time over rowstow's.\n")
+    cases.print_heading(["rowstow", "Floor", "FBGEMM", "EmbeddingBag"])
     sound = True
     for case in cases.cases_of(args):
         ms, agree = measure(case, args.library, args.turns)
         own = ms.pop("rowstow")
         cells = [f"{own:.1f}", *(f"{peer:.1f} ({peer / own:.2f}x)" for peer in ms.values()), "-"]
-        cases.print_row([*case.cells(), *cells[:3]], agree)
-        sound = sound and agree and own < min(ms.values())
+        cases.print_row([*case.cells(), *cells[:4]], agree)
+        del ms["Floor"]
+        sound = sound and agree and 1.5 * own <= min(ms.values())
     return 0 if sound else 1
 
 

@@ -6,7 +6,6 @@
 
 #include <barrier>
 #include <bit>
-#include <mutex>
 #include <set>
 
 #include "kernel_tracer.hpp"
@@ -20,7 +19,8 @@ using std::int64_t;
 
 namespace {
 
-constexpr int kWarmSteps = 4, kCountedSteps = 2;
+/// Caches are full after the first.
+constexpr int kWarmSteps = 36, kCountedSteps = 2;
 
 struct Workload {
   std::string name;
@@ -66,7 +66,7 @@ TablePlan& add_table(Workload& load, int64_t rows, int64_t width, double ids, do
 }
 
 Workload fbgemm(const char* name, OptimizerType optimizer, bool cached) {
-  Workload load = on_ranks(name, 1, 104'857 / 64, optimizer, cached ? 2048 : 128);
+  Workload load = on_ranks(name, 1, 104'857 / (cached ? 512 : 64), optimizer, cached ? 4096 : 128);
   for (int t = 0; t < 10; ++t) {
     TablePlan& plan = add_table(load, cached ? 26'843'545 : 1'677'721, 128, 1, 1.05);
     load.spec.tables.back().pooling = Pooling::kNone;
@@ -157,7 +157,9 @@ class Watched final : public Allocator, public Collectives {
 /// Over the counted steps and all ranks.
 struct Counted {
   std::map<std::string, KernelCounts> kernels;
+  /// These two cover the whole run, since batches are fetched ahead of their steps.
   TableCounters tables;
+  KernelCounts fills, probes;
   int groups = 0;
   /// The bytes that lookups and updates cannot do without.
   double lookup_bytes = 0, update_bytes = 0;
@@ -206,7 +208,6 @@ Counted count(const Workload& load) {
   Counted counted;
   KernelTracer tracer(std::countr_zero(load.shrink));
   std::barrier all(ranks);
-  std::mutex mutex;
   run_ranks(ranks, [&](const std::shared_ptr<Collectives>& group) {
     const std::shared_ptr<Device> device = emulated::make_device(group->rank());
     const auto watched = std::make_shared<Watched>(*device, *group, tracer);
@@ -215,11 +216,16 @@ Counted count(const Workload& load) {
     device->zero_async(gradient.data(), gradient.size(), nullptr);
     Runtime runtime(load.spec, load.plan,
                     {.device = device, .collectives = watched, .allocator = watched.get()});
-    const auto tally = [&](auto add) {
+    // All ranks are idle while the first reads the tracer.
+    const auto at_rest = [&](auto read) {
       runtime.synchronize();
       all.arrive_and_wait();
-      const std::lock_guard lock(mutex);
-      for (const TableCounters& table : runtime.counters().tables) add(table);
+      if (group->rank() == 0) read();
+      all.arrive_and_wait();
+    };
+    const auto note = [&](int sign) {
+      for (const auto& [name, counts] : tracer.kernels) counted.kernels[name].add(counts, sign);
+      counted.groups += sign * watched->groups;
     };
     std::size_t next = 0;
     const auto fill = [&] {
@@ -228,22 +234,19 @@ Counted count(const Workload& load) {
     };
     fill();
     for (int step = 0; step < steps; ++step) {
-      if (step == warm) {
-        tally([&](const TableCounters& table) { counted.tables -= table; });
-        if (group->rank() == 0) tracer.kernels.clear();
-        watched->groups = 0;
-        all.arrive_and_wait();
-      }
+      if (step == warm) at_rest([&] { note(-1); });
       runtime.forward(output.data());
       runtime.backward(gradient.data());
       fill();
     }
-    tally([&](const TableCounters& table) { counted.tables += table; });
-    if (group->rank() == 0) {
-      counted.kernels = tracer.kernels;
-      counted.groups = watched->groups;
-    }
-    all.arrive_and_wait();
+    at_rest([&] { note(1); });
+    while (runtime.in_flight() > 0) runtime.skip();
+    at_rest([&] {
+      for (const TableCounters& table : runtime.counters().tables) counted.tables += table;
+      counted.fills = tracer.kernels["MoveLines"];
+      counted.fills.add(tracer.kernels["FillLate"]);
+      counted.probes = tracer.kernels["Probe"];
+    });
   });
   for (int step = warm; step < steps; ++step) add_least_bytes(load, script[step], counted);
   return counted;
@@ -252,15 +255,15 @@ Counted count(const Workload& load) {
 using Names = std::set<std::string>;
 const Names kLookup{"Pool", "Gather", "SumBagGroups", "CollectRows"};
 const Names kUpdate{"SumGroups", "Update", "SendGradients"};
-const Names kFills{"MoveLines", "FillLate"};
 /// The other kernels that are not the input's.
-const Names kOthers{"MarkLookahead", "Probe",     "Reserve",        "PointAtLines", "PlaceInMatrix",
-                    "PlaceSegments", "MergeBags", "MergeSequences", "PrepareRates", "ReadScales"};
+const Names kOthers{"MarkLookahead", "Probe",          "Reserve",       "MoveLines",
+                    "FillLate",      "PointAtLines",   "PlaceInMatrix", "PlaceSegments",
+                    "MergeBags",     "MergeSequences", "PrepareRates",  "ReadScales"};
 
 KernelCounts sum_of(const Counted& counted, const Names& names = {}) {
   KernelCounts sum;
   for (const auto& [name, counts] : counted.kernels) {
-    if (names.empty() || names.contains(name)) sum += counts;
+    if (names.empty() || names.contains(name)) sum.add(counts);
   }
   return sum;
 }
@@ -277,22 +280,21 @@ std::string cell(double figure, double low, double high, int decimals) {
 
 void print_row(const Workload& load, bool lists_kernels) {
   const Counted counted = count(load);
-  const KernelCounts lookup = sum_of(counted, kLookup), update = sum_of(counted, kUpdate),
-                     fills = sum_of(counted, kFills);
+  const KernelCounts lookup = sum_of(counted, kLookup), update = sum_of(counted, kUpdate);
   const auto lanes = [](const KernelCounts& counts) {
     return cell(100 * counts.lanes / counts.requests / 32, 75, 100, 0);
   };
   const auto sectors = [](const KernelCounts& counts, double least) {
     return cell(32 * counts.sectors / least, 0, 1.3, 2);
   };
-  const KernelCounts probe = sum_of(counted, {"Probe"});
+  const KernelCounts probe = counted.probes;
   const double inputs = sum_of(counted).launches - lookup.launches - update.launches -
-                        fills.launches - sum_of(counted, kOthers).launches;
+                        sum_of(counted, kOthers).launches;
   fmt::print(
       "| {} | {} | {} | {} | {} | {} | {} | {} | {} |\n", load.name, lanes(lookup), lanes(update),
       sectors(lookup, counted.lookup_bytes), sectors(update, counted.update_bytes),
-      sectors(fills, 2.0 * static_cast<double>(counted.tables.bytes_from_host +
-                                               counted.tables.bytes_to_host)),
+      sectors(counted.fills, 2.0 * static_cast<double>(counted.tables.bytes_from_host +
+                                                       counted.tables.bytes_to_host)),
       cell(probe.launches > 0 ? probe.lines / static_cast<double>(counted.tables.unique_lookups)
                               : NAN,
            0, 3, 1),

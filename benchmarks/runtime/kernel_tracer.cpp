@@ -13,14 +13,13 @@ thread_local KernelTracer* tracing = nullptr;
 
 }  // namespace
 
-KernelCounts& KernelCounts::operator+=(const KernelCounts& other) {
+void KernelCounts::add(const KernelCounts& other, int times) {
   using Self = KernelCounts;
   for (auto count :
        {&Self::requests, &Self::lanes, &Self::lines, &Self::sectors, &Self::longest_warp}) {
-    this->*count += other.*count;
+    this->*count += times * other.*count;
   }
-  launches += other.launches;
-  return *this;
+  launches += times * other.launches;
 }
 
 KernelTracer::KernelTracer(int extra_key_bits) : extra_key_bits_(extra_key_bits) {
@@ -72,8 +71,8 @@ void KernelTracer::converge(bool finished) {
     for (const Request& request : instruction.requests) {
       ++warp_;
       if (request.alike && request.lanes > 1) continue;
-      *running_ +=
-          {1, static_cast<double>(request.lanes), static_cast<double>(request.lines.size())};
+      running_->add(
+          {1, static_cast<double>(request.lanes), static_cast<double>(request.lines.size())});
     }
   }
   if (!instructions_.empty()) instructions_.clear();
@@ -81,8 +80,8 @@ void KernelTracer::converge(bool finished) {
 }
 
 void KernelTracer::end_kernel() {
-  *running_ +=
-      {.sectors = static_cast<double>(sectors_.size()), .longest_warp = std::exchange(longest_, 0)};
+  running_->add({.sectors = static_cast<double>(sectors_.size()),
+                 .longest_warp = std::exchange(longest_, 0)});
   sectors_ = {};
   tracing = nullptr;
 }

@@ -23,7 +23,7 @@ struct KernelCounts {
   double longest_warp = 0;
   int launches = 0;
 
-  KernelCounts& operator+=(const KernelCounts& other);
+  void add(const KernelCounts& other, int times = 1);
 };
 
 /// Counts the accesses to the memory that it has been shown, so not to registers or parameters.

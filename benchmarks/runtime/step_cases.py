@@ -154,6 +154,7 @@ def take_turns(
     first, *others = (
         (torch.cat(output, dim=1) if isinstance(output, list) else output).detach()
         for output in outputs.values()
+        if output is not None
     )
     agree = all(float((other - first).abs().max()) <= 1e-3 * float(first.std()) for other in others)
     return {name: statistics.median(values) for name, values in times.items()}, agree

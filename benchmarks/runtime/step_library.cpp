@@ -1,6 +1,8 @@
 // Tables in host memory on the `cpu` device, behind a C interface for ctypes.
 
+#include <algorithm>
 #include <cstdio>
+#include <thread>
 
 #include "rowstow/runtime/runtime.hpp"
 #include "rowstow/spec/io.hpp"
@@ -8,7 +10,56 @@
 
 using namespace rowstow;
 
+namespace {
+
+/// One table's bags, whose outputs and gradients are `stride` floats apart.
+#ifdef __x86_64__
+[[gnu::target("avx2")]]
+#endif
+void move_rows(float* __restrict rows, std::int64_t width,
+                                                         const std::int64_t* ids, std::int64_t bags,
+                                                         std::int64_t length, std::int64_t stride,
+                                                         float* __restrict output,
+                                                         const float* __restrict gradient) {
+  constexpr std::int64_t kAhead = 16, kLine = 16;
+  const std::int64_t count = bags * length;
+  for (const bool scatters : {false, true}) {
+    for (std::int64_t bag = 0, i = 0; bag < bags; ++bag) {
+      if (!scatters) std::fill_n(output + bag * stride, width, 0.0F);
+      for (; i < (bag + 1) * length; ++i) {
+        const float* coming = rows + ids[std::min(i + kAhead, count - 1)] * width;
+        float* row = rows + ids[i] * width;
+        float* to = scatters ? row : output + bag * stride;
+        const float* from = scatters ? gradient + bag * stride : row;
+        for (std::int64_t first = 0; first < width; first += kLine) {
+          __builtin_prefetch(coming + first);
+          float sums[kLine];
+          for (int k = 0; k < kLine; ++k) sums[k] = to[first + k] + from[first + k];
+          std::copy_n(sums, kLine, to + first);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
 extern "C" {
+
+/// The floor of a step: adds each id's row to its bag, and then its bag's gradient to the row, with
+/// no checks and no optimizer. The width is a multiple of 16.
+void gather_and_scatter(float* weights, int tables, int rows, int width, const std::int64_t* ids,
+                        int bags, int length, int threads, float* output, const float* gradient) {
+  const auto share = [=](int first) {
+    for (std::int64_t t = first; t < tables; t += threads) {
+      move_rows(weights + t * rows * width, width, ids + t * bags * length, bags, length,
+                std::int64_t{tables} * width, output + t * width, gradient + t * width);
+    }
+  };
+  std::vector<std::jthread> others;
+  for (int thread = 1; thread < threads; ++thread) others.emplace_back(share, thread);
+  share(0);
+}
 
 /// Every weight starts at `first_value`. Null after an error.
 Runtime* create_tables(const char* spec_text, int threads, float first_value) {

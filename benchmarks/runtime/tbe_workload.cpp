@@ -26,13 +26,16 @@ constexpr double kAlpha = 1.05;
 
 struct Case {
   OptimizerType optimizer;
-  /// The cache's rows over the distinct ids of all steps; 0 for tables in HBM.
-  double cache_ratio;
+  bool cached;
   double published_ms, target_ms;
 };
-constexpr Case kCases[] = {{OptimizerType::kSgd, 0, 0.9587, 0.9},
-                           {OptimizerType::kSgd, 1, 4.146, 2},
-                           {OptimizerType::kAdam, 1, 14.3699, 5}};
+constexpr Case kCases[] = {{OptimizerType::kSgd, false, 0.9587, 0.8},
+                           {OptimizerType::kSgd, true, 4.146, 1.6},
+                           {OptimizerType::kAdam, true, 14.3699, 4}};
+
+/// FBGEMM's cache held the weights of as many rows as all steps touch. Ours holds their optimizer
+/// state too, so at equal HBM it has fewer rows.
+enum class Variant { kPipelined, kSynchronised, kEqualHbm };
 
 struct Workload {
   int64_t per_table;
@@ -75,9 +78,9 @@ double ms_since(Clock::time_point start) {
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
 
-/// Of a large copy from pinned memory.
-double link_bytes_per_ms(Device& device, Bytes bytes) {
-  const Buffer host(device, bytes, MemoryKind::kPinned), hbm(device, bytes);
+/// Of a large copy into HBM.
+double copied_bytes_per_ms(Device& device, Bytes bytes, MemoryKind from) {
+  const Buffer host(device, bytes, from), hbm(device, bytes);
   double ms = 0;
   for (int turn = 0; turn < 2; ++turn) {
     const Clock::time_point start = Clock::now();
@@ -95,6 +98,9 @@ Buffer upload(Device& device, const std::vector<int64_t>& values) {
   return buffer;
 }
 
+/// A row's weights, and Adam's two moments.
+int planes_of(const Case& setting) { return setting.optimizer == OptimizerType::kAdam ? 3 : 1; }
+
 struct Result {
   double ms;
   /// Over the timed steps.
@@ -102,16 +108,18 @@ struct Result {
 };
 
 /// The same steps twice, as published: the first pass warms the caches.
-Result measure(const Case& setting, const Workload& load, const std::shared_ptr<Device>& device) {
+Result measure(const Case& setting, Variant variant, const Workload& load,
+               const std::shared_ptr<Device>& device) {
   Spec spec{.topology = make_topology("h100-80gb", 1),
             .training = {
                 .batch_size = load.per_table, .optimizer = {setting.optimizer}, .id_headroom = 1}};
+  const int planes = variant == Variant::kEqualHbm ? planes_of(setting) : 1;
   Plan plan;
   for (int t = 0; t < kTables; ++t) {
     spec.tables.push_back({std::to_string(t), load.rows[t], kWidth, {}, {}, {}, Pooling::kNone});
-    const double factor = setting.cache_ratio * load.distinct[t] / load.rows[t];
-    plan.tables.push_back(
-        benchmark::whole_table(spec.tables[t], factor > 0 ? std::optional(factor) : std::nullopt));
+    const double factor = 1.0 * load.distinct[t] / planes / load.rows[t];
+    plan.tables.push_back(benchmark::whole_table(
+        spec.tables[t], setting.cached ? std::optional(factor) : std::nullopt));
   }
   const std::size_t count = kTables * load.per_table;
   std::vector<int64_t> starts(count + 1);
@@ -133,6 +141,7 @@ Result measure(const Case& setting, const Workload& load, const std::shared_ptr<
       }
       runtime.forward(output.data());
       runtime.backward(gradient.data());
+      if (variant == Variant::kSynchronised) runtime.synchronize();
     }
     runtime.synchronize();
     result.ms = ms_since(start) / kSteps;
@@ -145,29 +154,42 @@ Result measure(const Case& setting, const Workload& load, const std::shared_ptr<
 
 void run(int64_t shrink) {
   const std::shared_ptr<Device> device = make_default_device();
-  const double link = link_bytes_per_ms(*device, 256 * kMiB / shrink);
+  const double link = copied_bytes_per_ms(*device, 256 * kMiB / shrink, MemoryKind::kPinned);
+  // A copy reads and writes.
+  const double hbm = 2 * copied_bytes_per_ms(*device, kGiB / shrink, MemoryKind::kDevice);
   const int64_t per_table = kIdsPerTable / shrink;
   fmt::print(
       "On {} ({}): {} sequence tables, {} columns, {} ids a step, depth 1.\n"
       "The cached tables' touched ids are renumbered into tables of twice their number;\n"
-      "the sequence of ids and the rows of cache are kept. A large copy from host memory\n"
-      "measured {}; the floor is the busier direction's bytes at that rate.\n",
+      "the sequence of ids and the rows of cache are kept. Large copies measured {} in HBM\n"
+      "and {} from host memory. The floor is the longer of two times at those rates: for the\n"
+      "outputs, gradients and distinct rows in HBM, and for the link's busier direction.\n",
       device->backend(), device->description(), kTables, kWidth, kTables * per_table,
-      format_rate(1e3 * link));
+      format_rate(1e3 * hbm), format_rate(1e3 * link));
   if (device->is_host() || shrink > 1) fmt::print("These times say nothing about the targets.\n");
   fmt::print(
-      "\n| Tables | Optimizer | Distinct rows | Misses | Link floor, ms | Measured ms |"
-      " H100 target | FBGEMM on an H100, published |\n|---|---|---|---|---|---|---|---|\n");
+      "\n| Tables | Optimizer | Steps | Distinct rows | Misses | Floor, ms | Measured ms |"
+      " H100 target | FBGEMM on an H100, published |\n|---|---|---|---|---|---|---|---|---|\n");
   const Workload loads[] = {draw(kHbmRows / shrink, per_table, false),
                             draw(kCachedRows / shrink, per_table, true)};
   for (const Case& setting : kCases) {
-    const bool cached = setting.cache_ratio > 0;
-    const auto [ms, counted] = measure(setting, loads[cached], device);
-    fmt::print("| {} | {} | {} | {} | {:.3f} | {:.3f} | {} | {:.2f} |\n", cached ? "Cached" : "HBM",
-               name_of(setting.optimizer), counted.unique_lookups / kSteps, counted.misses / kSteps,
-               std::max(counted.bytes_from_host, counted.bytes_to_host) / link / kSteps, ms,
-               setting.target_ms, setting.published_ms);
-    std::fflush(stdout);
+    for (const auto& [variant, name] : {std::pair{Variant::kPipelined, "Pipelined"},
+                                        {Variant::kSynchronised, "Synchronised"},
+                                        {Variant::kEqualHbm, "Pipelined, at equal HBM"}}) {
+      if (variant == Variant::kEqualHbm && planes_of(setting) == 1) continue;
+      const auto [ms, counted] = measure(setting, variant, loads[setting.cached], device);
+      const int64_t distinct = counted.unique_lookups / kSteps;
+      const int64_t rows = 2 * kTables * per_table + (1 + 2 * planes_of(setting)) * distinct;
+      const double floor =
+          std::max(4.0 * kWidth * rows / hbm,
+                   std::max(counted.bytes_from_host, counted.bytes_to_host) / link / kSteps);
+      fmt::print("| {} | {} | {} | {} | {} | {:.3f} | {:.3f} | {} | {:.2f} |\n",
+                 setting.cached ? "Cached" : "HBM", name_of(setting.optimizer), name, distinct,
+                 counted.misses / kSteps, floor, ms,
+                 variant == Variant::kPipelined ? fmt::to_string(setting.target_ms) : "-",
+                 setting.published_ms);
+      std::fflush(stdout);
+    }
   }
 }
 

@@ -74,7 +74,8 @@ class TrialMaker {
     }
     constraints.sharding_types = {type};
     constraints.compute_kernels = {kernel};
-    constraints.exchanges = {Exchange::kPooled};
+    const bool has_wire = spec.topology.world_size > 1 && type != kDataParallel;
+    constraints.exchanges = {has_wire && uniform(0, 3) < 1 ? Exchange::kRows : Exchange::kPooled};
   }
 
   double scale_;

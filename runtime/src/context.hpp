@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <vector>
 
@@ -30,6 +31,18 @@ struct Context {
       if (op.grid.items == 0 || op.grid.groups == 0) return;
     }
     device.launch_async({op}, stream);
+  }
+
+  /// Launches each level that a tree of at most this many terms can have: see ops/groups.hpp.
+  template <class Op>
+  void launch_levels(Op op, std::int64_t terms, int lanes, Stream stream) {
+    op.grid = {(terms + kGradientGroup - 1) / kGradientGroup, 1, lanes};
+    for (op.level = 0; ops::has_level(terms, op.level); ++op.level) launch(op, stream);
+  }
+
+  /// Whether a pooled id may count for other than 1.
+  bool scales_ids() const {
+    return plan.weighted || std::ranges::any_of(routes.features, &ops::FeatureView::mean);
   }
 
   /// A copy in device memory, made on the input stream.

@@ -18,9 +18,9 @@ constexpr Bytes kLookupRecords = 16 + 8 + 4 + 16;
 constexpr Bytes kCachedRecords = 8 + 4 + 4;
 /// Per id, once: two buffers of keys and of positions, and CUB's share.
 constexpr Bytes kSortRecords = 2 * (8 + 4) + sort_workspace_bytes(1) - sort_workspace_bytes(0);
-/// Per cached id, once: the list of a set's misses, and a move.
-constexpr Bytes kMissRecords = 4 + 16;
-constexpr Bytes kDestination = 8, kTag = 8, kLineUse = 8, kSet = 16, kShardCounters = 64,
+/// Per cached id, once: whether it leads its set, and a move.
+constexpr Bytes kMissRecords = 1 + 16;
+constexpr Bytes kDestination = 8, kTagAndMiss = 4 + 4, kLineUse = 8, kSet = 12, kShardCounters = 64,
                 kFault = 32;
 constexpr Bytes kTableView = 128, kFeatureView = 64, kSendSplit = 48, kShardView = 384,
                 kSegmentView = 64, kRecvSplit = 32, kMergeView = 56, kMergeInput = 16;
@@ -43,6 +43,9 @@ constexpr Bytes kArrayPadding = 512;
 constexpr double kHotRows = 3;
 
 std::int64_t rounded_up(double count) { return static_cast<std::int64_t>(std::ceil(count - 1e-9)); }
+
+/// The first run of each window of sorted ids.
+Bytes window_bytes(std::int64_t ids) { return (ids / kGradientGroup + 1) * kOffset; }
 
 MemoryBytes in_tiers(MemoryBytes bytes, bool on_cpu) {
   if (on_cpu) bytes.host += std::exchange(bytes.hbm, {});
@@ -120,7 +123,8 @@ PipelineShape pipeline_shape(const Spec& spec) {
 std::int64_t cache_slots(std::int64_t shard_rows, double load_factor) {
   if (shard_rows == 0) return 0;
   const std::int64_t sets = rounded_up(load_factor * static_cast<double>(shard_rows) / kCacheWays);
-  return std::max<std::int64_t>(sets, 1) * kCacheWays;
+  // A tag has 32 bits for a row's number within its set.
+  return std::max(sets, (shard_rows >> 31) + 1) * kCacheWays;
 }
 
 TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& per_id)
@@ -287,14 +291,17 @@ MemoryBytes TableLayout::deduplication_bytes(const Split& split) const {
   MemoryBytes bytes;
   Bytes payloads = 1;
   Bytes each_batch = id_capacity_ * (kUseRecords + kAddress) + runs * kRunRecords +
-                     bags_ * kOffset + kShardCounters + 18 * kPadding;
+                     bags_ * kOffset + kShardCounters + window_bytes(id_capacity_) + 22 * kPadding;
   bytes.hbm.exchange = bags_ * kOffset + id_capacity_ * (kId + 2 * per_id_.weight + per_id_.score) +
                        (per_id_.score > 0 ? runs * kScore : 0) + source_payload_bytes(split) +
                        10 * kPadding;
   bytes.hbm.workspace = sorting + kTableView + kShardView + kSendSplit + kRowsView +
                         features_ * (kFeatureView + kSegmentView) + 28 * kPadding;
-  if (row_format_.trains) {
-    bytes.hbm.workspace += padded_bytes((id_capacity_ / kGradientGroup + 2) * dim_ * kFloat);
+  bytes.hbm.workspace += padded_bytes((id_capacity_ / kGradientGroup + 2) * dim_ * kFloat);
+  if (padded_) {
+    each_batch += chunks() * kOffset;
+    bytes.hbm.exchange += chunks() * kOffset;
+    bytes.hbm.workspace += sort_workspace_bytes(chunks()) - sort_workspace_bytes(0);
   }
   if (row_format_.counted) {
     each_batch +=
@@ -305,7 +312,8 @@ MemoryBytes TableLayout::deduplication_bytes(const Split& split) const {
     const Bytes peers = domain_size_ - 1;
     const Bytes listed = runs + peers * relay_capacity_;
     payloads += 2 * domain_size_;
-    each_batch += listed * (kUseRecords + kRunRecords) + kShardCounters + domain_size_ * kOffset;
+    each_batch += listed * (kUseRecords + kRunRecords) + window_bytes(listed) + kShardCounters +
+                  domain_size_ * kOffset;
     bytes.hbm.exchange += (listed + peers * relay_capacity_) * (kId + row_format_.count_bytes()) +
                           (2 * peers + 1) * kId;
     bytes.hbm.workspace += peers * relay_capacity_ * kSortRecords + kShardView +
@@ -359,7 +367,15 @@ MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
         matrices * (pooled_bags_ * dim_ * wire_bytes_ + features_ * columns * kMatrixPadding);
     bytes.hbm.workspace += features_ * columns * (kMergeView + sums * kMergeInput);
   }
-  if (deduplicates(split)) bytes += deduplication_bytes(split);
+  if (deduplicates(split)) {
+    bytes += deduplication_bytes(split);
+  } else if (split.row_parts > 1 || padded_) {
+    // The counts of each block's chunks, and their scan.
+    const Bytes counters = split.row_parts * chunks();
+    bytes.hbm.exchange += counters * kOffset * (world_size_ > 1 ? 2 : 1);
+    bytes.hbm.pipeline += world_size_ > 1 ? 0 : slots_ * counters * kOffset;
+    bytes.hbm.workspace += sort_workspace_bytes(counters) - sort_workspace_bytes(0);
+  }
   return in_tiers(bytes, on_cpu_);
 }
 
@@ -382,18 +398,18 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
   if (cached) {
     const Bytes lines = cache_slots(size.rows, load_factor);
     bytes.hbm.cache_lines = padded_bytes(lines * row) + padded_bytes(lines * state);
-    bytes.hbm.cache_metadata = padded_bytes(lines * kTag) + padded_bytes(lines * kLineUse) +
+    bytes.hbm.cache_metadata = padded_bytes(lines * kTagAndMiss) + padded_bytes(lines * kLineUse) +
                                padded_bytes(lines / kCacheWays * kSet);
   }
 
   bytes.host.pipeline = slots_ * (sources * kCounts + kShardCounters);
   bytes.hbm.pipeline =
-      slots_ * (ids * (kLookupRecords + (cached ? kCachedRecords : 0)) +
+      slots_ * (ids * (kLookupRecords + (cached ? kCachedRecords : 0)) + window_bytes(ids) +
                 sources * (sent_bags * kOffset + kCounts + kPayloadStarts) + kShardCounters);
   bytes.hbm.workspace = ids * (kSortRecords + (cached ? kMissRecords : 0)) + kShardView +
                         sources * (features_ * kSegmentView + kRecvSplit) +
                         sort_workspace_bytes(sources * sent_bags) - sort_workspace_bytes(0);
-  if (trains) {
+  if (trains || (pooled_bags_ > 0 && !deduplicates(split))) {
     bytes.hbm.workspace += padded_bytes((ids / kGradientGroup + 2) * size.columns * kFloat);
   }
 
@@ -466,6 +482,11 @@ Layout::Layout(const Spec& spec) {
   fixed_.hbm.workspace = 24 * kArrayPadding + sort_workspace_bytes(0) + widest * kFloat;
   fixed_.host.pipeline = slots * (8 * kArrayPadding + world * kFault);
   fixed_.host.workspace = 4 * kArrayPadding + kRowStagingBytes + gather;
+  // The gaps that align each peer's ids, weights, scores and lengths; and its first received bag.
+  const Bytes gaps = kMessageAlignment * world;
+  fixed_.hbm.exchange += gaps * (2 * kId + 4 * kFloat + 3 * kOffset);
+  fixed_.hbm.pipeline += slots * gaps * kOffset;
+  fixed_.hbm.workspace += world * kOffset + sort_workspace_bytes(gaps) - sort_workspace_bytes(0);
   if (per_id.position > 0) {
     fixed_.hbm.pipeline += slots * 4 * kArrayPadding;
     fixed_.hbm.workspace += 3 * kArrayPadding;

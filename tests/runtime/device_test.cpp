@@ -142,7 +142,7 @@ TEST_CASE("each kernel is launched in a range with its operation's name", "[no-g
     CHECK(path.starts_with("/trainer/"));
     names.insert(path.substr(path.rfind('/') + 1));
   }
-  const std::set<std::string> some{"Initialise", "MarkHeads", "Pool", "Update"};
+  const std::set<std::string> some{"Initialise", "WriteRuns", "Pool", "Update"};
   CHECK(std::ranges::includes(names, some));
 }
 

@@ -59,6 +59,8 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
       (std::ranges::any_of(spec.tables, &Table::weighted) ? 12 : 8) + (keeps_scores(spec) ? 4 : 0);
   const auto quads = [](Bytes floats) { return (floats + 3) / 4 * 4; };
   Bytes replicated = 0;
+  // By owner: the lengths that each source sends it.
+  std::vector<Bytes> lengths(ranks);
   for (std::size_t t = 0; t < spec.tables.size(); ++t) {
     const Table& table = spec.tables[t];
     const TablePlan& plan = problem.plan.tables[t];
@@ -77,6 +79,7 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
     }
     for (const Shard& shard : plan.shards) {
       Bytes all_ids = 0;
+      if (shard.size.rows > 0) lengths[shard.rank] += plan.exchange == Exchange::kPooled ? bags : 1;
       for (int source = 0; source < ranks && shard.size.rows > 0; ++source) {
         const auto sequences = ids_in(spec, table, plan, shard, step.batches[source], true);
         const auto pooled = ids_in(spec, table, plan, shard, step.batches[source], false);
@@ -91,7 +94,7 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
             return (std::ssize(distinct) * each + 31) / 32 * 32;
           };
           sent[source] +=
-              4 + (id_bytes + (table.pruning ? 16 : 0)) * std::ssize(distinct) + payload(gradient);
+              (id_bytes + (table.pruning ? 16 : 0)) * std::ssize(distinct) + payload(gradient);
           sent[shard.rank] += payload(row);
           continue;
         }
@@ -104,7 +107,7 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
           const Bytes row = shard.size.columns * size_of(type);
           return pooled_bags * row + (in_sequences * row + 31) / 32 * 32;
         };
-        sent[source] += 4 * bags + id_bytes * ids + rows(comms.backward);
+        sent[source] += id_bytes * ids + rows(comms.backward);
         sent[shard.rank] += rows(comms.forward);
       }
       for (const Shard& other : plan.shards) {
@@ -114,6 +117,9 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
         }
       }
     }
+  }
+  for (int pair = 0; pair < ranks * ranks; ++pair) {
+    if (pair / ranks != pair % ranks) sent[pair / ranks] += 4 * quads(lengths[pair % ranks]);
   }
   constexpr Bytes kVerdict = 32;
   for (Bytes& bytes : sent) {

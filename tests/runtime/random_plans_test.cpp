@@ -1,6 +1,6 @@
 #include "rowstow/spec/io.hpp"
 #include "support/catch.hpp"
-#include "support/training.hpp"
+#include "support/ranks.hpp"
 
 using namespace rowstow;
 using namespace rowstow::testing;
@@ -39,6 +39,44 @@ TEST_CASE("random plans train to the reference, with the same bits and misses on
   CHECK(gpu.outputs() == cpu.outputs());
   CHECK(gpu.totals() == cpu.totals());
   check_peaks(problem, gpu);
+}
+
+TEST_CASE("long bags and hot rows of any width add up to the same bits on each device",
+          "[sanitize]") {
+  const int seed = GENERATE(range(0, seeds(16)));
+  const int ranks = 1 + seed % 2;
+  const std::int64_t width = std::array{1, 6, 16, 20, 72, 130, 3, 520}[seed / 2 % 8];
+  // Around the sizes at which a sum gains a group, and its tree a level.
+  std::vector<std::int64_t> lengths{0, 1, 64, 65, 128, 129, 200};
+  if (width <= 20) lengths.insert(lengths.end(), {64 * 65, 64 * 65 + 1, 9000});
+  Table table{.name = "t", .num_embeddings = 300, .embedding_dim = width, .pooling_factor = 2000};
+  table.max_pooling_factor = 9000;
+  table.pooling = seed % 3 == 0 ? Pooling::kMean : Pooling::kSum;
+  const OptimizerType optimizer = std::array{OptimizerType::kRowwiseAdagrad, OptimizerType::kSgd,
+                                             OptimizerType::kAdagrad}[seed % 3];
+  Case problem{spec_of({table}, std::ssize(lengths), optimizer, ranks)};
+  TablePlan& plan = problem.plan.tables.emplace_back(
+      grid_of(table, 1, ranks == 1 ? std::vector{0} : std::vector{0, 1}));
+  if (seed % 4 == 1) plan.exchange = Exchange::kRows;
+
+  Script script(2);
+  for (Step& step : script) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      driver::HostBatch& batch = step.batches.emplace_back(
+          driver::HostBatch{.offsets = {0}, .samples = {std::ssize(lengths)}});
+      for (const std::int64_t length : lengths) {
+        for (std::int64_t i = 0; i < length; ++i) batch.ids.push_back(i % 2 * (i * 7 % 300));
+        batch.offsets.push_back(std::ssize(batch.ids));
+      }
+      std::ranges::rotate(lengths, lengths.begin() + 3);
+    }
+  }
+  INFO("seed " << seed);
+  const Outcome cpu = train(problem, script, {});
+  REQUIRE(cpu.mismatch() == kNoMismatch);
+  const Outcome gpu = train(problem, script, {.machine = gpu_machine()});
+  CHECK(gpu.weights() == cpu.weights());
+  CHECK(gpu.outputs() == cpu.outputs());
 }
 
 TEST_CASE("the planned bytes are the allocator's peak, on each rank and tier", "[no-gpu]") {

@@ -27,12 +27,14 @@ import rowstow
 STATES = "model_state_dict", "optim_state_dict"
 
 
-def split_spec(optimizer, user, item, **item_settings):
+def split_spec(optimizer, user, item, exchanges=(), **item_settings):
     cached = TABLES[1]["constraints"]
     tables = [
         {**TABLES[0], "constraints": {"sharding_types": [user]}},
         {**TABLES[1], "constraints": {**cached, "sharding_types": [item]}, **item_settings},
     ]
+    for table, exchange in zip(tables, exchanges, strict=False):
+        table["constraints"]["exchanges"] = [exchange]
     for table in tables:
         if "column_wise" in table["constraints"]["sharding_types"]:
             table["constraints"]["min_partition"] = 4
@@ -63,8 +65,8 @@ def batch_for(step, rank):
     return batch
 
 
-def follow_pytorch(optimizer, user, item, prefetch):
-    ours = Model(tables_of(split_spec(optimizer, user, item, padding_idx=5)))
+def follow_pytorch(optimizer, user, item, exchanges, prefetch):
+    ours = Model(tables_of(split_spec(optimizer, user, item, exchanges, padding_idx=5)))
     plain = Model(Plain(ours.tables, optimizer))
     wrapped = DistributedDataParallel(ours)
     dense = torch.optim.SGD([*ours.dense.parameters(), *plain.dense.parameters()], lr=0.001)
@@ -231,12 +233,21 @@ if __name__ == "__main__":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("cpu:gloo,cuda:nccl" if apart else "gloo")
     RANK, RANKS = dist.get_rank(), dist.get_world_size()
-    if sys.argv[1] == "load":
+    if sys.argv[1] == "relay":
+        os.environ["LOCAL_WORLD_SIZE"] = "2"
+        follow_pytorch("adagrad", "table_wise", "row_wise", ("rows", "host_rows"), prefetch=True)
+        follow_pytorch("sgd", "row_wise", "row_wise", ("host_rows", "pooled"), prefetch=False)
+    elif sys.argv[1] == "load":
         load(Path(sys.argv[2]))
     else:
-        follow_pytorch("rowwise_adagrad", "column_wise", "row_wise", prefetch=True)
-        follow_pytorch("adam", "data_parallel", "column_wise", prefetch=True)
-        follow_pytorch("sgd", "table_wise", "row_wise", prefetch=False)
+        pooled = "pooled", "pooled"
+        follow_pytorch("rowwise_adagrad", "column_wise", "row_wise", pooled, prefetch=True)
+        follow_pytorch("adam", "data_parallel", "column_wise", pooled, prefetch=True)
+        follow_pytorch("sgd", "table_wise", "row_wise", pooled, prefetch=False)
+        follow_pytorch("adam", "table_wise", "row_wise", ("pooled", "rows"), prefetch=True)
+        follow_pytorch(
+            "rowwise_adagrad", "column_wise", "row_wise", ("rows", "rows"), prefetch=False
+        )
         refuse_together(prefetch=True)
         refuse_together(prefetch=False)
         differ_between_ranks()

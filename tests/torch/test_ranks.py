@@ -28,6 +28,10 @@ def test_two_ranks_train_as_pytorch_does_and_their_checkpoints_load_on_one_and_t
     ranks.load(tmp_path)
 
 
+def test_two_hosts_of_two_ranks_relay_rows_and_train_as_pytorch_does():
+    launch(4, ranks.__file__, "relay")
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_example_learns_as_much_as_embedding_bags_do(count):
     printed = launch(count, EXAMPLE, "--quick", "--device", DEVICE.type)

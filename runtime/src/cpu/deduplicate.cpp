@@ -178,6 +178,14 @@ void Deduplicator::write_runs(const ops::Deduplicate& op, Sorted sorted) {
     lookups.runs[runs] = {0, count, -1};
     *lookups.totals = {runs};
   });
+  // A window has at most kGradientGroup runs, so each search starts near its answer.
+  for (uint32_t window = 0, run = 0; window * kGradientGroup < count; ++window) {
+    const uint32_t candidates = std::min<uint32_t>(lookups.totals->runs - run - 1, kGradientGroup);
+    run += ops::partition_point(candidates, [&](uint32_t later) {
+      return lookups.runs[run + later + 1].begin <= window * kGradientGroup;
+    });
+    lookups.window_runs[window] = run;
+  }
 }
 
 void Deduplicator::run(const ops::Deduplicate& op) {

@@ -23,6 +23,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace rowstow::cpu {
 
+HWY_EXPORT(sum_bag_groups);
 HWY_EXPORT(pool);
 HWY_EXPORT(gather);
 HWY_EXPORT(sum_groups);
@@ -31,6 +32,9 @@ HWY_EXPORT(update);
 HWY_EXPORT(send_gradients);
 HWY_EXPORT(target_name);
 
+void run_simd(const ops::SumBagGroups& op, int group, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(sum_bag_groups)(op, group, begin, end);
+}
 void run_simd(const ops::Pool& op, int group, std::int64_t begin, std::int64_t end) {
   HWY_DYNAMIC_DISPATCH(pool)(op, group, begin, end);
 }

@@ -26,7 +26,6 @@ using std::uint32_t;
 
 /// Rows are worked on in pieces of this many columns, which stay in the first cache.
 constexpr int kBlock = 512;
-static_assert(kBlock % ops::kSquareLanes == 0);
 constexpr int kCacheLine = 64;
 /// Where Highway converts halves in hardware. Its software conversion loses infinities.
 constexpr bool kConvertsHalves = HWY_TARGET <= HWY_AVX2 || HWY_TARGET == HWY_NEON;
@@ -158,6 +157,26 @@ HWY_NOINLINE void sum(DataType type, const Terms& shared, uint32_t begin, uint32
   ops::with_type(type, [&](auto format) HWY_ATTR {
     sum_as<decltype(format)::kType>(terms, begin, end, first, stop, sums);
   });
+}
+
+/// Adds some columns of a long bag's or run's rest to the sums of its first group.
+HWY_INLINE void add_rest(const float* HWY_RESTRICT rest, int count, float* HWY_RESTRICT sums) {
+  for (int i = 0; i < count; ++i) sums[i] += rest[i];
+}
+
+/// One level of the trees of ops/groups.hpp. `sum_terms(node, shard)` adds a node of level 0.
+template <class Op, class SumTerms>
+HWY_INLINE void sum_level(const Op& op, const ops::ShardView* shards, int64_t begin, int64_t end,
+                          SumTerms sum_terms) {
+  for (int64_t window = op.is_needed() ? begin : end; window < end; ++window) {
+    const ops::Node node = op.node(window);
+    if (node.sum == nullptr) continue;
+    const ops::ShardView& shard = shards[node.terms.shard];
+    if (op.level == 0) sum_terms(node, shard);
+    for (uint32_t child = 1; op.level > 0 && child < node.terms.end; ++child) {
+      add_rest(node.sum + child * node.stride, shard.columns, node.sum);
+    }
+  }
 }
 
 // The loops below are left to the compiler's vectoriser, so that they can use the same element

@@ -20,25 +20,19 @@ namespace rowstow::cpu::HWY_NAMESPACE {
 // NOLINTBEGIN(misc-definitions-in-headers): only simd.cpp includes it
 
 void sum_groups(const ops::SumGroups& op, int, int64_t begin, int64_t end) {
-  for (int64_t window = begin; window < end; ++window) {
-    const ops::Stretch group = ops::group_in(op.lookups, window);
-    if (group.begin == group.end) continue;
-    const ops::ShardView& shard = op.lookups.shards[group.shard];
-    sum(shard.gradient_type, Gradients(op.lookups, shard, op.gradients), group.begin, group.end, 0,
-        shard.columns, ops::group_sum(op.lookups, group.shard, group.begin));
-  }
+  sum_level(op, op.lookups.shards, begin, end,
+            [&](const ops::Node& node, const ops::ShardView& shard) HWY_ATTR {
+              sum(shard.gradient_type, Gradients(op.lookups, shard, op.gradients), node.terms.begin,
+                  node.terms.end, 0, shard.columns, node.sum);
+            });
 }
 
-/// Some columns of the gradient of a row, once its later groups are summed.
+/// Some columns of the gradient of a row, once SumGroups has run.
 HWY_INLINE void row_gradient(const ops::Lookups& lookups, const Gradients& gradients,
                              ops::Stretch uses, int first, int count, float* HWY_RESTRICT sums) {
-  const uint32_t later = std::min(uses.begin + kGradientGroup, uses.end);
-  sum(lookups.shards[uses.shard].gradient_type, gradients, uses.begin, later, first, first + count,
-      sums);
-  for (uint32_t position = later; position < uses.end; position += kGradientGroup) {
-    const float* group = ops::group_sum(lookups, uses.shard, position) + first;
-    for (int i = 0; i < count; ++i) sums[i] += group[i];
-  }
+  sum(lookups.shards[uses.shard].gradient_type, gradients, uses.begin,
+      uses.begin + uses.first_group(), first, first + count, sums);
+  if (uses.is_long()) add_rest(ops::rest_of(lookups, uses) + first, count, sums);
 }
 
 void find_overflow(const ops::FindOverflow& op, int, int64_t begin, int64_t end) {
@@ -55,7 +49,7 @@ void find_overflow(const ops::FindOverflow& op, int, int64_t begin, int64_t end)
       for (int i = 0; i < count; ++i) found |= ops::within(sums[i]) ? 0 : 1;
     }
   }
-  if (found != 0) ops::atomic_exchange(op.overflow, 1);
+  if (found != 0) ops::atomic_or(op.overflow, 1);
 }
 
 void send_gradients(const ops::SendGradients& op, int, int64_t begin, int64_t end) {
@@ -75,7 +69,9 @@ void send_gradients(const ops::SendGradients& op, int, int64_t begin, int64_t en
       for (int i = 0; i < count; ++i) largest = std::max(largest, ops::magnitude_bits(sums[i]));
     }
     const float scale = fp16 ? ops::gradient_scale(largest) : 1;
-    ops::for_wire_rows(op.in, op.requests, op.is_second, run, true, [&](ops::WireRow to) HWY_ATTR {
+    const int parts = ops::wire_parts(op.in, op.requests, op.is_second, lookups.shards[uses.shard]);
+    for (int part = 0; part < parts; ++part) {
+      const ops::WireRow to = ops::wire_row(op.in, op.requests, op.is_second, run, part, true);
       for (int first = 0; first < to.columns; first += kBlock) {
         const int count = std::min(kBlock, to.columns - first);
         const bool kept = fp16 && columns <= kBlock;
@@ -86,7 +82,7 @@ void send_gradients(const ops::SendGradients& op, int, int64_t begin, int64_t en
                to.data + first * size_of(format.gradient_type));
       }
       if (format.scaled) *to.scale = op.sent_scale(uses, scale);
-    });
+    }
   }
 }
 
@@ -100,6 +96,7 @@ class Updater {
         config_(shard_.config),
         rates_(op.rates[s]),
         columns_(shard_.columns),
+        stride_(4 << ops::lane_bits_for(columns_)),
         sums_squares_(op.sums_squares(shard_)) {}
 
   /// Asks for the row of a later run of the shard.
@@ -164,17 +161,18 @@ class Updater {
   }
 
   HWY_INLINE float sum_squares(const ops::RowWork& work) {
-    HWY_ALIGN float lanes[ops::kSquareLanes] = {};
+    constexpr int kMaxStride = 128;
+    static_assert(kBlock % kMaxStride == 0);
+    HWY_ALIGN float lanes[kMaxStride] = {};
     for (int first = 0; first < columns_; first += kBlock) {
       const int count = std::min(kBlock, columns_ - first);
       read(work, first, count);
-      for (int start = 0; start < count; start += ops::kSquareLanes) {
+      for (int start = 0; start < count; start += stride_) {
         const float* g = gradient_ + start;
-        for (int i = 0; i < std::min(ops::kSquareLanes, count - start); ++i)
-          lanes[i] += g[i] * g[i];
+        for (int i = 0; i < std::min(stride_, count - start); ++i) lanes[i] += g[i] * g[i];
       }
     }
-    halve<ops::kSquareLanes / 2>(lanes);
+    halve<kMaxStride / 2>(lanes);
     return lanes[0];
   }
 
@@ -268,7 +266,7 @@ class Updater {
   const Gradients gradients_;
   const ops::OptimizerConfig config_;
   const ops::Rates rates_;
-  const int columns_;
+  const int columns_, stride_;
   const bool sums_squares_;
   std::uint64_t rejected_ = 0;
   float* weights_ = nullptr;
@@ -331,8 +329,8 @@ HWY_NOINLINE void descend(const ops::Update& op, int s, int64_t begin, int64_t e
           tile[v] = hn::Add(tile[v], hn::Mul(load<kFp32>(d, term.row, column + v * kLanes), scale));
         }
       }
-      for (uint32_t position = later; position < stop; position += kGradientGroup) {
-        const float* group = ops::group_sum(lookups, s, position) + column;
+      if (later < stop) {
+        const float* group = ops::rest_of(lookups, {s, first, stop}) + column;
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v)
           tile[v] = hn::Add(tile[v], hn::LoadU(d, group + v * kLanes));

@@ -37,10 +37,34 @@ struct Queue {
 };
 void launch(const ops::Operation& operation, Queue queue);
 
-// CUB.
+/// A de-duplication's keys, in 32 bits where they fit.
+template <class Key>
+struct SortedKeys {
+  const Key* keys;
+  std::int64_t count;
+  Key no_key;
+
+  ROWSTOW_HOST_DEVICE Key at(std::int64_t i) const { return i < count ? keys[i] : no_key; }
+  /// 1 for the first of each key.
+  ROWSTOW_HOST_DEVICE std::uint32_t operator()(std::int64_t i) const {
+    return i == 0 || at(i) != keys[i - 1];
+  }
+};
+
+// CUB. The templates exist for keys of 32 and 64 bits.
 
 void scan(const ops::Scan& op, cudaStream_t stream);
-/// A stable sort of `op.max_count` keys and positions. Returns which of the two buffers holds them.
-int sort_pairs(const ops::Deduplicate& op, int key_bits, cudaStream_t stream);
+/// A stable sort of `op.max_count` of the first `keys` and of `op.positions`. Returns which of the
+/// two buffers holds them.
+template <class Key>
+int sort_pairs(const ops::Deduplicate& op, Key* const (&keys)[2], cudaStream_t stream);
+/// For each position: how many keys begin before it.
+template <class Key>
+void count_heads(SortedKeys<Key> sorted, std::uint32_t* earlier, ops::SortWorkspace workspace,
+                 cudaStream_t stream);
+
+#define ROWSTOW_FOR_KEYS(Key)                                                       \
+  template int sort_pairs(const ops::Deduplicate&, Key* const(&)[2], cudaStream_t); \
+  template void count_heads(SortedKeys<Key>, std::uint32_t*, ops::SortWorkspace, cudaStream_t)
 
 }  // namespace rowstow::ROWSTOW_GPU

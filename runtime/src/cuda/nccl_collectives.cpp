@@ -6,13 +6,17 @@
 // - A failure may show only in ncclCommGetAsyncError, and only ncclCommAbort ends the kernels.
 // - On a non-blocking communicator a call may return ncclInProgress, and has not enqueued its work
 //   until that state ends.
+// - On a blocking one, starting and the first message to or from a peer wait for that peer. They
+//   run on a thread of their own, so that a rank that never comes is a time-out and not a hang.
 // - One thread at a time uses a communicator: the caller and the watchdog share a mutex.
 
 #include <fmt/format.h>
 #include <nccl.h>
 
 #include <cstring>
+#include <future>
 #include <optional>
+#include <set>
 #include <thread>
 
 #include "cuda/watchdog.hpp"
@@ -27,6 +31,40 @@ void check_nccl(ncclResult_t result, const char* call) {
   throw EnvironmentError(
       fmt::format("{} failed: {}", call, ROWSTOW_NCCL(ncclGetErrorString)(result)),
       "run with NCCL_DEBUG=WARN for the cause");
+}
+
+/// Returns nothing after the time-out, and then leaves `work` running, so it must own what it uses.
+template <class Work>
+auto within(Timeout timeout, int gpu, Work work) -> std::optional<decltype(work())> {
+  std::packaged_task task([gpu, work = std::move(work)] {
+    check(cudaSetDevice(gpu), "cudaSetDevice");
+    return work();
+  });
+  auto result = task.get_future();
+  std::thread thread(std::move(task));
+  const bool ended = result.wait_for(timeout) == std::future_status::ready;
+  ended ? thread.join() : thread.detach();
+  return ended ? std::optional(result.get()) : std::nullopt;
+}
+
+ncclResult_t post(ncclComm_t communicator, cudaStream_t stream, std::span<const Message> sends,
+                  std::span<const Message> receives) {
+  ncclResult_t first_failure = ncclSuccess;
+  const auto note = [&](ncclResult_t result) {
+    if (first_failure == ncclSuccess && result != ncclInProgress) first_failure = result;
+  };
+  check_nccl(ROWSTOW_NCCL(ncclGroupStart)(), "ncclGroupStart");
+  for (const Message& message : sends) {
+    note(ROWSTOW_NCCL(ncclSend)(message.data, message.bytes, ncclUint8, message.peer, communicator,
+                                stream));
+  }
+  for (const Message& message : receives) {
+    note(ROWSTOW_NCCL(ncclRecv)(message.data, message.bytes, ncclUint8, message.peer, communicator,
+                                stream));
+  }
+  // The group is closed even after a failure, or the thread's later calls would join it.
+  const ncclResult_t ended = ROWSTOW_NCCL(ncclGroupEnd)();
+  return first_failure != ncclSuccess ? first_failure : ended;
 }
 
 class NcclCollectives final : public Collectives {
@@ -73,22 +111,9 @@ class NcclCollectives final : public Collectives {
     }
     static_cast<void>(state("an NCCL exchange"));
     auto* queue = static_cast<cudaStream_t>(stream);
-    ncclResult_t first_failure = ncclSuccess;
-    const auto note = [&](ncclResult_t result) {
-      if (first_failure == ncclSuccess && result != ncclInProgress) first_failure = result;
-    };
-    check_nccl(ROWSTOW_NCCL(ncclGroupStart)(), "ncclGroupStart");
-    for (const Message& message : sends) {
-      note(ROWSTOW_NCCL(ncclSend)(message.data, message.bytes, ncclUint8, message.peer,
-                                  communicator_, queue));
-    }
-    for (const Message& message : receives) {
-      note(ROWSTOW_NCCL(ncclRecv)(message.data, message.bytes, ncclUint8, message.peer,
-                                  communicator_, queue));
-    }
-    // The group is closed even after a failure, or the thread's later calls would join it.
-    const ncclResult_t ended = ROWSTOW_NCCL(ncclGroupEnd)();
-    complete(first_failure != ncclSuccess ? first_failure : ended, "an NCCL exchange");
+    complete(connects(sends, receives) ? connect(queue, sends, receives)
+                                       : post(communicator_, queue, sends, receives),
+             "an NCCL exchange");
     watchdog_->mark(queue);
   }
 
@@ -103,6 +128,29 @@ class NcclCollectives final : public Collectives {
   }
 
  private:
+  /// Whether any message is the first in its direction.
+  bool connects(std::span<const Message> sends, std::span<const Message> receives) {
+    const std::size_t known = connected_.size();
+    for (const Message& message : sends) connected_.insert(2 * message.peer);
+    for (const Message& message : receives) connected_.insert(2 * message.peer + 1);
+    return connected_.size() > known;
+  }
+
+  ncclResult_t connect(cudaStream_t stream, std::span<const Message> sends,
+                       std::span<const Message> receives) {
+    // Another thread would have another stream of that name.
+    if (stream == cudaStreamPerThread) return post(communicator_, stream, sends, receives);
+    const auto result =
+        within(timeout_, gpu_,
+               [communicator = communicator_, stream, out = std::vector(sends.begin(), sends.end()),
+                in = std::vector(receives.begin(), receives.end())] {
+                 return post(communicator, stream, out, in);
+               });
+    if (!result)
+      give_up(fmt::format("rank {} waited {:g} s for the other ranks", rank_, timeout_.count()));
+    return result ? *result : state("an NCCL exchange");
+  }
+
   void give_up(const std::string& reason) noexcept {
     if (communicator_ == nullptr) return;
     reason_ = reason;
@@ -151,6 +199,7 @@ class NcclCollectives final : public Collectives {
   bool owned_;
   Timeout timeout_;
   int rank_ = 0, world_size_ = 1, gpu_ = 0;
+  std::set<int> connected_;
   std::string reason_;
   std::mutex mutex_;
   std::optional<Watchdog> watchdog_;
@@ -177,15 +226,21 @@ std::shared_ptr<Collectives> make_nccl(const std::string& id, int rank, int worl
   if (device.is_host()) throw InputError("NCCL needs the cuda device");
   std::memcpy(&native_id, id.data(), id.size());
 
+  // Blocking, since a non-blocking communicator starts a thread for every group.
+  const auto communicator = within(timeout, device.index(), [=] {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 1;
+    ncclComm_t made = nullptr;
+    check_nccl(ROWSTOW_NCCL(ncclCommInitRankConfig)(&made, world_size, native_id, rank, &config),
+               "ncclCommInitRankConfig");
+    return made;
+  });
+  if (!communicator) {
+    throw EnvironmentError(fmt::format("starting NCCL took more than {:g} s", timeout.count()),
+                           "a rank has died or hangs; look at each rank's output");
+  }
   const DeviceScope scope(device);
-  // Non-blocking, so that a rank that never connects is a time-out and not a hang.
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  ncclComm_t communicator = nullptr;
-  check_nccl(
-      ROWSTOW_NCCL(ncclCommInitRankConfig)(&communicator, world_size, native_id, rank, &config),
-      "ncclCommInitRankConfig");
-  return std::make_shared<NcclCollectives>(communicator, true, timeout);
+  return std::make_shared<NcclCollectives>(*communicator, true, timeout);
 }
 
 std::shared_ptr<Collectives> make_nccl(Collectives& bootstrap, Device& device) {

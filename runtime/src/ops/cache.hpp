@@ -1,6 +1,7 @@
 #pragma once
 
-// The set-associative cache. Every device runs this one source, so all make the same decisions.
+// The set-associative cache. Its rules are the functions here, so all devices make the same
+// decisions; cuda/cache.cuh applies them with a warp for each set.
 //
 // A row has one true copy at any time. Batch b is fetched once batch b - depth - 1 is finished, so
 // a line that a later batch has fetched is pinned, and no pin is ever released by hand. A row that
@@ -12,31 +13,42 @@
 
 namespace rowstow::ops {
 
-/// Each stretch of `set_count` rows is rotated by its own amount. So neighbours never collide,
-/// strides are spread, and no set has more rows than its share.
-ROWSTOW_HOST_DEVICE int64_t set_of(const ShardView& shard, int64_t row) {
+/// A row's set, and its tag: 1 + the number of its stretch of `set_count` rows.
+struct CacheKey {
+  int64_t set;
+  uint32_t tag;
+};
+
+/// Each stretch is rotated by its own amount. So neighbours never collide, strides are spread, and
+/// no set has more rows than its share.
+ROWSTOW_HOST_DEVICE CacheKey cache_key(const ShardView& shard, int64_t row) {
   const auto sets = static_cast<uint64_t>(shard.set_count);
-  const auto bits = static_cast<uint64_t>(row);
-  return static_cast<int64_t>((bits + (mix(bits / sets) >> 8)) % sets);
+  const uint64_t stretch = static_cast<uint64_t>(row) / sets;
+  return {static_cast<int64_t>((row + (mix(stretch) >> 8)) % sets),
+          static_cast<uint32_t>(stretch + 1)};
+}
+
+/// Of a line that holds a row.
+ROWSTOW_HOST_DEVICE int64_t row_in(const ShardView& shard, int64_t line, uint32_t tag) {
+  const auto sets = static_cast<uint64_t>(shard.set_count);
+  const uint64_t stretch = tag - 1;
+  return static_cast<int64_t>(stretch * sets +
+                              (line / kCacheWays + sets - (mix(stretch) >> 8) % sets) % sets);
 }
 
 /// The line that holds the row, or -1.
-ROWSTOW_HOST_DEVICE int64_t find_line(const ShardView& shard, int64_t set, int64_t row) {
-  struct alignas(16) TagPair {
-    int64_t first, second;
-  };
-  const auto* tags = reinterpret_cast<const TagPair*>(shard.tags + set * kCacheWays);
+ROWSTOW_HOST_DEVICE int64_t find_line(const ShardView& shard, CacheKey key) {
+  const uint32_t* tags = shard.tags + key.set * kCacheWays;
   int found = 0;
-  for (int pair = 0; pair < kCacheWays / 2; ++pair) {
-    const TagPair two = tags[pair];
-    found |= (two.first == row + 1 ? 2 * pair + 1 : 0) | (two.second == row + 1 ? 2 * pair + 2 : 0);
-  }
-  return found == 0 ? -1 : set * kCacheWays + found - 1;
+  for (int way = 0; way < kCacheWays; ++way) found |= tags[way] == key.tag ? way + 1 : 0;
+  return found == 0 ? -1 : key.set * kCacheWays + found - 1;
 }
 
 ROWSTOW_HOST_DEVICE int64_t find_line(const ShardView& shard, int64_t row) {
-  return shard.set_count == 0 ? -1 : find_line(shard, set_of(shard, row), row);
+  return shard.set_count == 0 ? -1 : find_line(shard, cache_key(shard, row));
 }
+
+ROWSTOW_HOST_DEVICE uint32_t filter_bit(int64_t row) { return 1U << (mix(row) & 31); }
 
 template <class Lane>
 ROWSTOW_HOST_DEVICE void copy_line(const ShardView& shard, RowStorage to, int64_t to_index,
@@ -55,223 +67,224 @@ struct Move {
   bool late;
 };
 
-/// By cached run of a batch that is not yet to be fetched: marks the lines that it will want.
-struct MarkLookahead {
+/// The operations by cached run that start with a search for its line, and go on in `visit`.
+template <class Op>
+struct LineSearch {
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
+    const Op& op = static_cast<const Op&>(*this);
+    const Run run = op.lookups.runs[r];
+    const ShardView& shard = op.lookups.shards[run.shard];
+    const CacheKey key = cache_key(shard, run.row);
+    op.visit(shard, r, key.set, find_line(shard, key));
+  }
+};
+
+/// For a batch that is not yet to be fetched: marks the lines that it will want.
+struct MarkLookahead : LineSearch<MarkLookahead> {
   Grid grid;
   Lookups lookups;
   uint32_t batch;
 
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
-    const Run run = lookups.runs[r];
-    const ShardView& shard = lookups.shards[run.shard];
-    const int64_t line = find_line(shard, run.row);
-    if (line >= 0) shard.line_uses[line].wanted = static_cast<uint16_t>(batch);
+  ROWSTOW_HOST_DEVICE void visit(const ShardView& shard, int64_t, int64_t, int64_t line) const {
+    if (line >= 0) shard.line_uses[line].wanted = batch;
   }
 };
 
-/// In the list of a set's misses: no earlier run, or a run that hit.
-inline constexpr int32_t kEndOfMisses = -1, kHit = -2;
-
-/// By cached run: pins a hit, and lists a miss under its set.
-struct Probe {
+/// Pins a hit, and lists a miss under its set.
+struct Probe : LineSearch<Probe> {
   Grid grid;
   Lookups lookups;
-  int32_t* earlier_miss;
+  /// By run: whether it was the first to miss in its set, and so acts for the set in Reserve.
+  bool* leads;
   uint32_t batch;
   bool training;
 
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
-    const Run run = lookups.runs[r];
-    const ShardView& shard = lookups.shards[run.shard];
-    const int64_t set = set_of(shard, run.row);
-    const int64_t line = find_line(shard, set, run.row);
+  ROWSTOW_HOST_DEVICE void visit(const ShardView& shard, int64_t r, int64_t set,
+                                 int64_t line) const {
     lookups.lines[r] = line;
-    if (line < 0) {
-      earlier_miss[r] = atomic_exchange(&shard.sets[set].misses, static_cast<int32_t>(r) + 1) - 1;
-      return;
+    leads[r] = line < 0 && list(shard.misses + set * kCacheWays, ~static_cast<uint32_t>(r));
+    if (line < 0) return;
+    LineUse& use = shard.line_uses[line];
+    use.stamp = 2 * batch + ((training && shard.trains) || use.dirty());
+  }
+
+ private:
+  /// Each place keeps the larger entry and passes the other on, so the list ends up sorted whatever
+  /// the order of the threads. Returns whether it was empty.
+  ROWSTOW_HOST_DEVICE static bool list(uint32_t* entries, uint32_t entry) {
+    for (int place = 0; place < kCacheWays; ++place) {
+      const uint32_t old = atomic_max(entries + place, entry);
+      if (old == 0) return place == 0;
+      entry = min(entry, old);
     }
-    earlier_miss[r] = kHit;
-    shard.line_uses[line].used = batch;
-    if (training && shard.trains) shard.line_uses[line].dirty = true;
+    return false;
   }
 };
 
-/// By cached run: the run that ends a set's list gives lines to all its misses, in row order.
+/// For a batch that goes ahead of the fetched ones: uses the lines that there are, and takes none.
+/// Nothing is fetched until it is finished, so it needs no pins.
+struct FindLines : LineSearch<FindLines> {
+  Grid grid;
+  Lookups lookups;
+  bool training;
+
+  ROWSTOW_HOST_DEVICE void visit(const ShardView& shard, int64_t r, int64_t, int64_t line) const {
+    lookups.lines[r] = line;
+    if (line >= 0 && training && shard.trains) shard.line_uses[line].stamp |= 1;
+  }
+};
+
+/// By cached run: the run that leads a set gives lines to its misses, in row order.
 struct Reserve {
   Grid grid;
   Lookups lookups;
-  const int32_t* earlier_miss;
+  const bool* leads;
   Move* moves;
   uint32_t* late_runs;
   uint32_t batch, period;
   uint32_t depth, lookahead;
   bool training;
 
+  /// The cache's policy. The way with the highest score goes first: an empty line; else the least
+  /// recently used that no known batch wants; else the least recently used of all, since a line
+  /// tells only the last batch that wants it. A pinned line scores 0.
+  ROWSTOW_HOST_DEVICE uint64_t eviction_score(uint32_t tag, LineUse use, int way) const {
+    const uint32_t age = use.age(batch);
+    if (tag != 0 && age <= depth) return 0;
+    const bool wanted = use.wanted - batch - 1 < lookahead;
+    const uint64_t score = tag == 0 ? uint64_t{1} << 40 : wanted ? age : age + (uint64_t{1} << 32);
+    return score * kCacheWays + (kCacheWays - 1 - way);
+  }
+
+  /// Moves the set's filters on to this period. Returns that of the rows which a batch in flight
+  /// may be using in host memory.
+  ROWSTOW_HOST_DEVICE uint32_t start_period(CacheSet& set) const {
+    if (set.period != period) set = {period, 0, set.period + 1 == period ? set.overflowed : 0};
+    return depth > 0 ? set.overflowed | set.overflowed_before : 0;
+  }
+
+  /// Gives a line, which had this tag and use, to a run.
+  ROWSTOW_HOST_DEVICE Move take(const ShardView& shard, int64_t line, uint32_t tag, LineUse use,
+                                uint32_t run, uint32_t maybe_in_use) const {
+    const int64_t row = lookups.runs[run].row;
+    const bool late = (maybe_in_use & filter_bit(row)) != 0;
+    shard.tags[line] = cache_key(shard, row).tag;
+    shard.line_uses[line] = {2 * batch + (training && shard.trains), batch};
+    lookups.lines[run] = line;
+    if (late) late_runs[atomic_add(&lookups.totals->late_fills, 1U)] = run;
+    return {use.dirty() ? row_in(shard, line, tag) : -1, run, late};
+  }
+
+  /// Returns where the moves go.
+  ROWSTOW_HOST_DEVICE uint32_t count(int shard, uint32_t taken, uint32_t evictions,
+                                     uint32_t write_backs) const {
+    ShardCounters& counts = lookups.counters[shard];
+    atomic_add(&counts.misses, taken);
+    if (evictions > 0) atomic_add(&counts.evictions, evictions);
+    if (write_backs > 0) atomic_add(&counts.write_backs, write_backs);
+    return atomic_add(&lookups.totals->moves, taken);
+  }
+
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
-    if (earlier_miss[r] != kEndOfMisses) return;
-    const int s = lookups.runs[r].shard;
-    const ShardView& shard = lookups.shards[s];
-    const int64_t set_index = set_of(shard, lookups.runs[r].row);
-    CacheSet set = shard.sets[set_index];
-    if (set.period != period) {
-      set = {set.misses, period, 0, set.period + 1 == period ? set.overflowed : 0};
+    if (!leads[r]) return;
+    const Run leader = lookups.runs[r];
+    const ShardView& shard = lookups.shards[leader.shard];
+    const int64_t set = cache_key(shard, leader.row).set;
+    const int64_t first_line = set * kCacheWays;
+    const uint32_t maybe_in_use = start_period(shard.sets[set]);
+    uint32_t* misses = shard.misses + first_line;
+    Move made[kCacheWays];
+    uint32_t taken = 0, evictions = 0, write_backs = 0;
+    for (; taken < kCacheWays && misses[taken] != 0; ++taken) {
+      uint64_t best = 0;
+      for (int way = 0; way < kCacheWays; ++way) {
+        best = max(best, eviction_score(shard.tags[first_line + way],
+                                        shard.line_uses[first_line + way], way));
+      }
+      if (best == 0) break;
+      const int64_t line = first_line + (kCacheWays - 1 - static_cast<int>(best % kCacheWays));
+      evictions += shard.tags[line] != 0;
+      made[taken] =
+          take(shard, line, shard.tags[line], shard.line_uses[line], ~misses[taken], maybe_in_use);
+      write_backs += made[taken].victim >= 0;
     }
-    const uint32_t maybe_in_use = depth > 0 ? set.overflowed | set.overflowed_before : 0;
-
-    // The list is in the order in which threads arrived. No more than a set's worth can be placed.
-    int32_t first[kCacheWays];
-    int kept = 0;
-    uint32_t misses = 0;
-    for (int32_t run = set.misses - 1; run != kEndOfMisses; run = earlier_miss[run], ++misses) {
-      if (kept == kCacheWays && run > first[kept - 1]) continue;
-      int at = kept < kCacheWays ? kept++ : kept - 1;
-      for (; at > 0 && first[at - 1] > run; --at) first[at] = first[at - 1];
-      first[at] = run;
-    }
-
-    ShardCounters counted{};
-    int placed = 0;
-    for (; placed < kept; ++placed) {
-      const int64_t line = choose_victim(shard, set_index);
-      if (line < 0) break;
-      take(shard, line, first[placed], maybe_in_use, counted);
-    }
-    counted.overflows = misses - placed;
-    for (int32_t run = set.misses - 1; counted.overflows > 0 && run != kEndOfMisses;
-         run = earlier_miss[run]) {
-      if (lookups.lines[run] >= 0) continue;
-      set.overflowed |= filter_bit(lookups.runs[run].row);
-      counted.overflow_lookups += lookups.runs[run + 1].begin - lookups.runs[run].begin;
-    }
-    set.misses = 0;
-    shard.sets[set_index] = set;
-
-    ShardCounters& counts = lookups.counters[s];
-    atomic_add(&counts.misses, misses);
-    if (counted.evictions > 0) atomic_add(&counts.evictions, counted.evictions);
-    if (counted.write_backs > 0) atomic_add(&counts.write_backs, counted.write_backs);
-    if (counted.overflows == 0) return;
-    atomic_add(&counts.overflows, counted.overflows);
-    atomic_add(&counts.overflow_lookups, counted.overflow_lookups);
+    for (int way = 0; way < kCacheWays; ++way) misses[way] = 0;
+    Move* to = moves + count(leader.shard, taken, evictions, write_backs);
+    for (uint32_t i = 0; i < taken; ++i) to[i] = made[i];
   }
+};
 
- private:
-  ROWSTOW_HOST_DEVICE static uint32_t filter_bit(int64_t row) { return 1U << (mix(row) & 31); }
+/// What a line's turn in MoveLines or FillLate copies.
+struct LineCopy {
+  int shard;
+  int64_t line;
+  /// The rows that it is written back to first, and is then filled from; -1 for neither.
+  int64_t to_row, from_row;
+};
 
-  /// An empty line; else the least recently used that no known batch wants; else the least
-  /// recently used of all, since a line tells only the last batch that wants it. -1 if all are
-  /// pinned.
-  ROWSTOW_HOST_DEVICE int64_t choose_victim(const ShardView& shard, int64_t set) const {
-    uint64_t best = 0;
-    for (int way = 0; way < kCacheWays; ++way) {
-      const LineUse use = shard.line_uses[set * kCacheWays + way];
-      const uint32_t age = batch - use.used;
-      const uint32_t wanted_in = static_cast<uint16_t>(use.wanted - batch);
-      uint64_t score = wanted_in - 1 < lookahead ? age : age + (uint64_t{1} << 32);
-      if (age <= depth) score = 0;
-      if (shard.tags[set * kCacheWays + way] == 0) score = uint64_t{1} << 40;
-      score = score * kCacheWays + (kCacheWays - 1 - way);
-      best = score > best ? score : best;
-    }
-    if (best < kCacheWays) return -1;
-    return set * kCacheWays + (kCacheWays - 1 - static_cast<int>(best % kCacheWays));
-  }
-
-  ROWSTOW_HOST_DEVICE void take(const ShardView& shard, int64_t line, int32_t run,
-                                uint32_t maybe_in_use, ShardCounters& counted) const {
-    const int64_t row = lookups.runs[run].row;
-    const int64_t evicted = shard.tags[line] - 1;
-    const bool dirty = shard.line_uses[line].dirty;
-    const bool late = (maybe_in_use & filter_bit(row)) != 0;
-    counted.evictions += evicted >= 0;
-    counted.write_backs += dirty;
-    shard.tags[line] = row + 1;
-    shard.line_uses[line] = {batch, static_cast<uint16_t>(batch), training && shard.trains};
-    lookups.lines[run] = line;
-    const auto index = static_cast<uint32_t>(run);
-    moves[atomic_add(&lookups.totals->moves, 1U)] = {dirty ? evicted : -1, index, late};
-    if (late) late_runs[atomic_add(&lookups.totals->late_fills, 1U)] = index;
+template <class Op>
+struct LineMover {
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane lane) const {
+    const Op& op = static_cast<const Op&>(*this);
+    const LineCopy copy = op.copy_of(i);
+    const ShardView& shard = op.lookups.shards[copy.shard];
+    if (copy.to_row >= 0) copy_line(shard, shard.home, copy.to_row, shard.cache, copy.line, lane);
+    if (copy.from_row >= 0)
+      copy_line(shard, shard.cache, copy.line, shard.home, copy.from_row, lane);
   }
 };
 
 /// By move: writes the victim back, and fills the line unless that must wait.
-struct MoveLines {
-  /// The host link bounds it, so it leaves most of a GPU to the step that is running.
-  static constexpr bool kBackground = true;
+struct MoveLines : LineMover<MoveLines> {
   Grid grid;
   Lookups lookups;
   const Move* moves;
 
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t m, Lane lane) const {
+  ROWSTOW_HOST_DEVICE LineCopy copy_of(int64_t m) const {
     const Move move = moves[m];
     const Run run = lookups.runs[move.run];
-    const ShardView& shard = lookups.shards[run.shard];
-    const int64_t line = lookups.lines[move.run];
-    if (move.victim >= 0) copy_line(shard, shard.home, move.victim, shard.cache, line, lane);
-    if (!move.late) copy_line(shard, shard.cache, line, shard.home, run.row, lane);
-  }
-};
-
-/// By cached run of a batch that goes ahead of the fetched ones: uses the lines that there are, and
-/// takes none. Nothing is fetched until it is finished, so it needs no pins.
-struct FindLines {
-  Grid grid;
-  Lookups lookups;
-  bool training;
-
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane) const {
-    const Run run = lookups.runs[r];
-    const ShardView& shard = lookups.shards[run.shard];
-    const int64_t line = lookups.lines[r] = find_line(shard, run.row);
-    if (line >= 0) {
-      if (training && shard.trains) shard.line_uses[line].dirty = true;
-      return;
-    }
-    ShardCounters& counts = lookups.counters[run.shard];
-    atomic_add(&counts.misses, 1U);
-    atomic_add(&counts.overflows, 1U);
-    atomic_add(&counts.overflow_lookups, lookups.runs[r + 1].begin - run.begin);
+    return {run.shard, lookups.lines[move.run], move.victim, move.late ? -1 : run.row};
   }
 };
 
 /// By late fill. It may be repeated at any time before the batch's lookup.
-struct FillLate {
-  static constexpr bool kBackground = true;
+struct FillLate : LineMover<FillLate> {
   Grid grid;
   Lookups lookups;
   const uint32_t* late_runs;
   /// Copies the other way, after a batch that went ahead has updated the lines.
   bool back = false;
 
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane lane) const {
+  ROWSTOW_HOST_DEVICE LineCopy copy_of(int64_t i) const {
     const Run run = lookups.runs[late_runs[i]];
-    const ShardView& shard = lookups.shards[run.shard];
-    const int64_t line = lookups.lines[late_runs[i]];
-    if (back) {
-      copy_line(shard, shard.home, run.row, shard.cache, line, lane);
-    } else {
-      copy_line(shard, shard.cache, line, shard.home, run.row, lane);
-    }
+    return {run.shard, lookups.lines[late_runs[i]], back ? run.row : -1, back ? -1 : run.row};
   }
 };
 
-/// By sorted position of a cached id: points it at its line.
+/// By sorted position of a cached id: points it at its line, or counts its row as an overflow.
 struct PointAtLines {
   Grid grid;
   Lookups lookups;
+  /// Whether later batches may be fetched while this one uses rows in host memory.
+  bool filters;
 
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int, int64_t position, Lane) const {
-    const uint32_t run = lookups.run_of[position];
-    const int64_t line = lookups.lines[run];
-    const ShardView& shard = lookups.shards[lookups.runs[run].shard];
+    const uint32_t r = lookups.run_of[position];
+    const int64_t line = lookups.lines[r];
+    const Run run = lookups.runs[r];
+    const ShardView& shard = lookups.shards[run.shard];
     if (line >= 0) lookups.addresses[lookups.order[position]] = shard.weights_in(shard.cache, line);
+    if (line >= 0 || position != run.begin) return;
+    ShardCounters& counts = lookups.counters[run.shard];
+    atomic_add(&counts.misses, 1U);
+    atomic_add(&counts.overflows, 1U);
+    atomic_add(&counts.overflow_lookups, lookups.runs[r + 1].begin - run.begin);
+    if (filters)
+      atomic_or(&shard.sets[cache_key(shard, run.row).set].overflowed, filter_bit(run.row));
   }
 };
 

@@ -45,45 +45,66 @@ struct DescribeIds {
   RowKeys keys;
   /// On a rank with pruned shards, keeps the ids for MapIds instead.
   int64_t* positions;
-  /// For segments of requests, which are one long bag each: the first of them, and the ids in an
-  /// item. Otherwise both are 0.
+  /// The first received bag from each source; null if the ids have not travelled.
+  const uint32_t* received_bags;
+  /// That of group 0, and a bound on all ids.
   int first_segment;
-  uint32_t chunk;
+  int64_t max_ids;
 
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int group, int64_t item, Lane lane) const {
-    group += first_segment;
-    const SegmentView segment = segments[group];
-    const int64_t sample = chunk > 0 ? 0 : item;
-    if (sample >= segment.samples) return;
+  /// What all ids of a segment share.
+  struct Shared {
+    SegmentView segment;
+    int index;
+    uint32_t first_id, gap;
+    uint64_t limit;
+  };
+  ROWSTOW_HOST_DEVICE Shared shared(int group) const {
+    const SegmentView segment = segments[first_segment + group];
     const ShardView& shard = lookups.shards[segment.shard];
-    uint32_t begin = lookups.offsets[segment.first_bag + sample];
-    uint32_t end = lookups.offsets[segment.first_bag + sample + 1];
-    if (chunk > 0) {
-      begin = static_cast<uint32_t>(min<int64_t>(begin + item * chunk, end));
-      end = min(begin + chunk, end);
-    }
-    const float share = segment.mean && end > begin ? 1.0F / static_cast<float>(end - begin) : 1.0F;
-    // A sequence's rows count from its feature's first id, or on the wire from its send split's.
-    const uint32_t first_id =
-        lookups.offsets[shard.direct ? segment.first_bag : segment.split_first_bag];
-    // After an aborted exchange `rows` holds whatever was there before.
-    const uint64_t limit = fault->kind != FaultKind::kNone ? 0 : shard.positions;
-    for (uint32_t i = begin + lane.index; i < end; i += lane.count) {
-      const int64_t row = limit > 0 && static_cast<uint64_t>(rows[i]) < limit ? rows[i] : -1;
+    const uint32_t earlier =
+        received_bags != nullptr ? lookups.offsets[received_bags[segment.source]] : 0;
+    // A sequence's rows count from its feature's first id, or on the wire from its split's. After
+    // an aborted exchange `rows` holds whatever was there before.
+    return {segment, first_segment + group,
+            lookups.offsets[shard.direct ? segment.first_bag : segment.split_first_bag],
+            message_start(earlier, segment.source) - earlier,
+            static_cast<uint64_t>(fault->kind != FaultKind::kNone ? 0 : shard.positions)};
+  }
+
+  /// Describes the ids [first, end) of a bag.
+  ROWSTOW_HOST_DEVICE void describe(const Shared& in, uint32_t sample, uint32_t first,
+                                    uint32_t end) const {
+    const SegmentView& segment = in.segment;
+    const ShardView& shard = lookups.shards[segment.shard];
+    const uint32_t begin = lookups.offsets[segment.first_bag + sample];
+    const uint32_t length = lookups.offsets[segment.first_bag + sample + 1] - begin;
+    const float share = segment.mean && length > 0 ? 1.0F / static_cast<float>(length) : 1.0F;
+    if (first == begin && !segment.sequence && length > kGradientGroup)
+      atomic_max(&lookups.longest->bag, length);
+    for (uint32_t i = first; i < end; ++i) {
+      const int64_t given = in.limit > 0 ? rows[i + in.gap] : -1;
+      const int64_t row = static_cast<uint64_t>(given) < in.limit ? given : -1;
       if (positions != nullptr) {
         positions[i] = row;
       } else {
         keys.set(lookups, i, shard, row);
       }
-      lookups.uses[i] = {segment.sequence ? i - first_id : static_cast<uint32_t>(sample), group,
-                         weights != nullptr ? weights[i] * share : share, segment.shard};
+      lookups.uses[i] = {segment.sequence ? i - in.first_id : sample, in.index,
+                         weights != nullptr ? weights[i + in.gap] * share : share, segment.shard};
     }
+  }
+
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void operator()(int group, int64_t sample, Lane) const {
+    const Shared in = shared(group);
+    if (sample >= in.segment.samples) return;
+    const uint32_t* bounds = lookups.offsets + in.segment.first_bag + sample;
+    describe(in, static_cast<uint32_t>(sample), bounds[0], bounds[1]);
   }
 };
 
-/// Fills in `order`, `runs` with an end marker, `run_of` and `totals->runs`, leaving out ids that
-/// have no key, and zeroes the other totals. Each device has its own.
+/// Fills in `order`, `runs` with an end marker, `run_of`, `window_runs` and `totals->runs`, leaving
+/// out ids that have no key, and zeroes the other totals. Each device has its own.
 struct Deduplicate {
   Lookups lookups;
   /// The number of ids, and what the host knows it to be at most.

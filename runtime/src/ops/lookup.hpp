@@ -1,9 +1,10 @@
 #pragma once
 
-// On the owner: the forward pass. The CPU has SIMD versions that give the same bits.
+// On the owner: the forward pass. Each device has its own form of the hot operations, in
+// cpu/simd_lookup.hpp and cuda/lookup.cuh, and both give the same bits.
 
+#include "ops/groups.hpp"
 #include "ops/vec4.hpp"
-#include "ops/views.hpp"
 
 namespace rowstow::ops {
 
@@ -26,46 +27,63 @@ ROWSTOW_HOST_DEVICE std::byte* row_of(const Matrices& matrices, const Use& use) 
   return matrices.segments[use.segment][use.row];
 }
 
-/// Σ scale × row over the terms in [begin, end), in order. Four are loaded before any is added, to
-/// keep a GPU's memory system busy.
-template <class Term>
-ROWSTOW_HOST_DEVICE Vec4 sum_terms(uint32_t begin, uint32_t end, Term term) {
-  Vec4 sum{};
-  for (; begin + 4 <= end; begin += 4) {
-    const Vec4 a = term(begin), b = term(begin + 1), c = term(begin + 2), d = term(begin + 3);
-    sum = sum + a + b + c + d;
-  }
-  for (; begin < end; ++begin) sum = sum + term(begin);
-  return sum;
-}
-
-/// By pooled segment and sample of the slice.
-struct Pool {
-  Grid grid;
+/// The bags of a rank's pooled segments.
+struct Bags {
   Lookups lookups;
   const SegmentView* segments;
+  /// Those of sequences follow them.
+  int pooled_segments;
+  /// The ids of each receive split; unused where a shard has one source.
+  const uint32_t* recv_counts;
+  /// False if every id counts once, so that a GPU need not read its Use.
+  bool scaled;
+
+  ROWSTOW_HOST_DEVICE Stretch ids_of(const SegmentView& segment, int64_t sample) const {
+    const uint32_t* bounds = lookups.offsets + segment.first_bag + sample;
+    return {segment.shard, bounds[0], bounds[1]};
+  }
+  /// A shard's ids are numbered as if those of all its sources lay together.
+  ROWSTOW_HOST_DEVICE float* rest_of(const SegmentView& segment, Stretch bag) const {
+    const ShardView& shard = lookups.shards[segment.shard];
+    int64_t earlier = bag.begin - lookups.offsets[segment.split_first_bag];
+    for (int source = 0; shard.sources > 1 && source < segment.source; ++source) {
+      earlier += recv_counts[shard.first_recv_split + source];
+    }
+    return shard.group_sums + (earlier / kGradientGroup + 1) * shard.columns;
+  }
+};
+
+/// By window of received ids: one level of the long bags' trees.
+struct SumBagGroups {
+  Grid grid;
+  Bags bags;
+  /// How many ids were received.
+  const uint32_t* ids;
+  int level;
+
+  ROWSTOW_HOST_DEVICE bool is_needed() const { return has_level(bags.lookups.longest->bag, level); }
+  ROWSTOW_HOST_DEVICE Node node(int64_t window) const {
+    if (window * kGradientGroup >= *ids) return {};
+    const Use use = bags.lookups.uses[window * kGradientGroup];
+    if (use.segment >= bags.pooled_segments) return {};
+    const SegmentView& segment = bags.segments[use.segment];
+    const Stretch bag = bags.ids_of(segment, use.row);
+    if (!bag.is_long()) return {};
+    return node_in(bag, bags.rest_of(segment, bag), bags.lookups.shards[use.shard].columns, window,
+                   level);
+  }
+};
+
+/// By pooled segment and sample of the slice, once SumBagGroups has run.
+struct Pool {
+  Grid grid;
+  Bags bags;
   Matrices outputs;
   Slice slice;
 
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int group, int64_t item, Lane lane) const {
-    const SegmentView segment = segments[group];
-    const int64_t sample = slice.begin(segment.samples) + item;
-    const Rows target = outputs.segments[group];
-    if (sample >= slice.end(segment.samples) || sample >= target.count) return;
-    const ShardView& shard = lookups.shards[segment.shard];
-    const uint32_t begin = lookups.offsets[segment.first_bag + sample];
-    const uint32_t end = lookups.offsets[segment.first_bag + sample + 1];
-    const int columns = shard.columns;
-    for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
-      const Vec4 sum = with_format(shard.type, columns % 4 == 0, [&](auto format) {
-        return sum_terms(begin, end, [&](uint32_t i) {
-          return format.load(lookups.addresses[i], column, columns - column) *
-                 lookups.uses[i].scale;
-        });
-      });
-      store_vec4(target[sample], shard.output_type, column, columns - column, sum);
-    }
+  /// The end of the slice's samples that have an output.
+  ROWSTOW_HOST_DEVICE int64_t end_of(int segment) const {
+    return min<int64_t>(slice.end(bags.segments[segment].samples), outputs.segments[segment].count);
   }
 };
 
@@ -78,19 +96,6 @@ struct Gather {
 
   ROWSTOW_HOST_DEVICE bool writes(const Use& use) const {
     return use.segment >= pooled_segments && use.row < outputs.segments[use.segment].count;
-  }
-
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane lane) const {
-    const Use use = lookups.uses[i];
-    const std::byte* row = lookups.addresses[i];
-    const ShardView& shard = lookups.shards[use.shard];
-    if (!writes(use)) return;
-    const int columns = shard.columns;
-    for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
-      store_vec4(row_of(outputs, use), shard.output_type, column, columns - column,
-                 load_vec4(row, shard.type, column, columns - column) * use.scale);
-    }
   }
 };
 

@@ -15,14 +15,14 @@ namespace rowstow::ops {
 /// Everything that a device can launch. One launch serves all of a rank's tables.
 struct Operation {
   std::variant<Concatenate, CheckOffsets, CountIds, RouteIds, MeasureSendSplits, MeasureRecvSplits,
-               PlacePayloads, ReduceErrors, Scan, DescribeIds, Deduplicate, CountRuns, CountSources,
+               PlacePayloads, Seal, Scan, DescribeIds, Deduplicate, CountRuns, CountSources,
                KeyByRelay, SumScores, StartLists, FillLists, MeasureLists, DescribeListed,
                CountRequests, PlaceCounts, WriteRequests, PointAtKeptRows, CollectRows,
                SendGradients, ReadScales, MarkLookahead, Probe, Reserve, MoveLines, FindLines,
-               FillLate, PointAtLines, PlaceInMatrix, PlaceFeatures, PlaceSegments, Pool, Gather,
-               MergeBags, MergeSequences, WeighGradients, MergeWeightGradients, SumGroups,
-               FindOverflow, AdoptOverflow, DecideSkip, PrepareRates, Update, SumSlices, Initialise,
-               TransferRows, Checksum, StartRemap, MapPositions, MapIds, CountShared,
+               FillLate, PointAtLines, PlaceInMatrix, PlaceFeatures, PlaceSegments, SumBagGroups,
+               Pool, Gather, MergeBags, MergeSequences, WeighGradients, MergeWeightGradients,
+               SumGroups, FindOverflow, AdoptOverflow, DecideSkip, PrepareRates, Update, SumSlices,
+               Initialise, TransferRows, Checksum, StartRemap, MapPositions, MapIds, CountShared,
                CountReassigned, AddUp, Reassign, DropLines, RenewRows, ListScores>
       value;
 };

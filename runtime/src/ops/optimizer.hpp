@@ -109,7 +109,7 @@ struct Skips {
 struct DecideSkip {
   Grid grid;
   /// By rank. This rank's is cleared for the next step.
-  int32_t* overflows;
+  uint32_t* overflows;
   int rank, ranks;
   const Fault* fault;
   Skips* skips;
@@ -131,7 +131,7 @@ struct DecideSkip {
 struct AdoptOverflow {
   Grid grid;
   const float* found;
-  int32_t* overflow;
+  uint32_t* overflow;
 
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int, int64_t, Lane) const {

@@ -104,6 +104,8 @@ struct MergeBags {
   Slice slice;
   bool backward;
 
+  ROWSTOW_HOST_DEVICE int columns_of(int group) const { return merges[group].columns; }
+
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int group, int64_t item, Lane lane) const {
     const MergeView merge = merges[group];
@@ -147,6 +149,10 @@ struct MergeSequences {
   const int* listed;
   Matrices matrices;
   bool backward;
+
+  ROWSTOW_HOST_DEVICE int columns_of(int group) const {
+    return in.send_splits[in.tables[in.features[listed[group]].table].first_split].columns;
+  }
 
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int group, int64_t item, Lane lane) const {

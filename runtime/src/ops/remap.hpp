@@ -274,9 +274,9 @@ struct DropLines {
     const RemapTable* remap = upkeep.due(group);
     const ShardView& shard = upkeep.shards[upkeep.listed[group]];
     if (remap == nullptr || line >= shard.set_count * kCacheWays) return;
-    if (shard.tags[line] == 0 || !remap->fresh[shard.tags[line] - 1]) return;
+    if (shard.tags[line] == 0 || !remap->fresh[row_in(shard, line, shard.tags[line])]) return;
     shard.tags[line] = 0;
-    shard.line_uses[line].dirty = false;
+    shard.line_uses[line].stamp &= ~1U;
   }
 };
 

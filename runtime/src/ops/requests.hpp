@@ -328,12 +328,10 @@ struct PlaceCounts {
   uint32_t* starts;
 
   template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t, Lane) const {
-    uint32_t start = 0;
-    for (int i = 0; i < count; ++i) {
-      starts[splits[i].index] = start;
-      start += in.sequence_counts[splits[i].split];
-    }
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t, Lane lane) const {
+    pack(
+        count, lane, [&](int i) { return in.sequence_counts[splits[i].split]; },
+        [&](int i, int64_t start) { starts[splits[i].index] = static_cast<uint32_t>(start); });
   }
 };
 

@@ -135,8 +135,8 @@ struct Checksum {
     for (int64_t i = batch * kBatch; i < min(count, (batch + 1) * kBatch); ++i) {
       if (!lines) {
         part += hash(shard->home, i, i, lane);
-      } else if (shard->line_uses[i].dirty) {
-        const int64_t row = shard->tags[i] - 1;
+      } else if (shard->line_uses[i].dirty()) {
+        const int64_t row = row_in(*shard, i, shard->tags[i]);
         part += hash(shard->cache, i, row, lane) - hash(shard->home, row, row, lane);
       }
     }

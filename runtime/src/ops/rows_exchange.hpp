@@ -17,10 +17,16 @@ struct WireRow {
   int first_column, columns;
 };
 
-/// Calls `visit` with each part of a run's row, or of its gradient, as its next hop carries it.
-template <class Visit>
-ROWSTOW_HOST_DEVICE void for_wire_rows(const Inputs& in, const Requests& requests, bool is_second,
-                                       int64_t r, bool backward, Visit visit) {
+/// The parts in which the next hop carries the rows of a tier's shard. A relay takes them whole.
+ROWSTOW_HOST_DEVICE int wire_parts(const Inputs& in, const Requests& requests, bool is_second,
+                                   const ShardView& shard) {
+  const RowsView& view = requests.views[shard.table];
+  return !is_second && view.relayed >= 0 ? 1 : in.tables[view.table].column_parts;
+}
+
+/// One of them, of a run's row or of its gradient.
+ROWSTOW_HOST_DEVICE WireRow wire_row(const Inputs& in, const Requests& requests, bool is_second,
+                                     int64_t r, int part, bool backward) {
   const Tier& tier = requests.tier(is_second);
   const ShardView& shard = tier.lookups.shards[tier.lookups.runs[r].shard];
   const RowsView& view = requests.views[shard.table];
@@ -28,15 +34,13 @@ ROWSTOW_HOST_DEVICE void for_wire_rows(const Inputs& in, const Requests& request
   const Destination to = tier.destinations[r];
   const bool to_relay = !is_second && view.relayed >= 0;
   const int size = size_of(backward ? view.format.gradient_type : view.format.row_type);
-  for (int part = 0; part < (to_relay ? 1 : table.column_parts); ++part) {
-    const int split = to_relay ? view.first_link + to.block
-                               : table.first_split + to.block * table.column_parts + part;
-    const int columns = to_relay ? shard.columns : in.send_splits[split].columns;
-    const Rows rows{in.payload(split, backward), static_cast<uint32_t>(columns * size),
-                    in.sequence_counts[split]};
-    visit(WireRow{rows[to.index], reinterpret_cast<uint16_t*>(rows[rows.count]) + to.index,
-                  to_relay ? 0 : in.send_splits[split].first_column, columns});
-  }
+  const int split = to_relay ? view.first_link + to.block
+                             : table.first_split + to.block * table.column_parts + part;
+  const int columns = to_relay ? shard.columns : in.send_splits[split].columns;
+  const Rows rows{in.payload(split, backward), static_cast<uint32_t>(columns * size),
+                  in.sequence_counts[split]};
+  return {rows[to.index], reinterpret_cast<uint16_t*>(rows[rows.count]) + to.index,
+          to_relay ? 0 : in.send_splits[split].first_column, columns};
 }
 
 /// Where the first tier keeps a run's row, from the forward pass until the backward pass is over.
@@ -74,14 +78,16 @@ struct CollectRows {
     const Lookups& lookups = requests.tier(is_second).lookups;
     const Stretch uses = uses_of(lookups, r);
     const int size = size_of(lookups.shards[uses.shard].type);
-    for_wire_rows(in, requests, is_second, r, false, [&](WireRow from) {
+    for (int part = 0; part < wire_parts(in, requests, is_second, lookups.shards[uses.shard]);
+         ++part) {
+      const WireRow from = wire_row(in, requests, is_second, r, part, false);
       for (uint32_t position = uses.begin; position < (is_second ? uses.end : uses.begin + 1);
            ++position) {
         std::byte* to = is_second ? row_of(links, lookups.uses[lookups.order[position]])
                                   : kept_row(in, requests, r);
         copy_bytes(to + from.first_column * size, from.data, from.columns * size, lane);
       }
-    });
+    }
   }
 };
 
@@ -100,14 +106,13 @@ ROWSTOW_HOST_DEVICE uint32_t magnitude_bits(float value) {
 
 /// By run, once SumGroups has run: adds up its gradients, and writes the sum for the next hop.
 struct SendGradients {
-  static constexpr bool kWarpCooperative = true;
   Grid grid;
   Inputs in;
   Requests requests;
   bool is_second;
   Matrices gradients;
-  /// Whether any table's gradients travel in fp16, and whether a feature may have no gradient.
-  bool any_fp16, any_absent;
+  /// Whether a feature may have no gradient.
+  bool any_absent;
 
   ROWSTOW_HOST_DEVICE const Lookups& lookups() const { return requests.tier(is_second).lookups; }
   ROWSTOW_HOST_DEVICE const RowFormat& format_of(Stretch uses) const {
@@ -116,32 +121,6 @@ struct SendGradients {
   /// What the receiver multiplies the sum by.
   ROWSTOW_HOST_DEVICE uint16_t sent_scale(Stretch uses, float scale) const {
     return any_absent && !has_gradient(lookups(), gradients, uses) ? 0 : to_bf16(scale);
-  }
-
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t r, Lane lane) const {
-    const Stretch uses = r >= 0 ? uses_of(lookups(), r) : Stretch{};
-    const RowFormat format = r >= 0 ? format_of(uses) : RowFormat{};
-    const int columns = format.trains ? lookups().shards[uses.shard].columns : 0;
-    const bool fp16 = format.gradient_type == DataType::kFp16;
-    uint32_t largest = 0;
-    for (int column = 4 * lane.index; fp16 && column < columns; column += 4 * lane.count) {
-      const Vec4 sum = row_gradient(lookups(), gradients, uses, column);
-      for (const float value : sum.at)
-        largest = magnitude_bits(value) > largest ? magnitude_bits(value) : largest;
-    }
-    if (any_fp16) largest = lane.max(largest);
-    if (columns == 0) return;
-
-    const float scale = fp16 ? gradient_scale(largest) : 1;
-    for_wire_rows(in, requests, is_second, r, true, [&](WireRow to) {
-      for (int column = 4 * lane.index; column < to.columns; column += 4 * lane.count) {
-        store_vec4(
-            to.data, format.gradient_type, column, to.columns - column,
-            row_gradient(lookups(), gradients, uses, to.first_column + column) * (1 / scale));
-      }
-      if (format.scaled && lane.index == 0) *to.scale = sent_scale(uses, scale);
-    });
   }
 };
 

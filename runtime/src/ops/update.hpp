@@ -1,71 +1,18 @@
 #pragma once
 
-// On the owner: the backward pass. The CPU has SIMD versions that give the same bits.
-//
-// A row's gradients are added in the order of its ids, in groups of kGradientGroup, and then the
-// groups in order. Squares are added by column modulo kSquareLanes, and then by halving.
+// On the owner: the backward pass. Each device has its own form of these operations, in
+// cpu/simd_update.hpp and cuda/update.cuh. Both add in the order of ops/groups.hpp.
 
 #include "ops/lookup.hpp"
 #include "ops/optimizer.hpp"
 
 namespace rowstow::ops {
 
-inline constexpr int kSquareLanes = 128;
-
-/// Some uses of one row, by sorted position.
-struct Stretch {
-  int shard;
-  uint32_t begin, end;
-};
-
-/// Where the sum of the group that starts at this sorted position is kept. Only a run's later
-/// groups are, so no two start within the same kGradientGroup positions.
-ROWSTOW_HOST_DEVICE float* group_sum(const Lookups& lookups, int s, uint32_t position) {
-  const ShardView& shard = lookups.shards[s];
-  const int64_t index =
-      position / kGradientGroup - lookups.counters[s].first_position / kGradientGroup;
-  return shard.group_sums + index * shard.columns;
-}
-
-/// The later group that starts in this window of kGradientGroup positions; empty if none does.
-ROWSTOW_HOST_DEVICE Stretch group_in(const Lookups& lookups, int64_t window) {
-  const auto start = static_cast<uint32_t>(window * kGradientGroup);
-  const Run* runs = lookups.runs;
-  const uint32_t count = lookups.totals->runs;
-  if (start == 0 || start >= runs[count].begin) return {};
-  const uint32_t next =
-      partition_point(count, [&](uint32_t run) { return runs[run].begin < start; });
-  const Run run = runs[next - 1];
-  const uint32_t begin =
-      run.begin + (start - run.begin + kGradientGroup - 1) / kGradientGroup * kGradientGroup;
-  const ShardView& shard = lookups.shards[run.shard];
-  if (begin >= runs[next].begin || !shard.trains || run.row == shard.padding_row) return {};
-  return {run.shard, begin, min(begin + kGradientGroup, runs[next].begin)};
-}
-
-ROWSTOW_HOST_DEVICE Vec4 sum_gradients(const Lookups& lookups, const Matrices& gradients,
-                                       Stretch uses, int column) {
+/// Of a long run.
+ROWSTOW_HOST_DEVICE float* rest_of(const Lookups& lookups, Stretch uses) {
   const ShardView& shard = lookups.shards[uses.shard];
-  const int left = shard.columns - column;
-  const bool packed = shard.packed && (gradients.aligned || !shard.direct);
-  return with_format(shard.gradient_type, packed, [&](auto format) {
-    return sum_terms(uses.begin, uses.end, [&](uint32_t position) {
-      const Use use = lookups.uses[lookups.order[position]];
-      return format.load(row_of(gradients, use), column, left) * use.scale;
-    });
-  });
-}
-
-/// Of all the uses of a row, once SumGroups has run.
-ROWSTOW_HOST_DEVICE Vec4 row_gradient(const Lookups& lookups, const Matrices& gradients,
-                                      Stretch uses, int column) {
-  const int left = lookups.shards[uses.shard].columns - column;
-  const uint32_t later = min(uses.begin + kGradientGroup, uses.end);
-  Vec4 sum = sum_gradients(lookups, gradients, {uses.shard, uses.begin, later}, column);
-  for (uint32_t position = later; position < uses.end; position += kGradientGroup) {
-    sum = sum + load_vec4(group_sum(lookups, uses.shard, position), DataType::kFp32, column, left);
-  }
-  return sum;
+  const int64_t earlier = uses.begin - lookups.counters[uses.shard].first_position;
+  return shard.group_sums + (earlier / kGradientGroup + 1) * shard.columns;
 }
 
 ROWSTOW_HOST_DEVICE Stretch uses_of(const Lookups& lookups, int64_t run) {
@@ -88,21 +35,27 @@ ROWSTOW_HOST_DEVICE bool has_gradient(const Lookups& lookups, const Matrices& gr
   return false;
 }
 
-/// By window: lets many threads share a hot row.
+/// By window of sorted positions: one level of the long runs' trees.
 struct SumGroups {
   Grid grid;
   Lookups lookups;
   Matrices gradients;
+  int level;
 
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t window, Lane lane) const {
-    const Stretch group = group_in(lookups, window);
-    if (group.begin == group.end) return;
-    const int columns = lookups.shards[group.shard].columns;
-    for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
-      store_vec4(group_sum(lookups, group.shard, group.begin), DataType::kFp32, column,
-                 columns - column, sum_gradients(lookups, gradients, group, column));
+  ROWSTOW_HOST_DEVICE bool is_needed() const {
+    return level == 0 || has_level(lookups.longest->run, level);
+  }
+  ROWSTOW_HOST_DEVICE Node node(int64_t window) const {
+    if (window * kGradientGroup >= lookups.runs[lookups.totals->runs].begin) return {};
+    const uint32_t run = lookups.window_runs[window];
+    const Stretch uses = uses_of(lookups, run);
+    if (!uses.is_long() || !is_trained(lookups, run)) return {};
+    const Node found =
+        node_in(uses, rest_of(lookups, uses), lookups.shards[uses.shard].columns, window, level);
+    if (level == 0 && found.sum != nullptr && found.terms.end == uses.end) {
+      atomic_max(&lookups.longest->run, uses.end - uses.begin);
     }
+    return found;
   }
 };
 
@@ -111,19 +64,7 @@ struct FindOverflow {
   Grid grid;
   Lookups lookups;
   Matrices gradients;
-  int32_t* overflow;
-
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int, int64_t run, Lane lane) const {
-    if (!is_trained(lookups, run)) return;
-    const Stretch uses = uses_of(lookups, run);
-    const int columns = lookups.shards[uses.shard].columns;
-    for (int column = 4 * lane.index; column < columns; column += 4 * lane.count) {
-      const Vec4 sum = row_gradient(lookups, gradients, uses, column);
-      // Times zero, only what is not finite remains.
-      if (!within(total(sum * 0))) atomic_exchange(overflow, 1);
-    }
-  }
+  uint32_t* overflow;
 };
 
 enum class Phase {
@@ -148,7 +89,6 @@ struct RowWork {
 };
 
 struct Update {
-  static constexpr bool kWarpCooperative = true;
   Grid grid;
   Phase phase;
   Lookups lookups;
@@ -158,12 +98,13 @@ struct Update {
   /// Of each element of a gradient; infinite if there is no clipping.
   float limit;
   int64_t step;
-  bool any_rowwise;
+  /// A bit for each OptimizerType that this rank's shards have.
+  unsigned optimizers;
   /// Whether a feature may have no gradient, on this rank or another.
   bool any_absent;
 
   ROWSTOW_HOST_DEVICE RowWork work_of(int group, int64_t item) const {
-    if (item < 0 || rates[0].skipped) return {};
+    if (rates[0].skipped) return {};
     if (phase == Phase::kReplicas) {
       const ShardView& shard = lookups.shards[replicas[group]];
       if (!shard.trains || item >= shard.rows || touches(shard)[item] == 0) return {};
@@ -223,109 +164,6 @@ struct Update {
     const ShardView& shard = *work.shard;
     if (shard.type == DataType::kFp32) return 0;
     return row_key(shard.table_key, shard.map.id_at(shard.first_row + work.row), step);
-  }
-
-  template <class Lane>
-  ROWSTOW_HOST_DEVICE void operator()(int group, int64_t item, Lane lane) const {
-    const RowWork work = work_of(group, item);
-    const int columns = work.shard != nullptr ? work.shard->columns : 0;
-    const bool rowwise = columns > 0 && work.shard->config.type == OptimizerType::kRowwiseAdagrad;
-    const int stride = 4 * lane.count;
-    const int first = 4 * lane.index;
-
-    // Most rows are one Vec4 a lane, which is kept between the two passes.
-    Vec4 weights{}, gradient{};
-    float state = 0;
-    if (any_rowwise) {
-      Vec4 squares{};
-      if (rowwise && lane.index == 0) state = *work.state;
-      for (int column = first; rowwise && column < columns && sums_squares(*work.shard);
-           column += stride) {
-        read(work, column, weights, gradient);
-        squares = squares + gradient * gradient;
-      }
-      for (float& part : squares.at) part = lane.sum(part);
-      state = lane.sum(state);
-      if (rowwise && phase != Phase::kShare) {
-        state = next_state(work, state, total(squares));
-        if (lane.index == 0 && state <= FLT_MAX) *work.state = state;
-      } else if (rowwise && !shares_gradient(*work.shard)) {
-        if (lane.index == 0) shared_squares(work, work.shard->column_part) = total(squares);
-        return;
-      }
-    }
-    const bool kept = rowwise && columns <= stride && sums_squares(*work.shard);
-    for (int column = first; column < columns; column += stride) {
-      if (!kept) read(work, column, weights, gradient);
-      if (phase != Phase::kShare) {
-        apply(work, column, weights, gradient, state);
-        continue;
-      }
-      store_vec4(work.shard->dense, DataType::kFp32, work.row * columns + column, columns - column,
-                 gradient);
-      if (column == 0) touches(*work.shard)[work.row] = 1;
-    }
-  }
-
- private:
-  ROWSTOW_HOST_DEVICE void read(const RowWork& work, int column, Vec4& weights,
-                                Vec4& gradient) const {
-    const ShardView& shard = *work.shard;
-    const int left = shard.columns - column;
-    weights = load_vec4(work.weights, shard.type, column, left);
-    if (phase == Phase::kReplicas) {
-      gradient = load_vec4(shard.dense, DataType::kFp32, work.row * shard.columns + column, left);
-    } else {
-      gradient = row_gradient(lookups, gradients, work.uses, column);
-    }
-    if (shares_gradient(shard)) return;
-    const Scaling scaling{rates[work.uses.shard].factor, limit};
-    for (float& value : gradient.at) value = scaling(value);
-    const float decay = l2_decay(shard.config);
-    if (decay != 0) gradient = gradient + weights * decay;
-  }
-
-  ROWSTOW_HOST_DEVICE void apply(const RowWork& work, int column, Vec4 weights, Vec4 gradient,
-                                 float row_state) const {
-    const ShardView& shard = *work.shard;
-    const OptimizerConfig& config = shard.config;
-    const Rates& rate = rates[work.uses.shard];
-    const int left = shard.columns - column;
-    float* w = weights.at;
-    const float* g = gradient.at;
-    uint32_t rejected = 0;
-    const auto each = [&](auto rejects) {
-      for (int i = 0; i < 4; ++i) rejected += rejects(i) && i < left;
-    };
-    if (config.type == OptimizerType::kSgd) {
-      each([&](int i) { return sgd(w[i], g[i], config, rate); });
-    } else if (config.type == OptimizerType::kRowwiseAdagrad) {
-      const RowStep advance = row_step(row_state, config, rate);
-      each([&](int i) { return advance(w[i], g[i], config); });
-    } else if (config.type == OptimizerType::kAdagrad) {
-      Vec4 squares = load_vec4(work.state, DataType::kFp32, column, left);
-      each([&](int i) { return adagrad(w[i], g[i], squares.at[i], config, rate); });
-      store_four(work.state + column, squares, left);
-    } else {
-      Vec4 first = load_vec4(work.state, DataType::kFp32, column, left);
-      Vec4 second = load_vec4(work.state, DataType::kFp32, shard.columns + column, left);
-      each([&](int i) { return adam(w[i], g[i], first.at[i], second.at[i], config, rate); });
-      store_four(work.state + column, first, left);
-      store_four(work.state + shard.columns + column, second, left);
-    }
-    if (rejected > 0) {
-      atomic_add(&lookups.counters[work.uses.shard].rejected_values, uint64_t{rejected});
-    }
-
-    const uint64_t key = rounding_key(work);
-    with_type(shard.type, [&](auto format) {
-      Stored4<decltype(format)> bits;
-      for (int i = 0; i < 4; ++i) {
-        bits.at[i] = format.narrow(w[i], noise(key, shard.first_column + column + i));
-      }
-      store_four(reinterpret_cast<typename decltype(format)::Bits*>(work.weights) + column, bits,
-                 left);
-    });
   }
 };
 

@@ -36,7 +36,7 @@ struct Place {
 };
 
 /// The rows of an output or a gradient, for one pass. An absent gradient has none, and reads zeros.
-struct Rows {
+struct alignas(16) Rows {
   std::byte* data;
   /// In bytes.
   uint32_t stride;
@@ -64,10 +64,13 @@ struct TableView {
   int first_block, blocks;
   /// The send split for row block r and column block c is `first_split + r * column_parts + c`.
   int first_split, column_parts;
-  int end_feature;
+  int first_feature, end_feature;
   /// In the batch.
   uint32_t first_bag, bags;
   uint32_t id_capacity;
+  /// If its ids are sorted by block or lose their padding: the first of its counters behind the
+  /// lengths, and how many each block has. A GPU counts there by chunk of kChunkIds ids.
+  uint32_t first_chunk, chunks;
   /// Into the destinations, or -1 if the table keeps none.
   int64_t first_destination;
   /// The padding id, or -1.
@@ -92,7 +95,16 @@ struct FeatureView {
 struct SendSplit {
   uint32_t first_bag, bags, sequence_bags;
   int first_column, columns;
+  int owner;
+  /// The first of all bags that go to that owner.
+  uint32_t owners_first_bag;
 };
+
+/// Where a peer's ids start in a buffer, given how many come before them. NCCL copies a byte at a
+/// time unless both ends of a message are aligned to 16 bytes.
+ROWSTOW_HOST_DEVICE uint32_t message_start(uint32_t earlier_ids, int peer) {
+  return (earlier_ids + kMessageAlignment * (peer + 1) - 1) / kMessageAlignment * kMessageAlignment;
+}
 
 struct RecvSplit {
   uint32_t first_bag, bags, sequence_bags;
@@ -172,17 +184,18 @@ struct RowStorage {
   float* state;
 };
 
-struct LineUse {
-  /// The last batch that fetched the line, modulo 2^32. It is pinned until that one is finished.
-  uint32_t used;
-  /// The last batch that is known to want it, modulo 2^16.
-  uint16_t wanted;
-  bool dirty;
+struct alignas(8) LineUse {
+  /// Twice the last batch that fetched the line, modulo 2^32, plus 1 if the line is dirty. It is
+  /// pinned until that batch is finished.
+  uint32_t stamp;
+  /// The last batch that is known to want it.
+  uint32_t wanted;
+
+  ROWSTOW_HOST_DEVICE bool dirty() const { return (stamp & 1) != 0; }
+  ROWSTOW_HOST_DEVICE uint32_t age(uint32_t batch) const { return (2 * batch - (stamp & ~1U)) / 2; }
 };
 
 struct CacheSet {
-  /// 1 + the last run that missed here in this batch; 0 between batches.
-  int32_t misses;
   /// Filters of the rows that found no free way in a period of `depth` batches, and in the one
   /// before it.
   uint32_t period, overflowed, overflowed_before;
@@ -190,8 +203,10 @@ struct CacheSet {
 
 struct ShardView {
   RowStorage home, cache;
-  /// 1 + the row in each line, or 0.
-  int64_t* tags;
+  /// By line: the tag of its row, or 0.
+  uint32_t* tags;
+  /// By set: the complements of its first kCacheWays runs that missed, and 0 between batches.
+  uint32_t* misses;
   LineUse* line_uses;
   CacheSet* sets;
   /// 0 without a cache.
@@ -219,7 +234,7 @@ struct ShardView {
   /// Its receive splits are `first_recv_split` onwards, by source.
   int first_recv_split, sources;
   uint32_t id_capacity;
-  /// Sums of the groups of long runs.
+  /// Sums of the groups of long bags, and then of long runs: see ops/groups.hpp.
   float* group_sums;
   /// Row-wise Adagrad over column shards: `id_capacity` sums of squares for each column part.
   float* squares;
@@ -242,7 +257,7 @@ struct Destination {
 };
 
 /// One received id: the row of its segment that holds its output, and so its gradient.
-struct Use {
+struct alignas(16) Use {
   uint32_t row;
   int32_t segment;
   float scale;
@@ -250,7 +265,7 @@ struct Use {
 };
 
 /// One distinct row of a batch. Its uses are the sorted positions up to the next run's `begin`.
-struct Run {
+struct alignas(16) Run {
   int64_t row;
   uint32_t begin;
   int32_t shard;
@@ -271,6 +286,12 @@ struct Totals {
   uint32_t runs, cached_runs, cached_ids, moves, late_fills;
 };
 
+/// The most terms in a bag and in a run so far, if that is more than one group. They only let a
+/// launch end early, so they are never reset.
+struct Longest {
+  uint32_t bag, run;
+};
+
 /// A batch on its owner, de-duplicated.
 struct Lookups {
   const ShardView* shards;
@@ -288,6 +309,9 @@ struct Lookups {
   uint32_t* run_of;
   ShardCounters* counters;
   Totals* totals;
+  /// By kGradientGroup sorted positions: the run of the first.
+  uint32_t* window_runs;
+  Longest* longest;
 };
 
 /// In the order in which they are looked for.

@@ -27,6 +27,7 @@ void describe_tables(const RankPlan& plan, ExchangePlan& routes) {
                              .blocks = grid.blocks(),
                              .first_split = grid.first_split,
                              .column_parts = grid.parts(),
+                             .first_feature = grid.first_feature,
                              .end_feature = grid.end_feature,
                              .first_bag = static_cast<std::uint32_t>(grid.first_bag),
                              .bags = static_cast<std::uint32_t>(grid.layout->bags()),
@@ -65,6 +66,13 @@ void describe_tables(const RankPlan& plan, ExchangePlan& routes) {
   checked_count(routes.sent_id_capacity, "ids");
 }
 
+/// With several ranks, empty bags fill up each peer's, so that every message of lengths is aligned.
+std::int64_t aligned_bags(const RankPlan& plan, std::int64_t bags) {
+  return plan.world_size == 1
+             ? bags
+             : (bags + kMessageAlignment - 1) / kMessageAlignment * kMessageAlignment;
+}
+
 void describe_send_splits(const RankPlan& plan, ExchangePlan& routes) {
   routes.send_splits.resize(plan.send_split_count);
   std::int64_t bags = 0;
@@ -73,12 +81,24 @@ void describe_send_splits(const RankPlan& plan, ExchangePlan& routes) {
     for (const ShardId id : owned) {
       const TableGrid& grid = plan.tables[id.table];
       routes.send_splits[grid.send_split_of(id.block, id.part)] = {
-          static_cast<std::uint32_t>(bags), grid.sent_bags(), grid.sent_sequence_bags(),
-          static_cast<int>(grid.column_starts[id.part]), grid.columns_of(id.part)};
+          static_cast<std::uint32_t>(bags), grid.sent_bags(),
+          grid.sent_sequence_bags(),        static_cast<int>(grid.column_starts[id.part]),
+          grid.columns_of(id.part),         static_cast<int>(routes.sent_bags.size()) - 1,
+          routes.sent_bags.back()};
       bags += grid.sent_bags();
     }
+    bags = aligned_bags(plan, bags);
   }
   routes.sent_bags.push_back(checked_count(bags, "bags"));
+
+  for (std::size_t t = 0; t < plan.tables.size(); ++t) {
+    const TableGrid& grid = plan.tables[t];
+    if (grid.deduplicated() || (grid.blocks() == 1 && !grid.table->padding_idx)) continue;
+    routes.tables[t].first_chunk = checked_count(bags + 1 + routes.chunks, "bags");
+    routes.tables[t].chunks = static_cast<std::uint32_t>(grid.layout->chunks());
+    routes.chunks += grid.blocks() * grid.layout->chunks();
+  }
+  checked_count(bags + 1 + routes.chunks, "bags");
 }
 
 void describe_recv_splits(const RankPlan& plan, ExchangePlan& routes) {
@@ -100,6 +120,7 @@ void describe_recv_splits(const RankPlan& plan, ExchangePlan& routes) {
                                         grid.sent_sequence_bags()};
       bags += grid.sent_bags();
     }
+    bags = aligned_bags(plan, bags);
   }
   routes.received_bags.push_back(checked_count(bags, "bags"));
 }

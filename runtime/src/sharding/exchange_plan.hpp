@@ -45,6 +45,8 @@ struct RowRoutes {
   int relayed = 0;
   /// Of the first tier and the second: bags, ids and runs.
   std::int64_t bags[2]{}, ids[2]{}, runs[2]{};
+  /// The first tier's counters for chunks of ids.
+  std::int64_t chunks = 0;
   std::int64_t message_words = 0, own_words = 0;
   /// In the order of the payloads, with a link for each; and room for their IdCounts.
   std::vector<ops::CountedSplit> counted;
@@ -73,6 +75,8 @@ struct ExchangePlan {
   std::vector<std::int64_t> block_starts;
   /// The first sent bag for each owner, and the number of bags.
   std::vector<std::uint32_t> sent_bags;
+  /// The counters for chunks of ids, which follow the sent bags and their end.
+  std::int64_t chunks = 0;
   std::int64_t sent_id_capacity = 0, destination_count = 0;
   /// Sequence features whose rows are exchanged.
   std::vector<int> merged_sequences;

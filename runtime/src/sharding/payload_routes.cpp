@@ -20,6 +20,7 @@ std::vector<int> describe_rows(const RankPlan& plan, ExchangePlan& routes) {
     rows.bags[0] += layout.bags();
     rows.ids[0] += layout.id_capacity();
     rows.runs[0] += layout.distinct_capacity();
+    if (grid.table->padding_idx) rows.chunks += layout.chunks();
     if (view.format.counted) {
       counts += grid.blocks() * grid.parts();
       rows.count_capacity += grid.parts() * layout.request_capacity(grid.split);

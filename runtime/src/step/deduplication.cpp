@@ -21,11 +21,11 @@ Deduplication::Deduplication(Context& context, const Shards& shards, IdMap& id_m
     sort_.keys[i] = arena.on_device<std::uint64_t>(&TierBytes::workspace, ids);
     sort_.positions[i] = arena.on_device<std::uint32_t>(&TierBytes::workspace, ids);
   }
-  const int64_t bags =
-      std::max(context.routes.sent_bags.back(), context.routes.received_bags.back());
+  const int64_t bags = std::max<int64_t>(context.routes.sent_bags.back() + context.routes.chunks,
+                                         context.routes.received_bags.back());
   const RowRoutes& rows = context.routes.rows;
-  const Bytes workspace =
-      sort_workspace_bytes(std::max({ids, bags + 1, rows.ids[0], rows.ids[1], rows.bags[0] + 1}));
+  const Bytes workspace = sort_workspace_bytes(
+      std::max({ids, bags + 1, rows.ids[0], rows.ids[1], rows.bags[0] + 1 + rows.chunks}));
   sort_.workspace = {arena.on_device<std::byte>(&TierBytes::workspace, workspace), workspace};
   const int64_t widest =
       std::ranges::max(context.plan.batch.features, {}, &FeatureLayout::columns).columns;
@@ -34,18 +34,15 @@ Deduplication::Deduplication(Context& context, const Shards& shards, IdMap& id_m
 }
 
 void Deduplication::describe(Slot& slot, const int64_t* rows, const float* weights) {
-  constexpr std::uint32_t kChunk = 256;
   const ExchangePlan& routes = context_.routes;
   slot.segments = segments_;
   const ops::Grid bags{routes.max_samples, routes.first_request_segment,
                        slot.max_ids / std::max(routes.received_bags.back(), 1U)};
-  ops::DescribeIds op{bags,    slot.lookups,      segments_, rows,
-                      weights, slot.inputs.fault, keys_,     slot.positions};
+  ops::DescribeIds op{bags,  slot.lookups,   segments_,      rows, weights,     slot.inputs.fault,
+                      keys_, slot.positions, received_bags_, 0,    slot.max_ids};
   context_.launch(op, context_.input_stream);
   op.first_segment = routes.first_request_segment;
-  op.chunk = kChunk;
-  op.grid = {(slot.max_requests + kChunk - 1) / kChunk,
-             static_cast<int>(routes.segments.size()) - op.first_segment, kChunk};
+  op.grid = {1, static_cast<int>(routes.segments.size()) - op.first_segment, slot.max_ids};
   context_.launch(op, context_.input_stream);
   context_.end_stage(Stage::kRoute, context_.input_stream);
 }

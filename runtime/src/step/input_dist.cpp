@@ -26,21 +26,19 @@ InputDist::InputDist(Context& context, const Shards& shards, Deduplication& dedu
     max_parts_ = std::max<int64_t>(max_parts_, grid.parts());
   }
 
-  const auto allocate = [&](int64_t bags, int64_t ids) {
-    return Ids{context.zeroed<uint32_t>(&TierBytes::exchange, bags + 1),
-               arena.on_device<int64_t>(&TierBytes::exchange, ids),
-               arena.on_device<float>(&TierBytes::exchange, plan.weighted ? ids : 0)};
+  const int64_t gaps = plan.world_size > 1 ? kMessageAlignment * plan.world_size : 0;
+  const auto allocate = [&](int64_t counters, int64_t ids) {
+    return Ids{context.zeroed<uint32_t>(&TierBytes::exchange, counters),
+               arena.on_device<int64_t>(&TierBytes::exchange, ids + gaps),
+               arena.on_device<float>(&TierBytes::exchange, plan.weighted ? ids + gaps : 0)};
   };
-  const int64_t ids = shards.summary().id_capacity;
-  const int64_t sent_bags = routes.sent_bags.back();
-  const int64_t received_bags = routes.received_bags.back();
-  received_ = sent_ = allocate(sent_bags, routes.sent_id_capacity);
-  if (plan.world_size > 1) {
-    received_ = allocate(received_bags, ids);
-    sent_offsets_ = arena.on_device<uint32_t>(&TierBytes::exchange, sent_bags + 1);
-    sent_scores_ =
-        arena.on_device<float>(&TierBytes::exchange, plan.scored ? routes.sent_id_capacity : 0);
-  }
+  counters_ = routes.sent_bags.back() + 1 + routes.chunks;
+  received_ = sent_ = allocate(counters_, routes.sent_id_capacity);
+  if (plan.world_size == 1) return;
+  received_ = allocate(routes.received_bags.back() + 1, shards.summary().id_capacity);
+  sent_offsets_ = arena.on_device<uint32_t>(&TierBytes::exchange, counters_);
+  sent_scores_ = arena.on_device<float>(&TierBytes::exchange,
+                                        plan.scored ? routes.sent_id_capacity + gaps : 0);
 }
 
 void InputDist::route(Slot& slot) {
@@ -60,26 +58,25 @@ void InputDist::route(Slot& slot) {
 
   ops::Grid bags{routes.max_samples, in.feature_count};
   context_.launch(ops::CheckOffsets{bags, in, errors_}, stream);
+  if (routes.rows.views.size() == plan.tables.size()) bags.items = 0;
+  context_.launch(
+      ops::CountIds{bags, in, errors_, sent_.lengths, ids, routes.chunks > 0 ? counters_ : 0},
+      stream);
   if (requests_) requests_->collect(slot, errors_, sent_.lengths);
-  const bool all_requested = routes.rows.views.size() == plan.tables.size();
-  if (all_requested) bags.items = 0;
-  context_.launch(ops::CountIds{bags, in, errors_, sent_.lengths}, stream);
-  context_.launch(ops::Scan{sent_.lengths, sent_offsets, routes.sent_bags.back() + 1,
-                            deduplication_.workspace()},
+  context_.launch(ops::Scan{sent_.lengths, sent_offsets, counters_, deduplication_.workspace()},
                   stream);
   if (!alone) exchange_lengths(slot);
   bags.lanes = ids / plan.bags;
-  context_.launch(
-      ops::RouteIds{bags, in, errors_, context_.options.bad_ids == BadIds::kSkip, sent_.lengths,
-                    sent_offsets, sent_.rows, sent_.weights, alone ? slot.scores : sent_scores_},
-      stream);
-  context_.launch(ops::MeasureSendSplits{{std::ssize(plan.tables)}, in, sent_offsets}, stream);
-  if (!routes.payloads.empty()) {
-    context_.launch(
-        ops::PlacePayloads{{2}, in, payloads_, static_cast<int>(routes.payloads.size())}, stream);
+  context_.launch(ops::RouteIds{bags, in, errors_, context_.options.bad_ids == BadIds::kSkip,
+                                sent_.lengths, sent_offsets, sent_.rows, sent_.weights,
+                                alone ? slot.scores : sent_scores_, ids},
+                  stream);
+  context_.launch(ops::Seal{{plan.send_split_count}, in, sent_offsets, errors_, slot.lookups},
+                  stream);
+  if (const auto payloads = static_cast<int>(routes.payloads.size()); payloads > 0) {
+    context_.launch(ops::PlacePayloads{{2, 1, 32}, in, payloads_, payloads}, stream);
   }
   if (requests_) requests_->write(slot, {sent_.rows, sent_.weights, sent_scores_});
-  context_.launch(ops::ReduceErrors{{1}, in, errors_, slot.lookups}, stream);
   if (!alone) agree(slot);
   context_.copy_array(const_cast<ops::Fault*>(slot.host_faults), slot.faults, plan.world_size,
                       stream);
@@ -132,7 +129,7 @@ void InputDist::for_sent_ids(const Slot& slot, Visit visit) const {
     for (const ShardId id : plan.shards[owner]) {
       count += slot.host_counts[plan.tables[id.table].send_split_of(id.block, id.part)];
     }
-    if (count > 0) visit(owner, first, count);
+    if (count > 0) visit(owner, ops::message_start(static_cast<uint32_t>(first), owner), count);
     first += count;
   }
 }
@@ -156,11 +153,6 @@ void InputDist::make_room(Slot& slot) {
   slot.inputs.payloads = planned_room_;
   if (!requests_) return;
   const ExchangePlan& routes = context_.routes;
-  slot.max_requests = 0;
-  for (std::size_t s = routes.first_request_segment; s < routes.segments.size(); ++s) {
-    slot.max_requests =
-        std::max<int64_t>(slot.max_requests, slot.host_sequence_counts[routes.segments[s].split]);
-  }
   Bytes needed[2]{};
   for (const ops::Payload& payload : routes.payloads) {
     for (const bool backward : {false, true})
@@ -180,28 +172,35 @@ void InputDist::make_room(Slot& slot) {
   slot.inputs.payloads = static_cast<std::byte*>(slot.spill.data());
 }
 
-void InputDist::receive(Slot& slot) {
+void InputDist::list_ids(Slot& slot) {
   make_room(slot);
+  if (context_.plan.world_size == 1) return;
   Exchanger& exchanger = context_.exchanger;
-  Stream stream = context_.input_stream;
-  if (context_.plan.world_size > 1) {
-    const bool weighted = context_.plan.weighted;
-    const bool scored = context_.plan.scored;
-    slot.max_ids = 0;
-    for_sent_ids(slot, [&](int owner, int64_t first, int64_t count) {
-      exchanger.send(owner, sent_.rows + first, count * 8);
-      if (weighted) exchanger.send(owner, sent_.weights + first, count * 4);
-      if (scored) exchanger.send(owner, sent_scores_ + first, count * 4);
-    });
-    for_received_ids(slot, [&](int source, int64_t first, int64_t count) {
-      exchanger.receive(source, received_.rows + first, count * 8);
-      if (weighted) exchanger.receive(source, received_.weights + first, count * 4);
-      if (scored) exchanger.receive(source, slot.scores + first, count * 4);
-      slot.max_ids += count;
-    });
-    if (requests_) requests_->receive(slot);
-    exchanger.exchange(stream);
-    context_.end_stage(Stage::kExchange, stream);
+  const bool weighted = context_.plan.weighted;
+  const bool scored = context_.plan.scored;
+  slot.max_ids = 0;
+  for_sent_ids(slot, [&](int owner, int64_t first, int64_t count) {
+    exchanger.send(owner, sent_.rows + first, count * 8);
+    if (weighted) exchanger.send(owner, sent_.weights + first, count * 4);
+    if (scored) exchanger.send(owner, sent_scores_ + first, count * 4);
+  });
+  for_received_ids(slot, [&](int source, int64_t first, int64_t count) {
+    const uint32_t start = ops::message_start(static_cast<uint32_t>(first), source);
+    exchanger.receive(source, received_.rows + start, count * 8);
+    if (weighted) exchanger.receive(source, received_.weights + start, count * 4);
+    if (scored) exchanger.receive(source, slot.scores + first, count * 4);
+    slot.max_ids += count;
+  });
+  if (requests_) requests_->receive(slot);
+}
+
+void InputDist::receive(Slot& slot, Slot* next) {
+  list_ids(slot);
+  if (next != nullptr) {
+    route(*next);
+  } else if (context_.plan.world_size > 1) {
+    context_.exchanger.exchange(context_.input_stream);
+    context_.end_stage(Stage::kExchange, context_.input_stream);
   }
   deduplication_.describe(slot, received_.rows, received_.weights);
 }

@@ -7,7 +7,7 @@
 namespace rowstow::runtime {
 
 /// Brings a batch's ids to their shards, on the input stream. Its buffers are not per batch, so
-/// each batch is received before the next is routed.
+/// each batch's ids are sent before the next one's are written.
 class InputDist {
  public:
   InputDist(Context& context, const Shards& shards, Deduplication& deduplication);
@@ -15,8 +15,9 @@ class InputDist {
   /// Checks the batch, sorts its ids into send splits, tells the owners their sizes, and records
   /// `routed` once the host may read the sizes and every rank's verdict.
   void route(Slot& slot);
-  /// Sends the ids. With several ranks the host must have seen `routed`.
-  void receive(Slot& slot);
+  /// Sends the ids. With several ranks the host must have seen `routed`. With `next`, which only
+  /// several ranks may give, it routes that batch too, and its lengths travel with these ids.
+  void receive(Slot& slot, Slot* next = nullptr);
   /// Makes later batches acceptable again after a refused one.
   void clear_errors();
 
@@ -29,6 +30,7 @@ class InputDist {
  private:
   /// Gives the batch's payloads their planned room, or host memory if they need more.
   void make_room(Slot& slot);
+  void list_ids(Slot& slot);
   void exchange_lengths(Slot& slot);
   void agree(Slot& slot);
   /// Calls `visit(peer, first, count)` for the ids sent to, or received from, each rank.
@@ -57,6 +59,8 @@ class InputDist {
   Ids sent_{}, received_{};
   float* sent_scores_ = nullptr;
   std::uint32_t* sent_offsets_ = nullptr;
+  /// Of the sent lengths, their end and the chunks.
+  std::int64_t counters_ = 0;
   std::int64_t max_parts_ = 1;
 };
 

@@ -75,7 +75,8 @@ void Pipeline::prefetch(const Batch& batch, Stream stream) {
   check_batch(context_, batch);
   context_.start_timing(context_.input_stream);
   // With several ranks, the last batch's sizes have had a step's time to reach the host.
-  receive_before(submitted_, /*current_step=*/false);
+  index_due();
+  if (context_.plan.world_size > 1) inspect_before(submitted_, Wait::kEarlierStep);
   if (refusal_) {
     ++submitted_;
     return;
@@ -88,9 +89,13 @@ void Pipeline::prefetch(const Batch& batch, Stream stream) {
   }
   id_map_->before_reuse(next);
   take_batch(context_, batch, next, stream);
-  stages_.input_dist.route(next);
+  if (received_ < submitted_) {
+    stages_.input_dist.receive(slot(received_++), &next);
+  } else {
+    stages_.input_dist.route(next);
+  }
   ++submitted_;
-  if (context_.plan.world_size == 1) receive_before(submitted_, false);
+  receive_before(context_.plan.world_size == 1 ? submitted_ : received_, /*current_step=*/false);
   fetch_due();
 }
 

@@ -22,8 +22,8 @@ PooledExchange::PooledExchange(Context& context, const Shards& shards, InputDist
   }
   weighted_ = std::ranges::any_of(context.routes.tables, &ops::TableView::weighted);
   if (!weighted_) return;
-  received_weight_gradients_ = sent_weight_gradients_ =
-      context.arena.on_device<float>(&TierBytes::exchange, context.routes.sent_id_capacity);
+  received_weight_gradients_ = sent_weight_gradients_ = context.arena.on_device<float>(
+      &TierBytes::exchange, context.routes.sent_id_capacity + kMessageAlignment * plan.world_size);
   if (plan.world_size == 1) return;
   received_weight_gradients_ =
       context.arena.on_device<float>(&TierBytes::exchange, shards.summary().id_capacity);

@@ -13,7 +13,8 @@ RowRequests::RowRequests(Context& context, const Deduplication& deduplication)
       routes_(context.routes.rows),
       views_(context.upload(routes_.views)),
       counted_(context.upload(routes_.counted)),
-      own_lengths_(context.zeroed<uint32_t>(&TierBytes::exchange, routes_.bags[0] + 1)),
+      own_lengths_(
+          context.zeroed<uint32_t>(&TierBytes::exchange, routes_.bags[0] + 1 + routes_.chunks)),
       no_fault_(context.zeroed<ops::Fault>(&TierBytes::workspace, 1)),
       first_runs_(context.arena.on_device<uint32_t>(&TierBytes::workspace,
                                                     std::ssize(context.routes.block_starts))) {
@@ -44,7 +45,7 @@ ops::ShardView RowRequests::shard_of(int index, int tier, int64_t ids) {
   const auto columns = static_cast<int>(grid.table->embedding_dim);
   const bool to_relays = tier == 0 && view.relayed >= 0;
   // A relay's runs have at most one use for each member.
-  const bool long_runs = view.format.trains && (tier == 0 || members > kGradientGroup);
+  const bool long_sums = tier == 0 || (view.format.trains && members > kGradientGroup);
   const ops::ShardView shard{
       .rows = grid.table->num_embeddings * (to_relays ? members : 1),
       .positions = grid.table->num_embeddings,
@@ -62,7 +63,7 @@ ops::ShardView RowRequests::shard_of(int index, int tier, int64_t ids) {
       .trains = view.format.trains,
       .scaled = tier == 1 && view.format.scaled,
       .group_sums = context_.arena.on_device<float>(
-          &TierBytes::workspace, long_runs ? (ids / kGradientGroup + 2) * columns : 0)};
+          &TierBytes::workspace, long_sums ? (ids / kGradientGroup + 2) * columns : 0)};
   tiers_[tier].keys += shard.rows;
   ++tiers_[tier].shard_count;
   return shard;
@@ -75,12 +76,16 @@ void RowRequests::describe_first_tier() {
   std::vector<ops::ShardView> shards;
   std::vector<ops::SegmentView> segments;
   uint32_t bags = 0;
+  auto chunk = static_cast<uint32_t>(routes_.bags[0] + 1);
   for (int index = 0; index < std::ssize(routes_.views); ++index) {
     const TableGrid& grid = context_.plan.tables[routes_.views[index].table];
     ops::TableView& table = tables.emplace_back(context_.routes.tables[routes_.views[index].table]);
     table.first_block = 0;
     table.blocks = table.column_parts = 1;
     table.first_split = index;
+    table.first_feature = static_cast<int>(features.size());
+    table.first_chunk = chunk;
+    if (table.padding >= 0) chunk += static_cast<uint32_t>(grid.layout->chunks());
     table.direct = true;
     table.weighted = grid.table->weighted;
     table.deduplicated = false;
@@ -93,6 +98,7 @@ void RowRequests::describe_first_tier() {
                           .feature = f,
                           .first_bag = bags + feature.split_bag,
                           .samples = feature.samples,
+                          .split_first_bag = bags,
                           .sequence = feature.sequence,
                           .mean = feature.mean});
     }
@@ -189,14 +195,15 @@ void RowRequests::collect(Slot& slot, ops::ErrorFlags* errors, uint32_t* lengths
   slot.max_tier_ids[1] =
       std::min(routes_.ids[1], ids + (requests.members - 1) * routes_.message_words);
 
-  ops::Grid bags{context_.routes.max_samples, own.feature_count};
-  context_.launch(ops::CountIds{bags, own, errors, own_lengths_}, stream);
-  context_.launch(ops::Scan{own_lengths_, lookups.offsets, routes_.bags[0] + 1, sort_.workspace},
-                  stream);
-  bags.lanes = ids / routes_.bags[0];
+  const ops::Grid bags{context_.routes.max_samples, own.feature_count, ids / routes_.bags[0]};
+  const int64_t counters = routes_.bags[0] + 1 + routes_.chunks;
+  context_.launch(
+      ops::CountIds{bags, own, errors, own_lengths_, ids, routes_.chunks > 0 ? counters : 0},
+      stream);
+  context_.launch(ops::Scan{own_lengths_, lookups.offsets, counters, sort_.workspace}, stream);
   context_.launch(
       ops::RouteIds{bags, own, errors, context_.options.bad_ids == BadIds::kSkip, own_lengths_,
-                    lookups.offsets, own_ids_.rows, own_ids_.weights, own_ids_.scores},
+                    lookups.offsets, own_ids_.rows, own_ids_.weights, own_ids_.scores, ids},
       stream);
   context_.launch(ops::DescribeIds{bags,
                                    lookups,
@@ -205,7 +212,10 @@ void RowRequests::collect(Slot& slot, ops::ErrorFlags* errors, uint32_t* lengths
                                    own_ids_.weights,
                                    no_fault_,
                                    {},
-                                   own_ids_.rows},
+                                   own_ids_.rows,
+                                   nullptr,
+                                   0,
+                                   ids},
                   stream);
   context_.launch(ops::KeyByRelay{{ids, 1, 1, lookups.offsets + routes_.bags[0]},
                                   slot.inputs,
@@ -264,8 +274,8 @@ void RowRequests::write(const Slot& slot, ops::SentIds sent) {
   Stream stream = context_.input_stream;
   const ops::Requests& requests = slot.requests;
   if (const auto count = static_cast<int>(routes_.counted.size()); count > 0) {
-    context_.launch(ops::PlaceCounts{{1}, slot.inputs, counted_, count, requests.count_starts},
-                    stream);
+    context_.launch(
+        ops::PlaceCounts{{1, 1, 32}, slot.inputs, counted_, count, requests.count_starts}, stream);
   }
   for (const bool second : {false, true}) {
     if (routes_.relayed == (second ? 0 : std::ssize(routes_.views))) continue;

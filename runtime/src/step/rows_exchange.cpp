@@ -15,7 +15,6 @@ RowsExchange::RowsExchange(Context& context, const RowRequests& requests)
   for (const ops::RowsView& view : routes.views) {
     const Table& table = *context.plan.tables[view.table].table;
     lanes_ = std::max(lanes_, static_cast<int>(table.embedding_dim + 3) / 4);
-    any_fp16_ = any_fp16_ || view.format.gradient_type == DataType::kFp16;
     any_scaled_ = any_scaled_ || view.format.scaled;
     weighted = weighted || table.weighted;
   }
@@ -64,8 +63,15 @@ void RowsExchange::pool(const Pass& pass, Stream stream) {
     context_.launch(ops::Gather{ids_of(slot, 0, lanes_), lookups, outputs, views.pooled_segments},
                     stream);
   }
-  const ops::Grid bags{context_.routes.max_samples, views.pooled_segments, lanes_};
-  context_.launch(ops::Pool{bags, lookups, views.segments, outputs}, stream);
+  if (views.pooled_segments > 0) {
+    const ops::Bags bags{lookups, views.segments, views.pooled_segments, nullptr,
+                         context_.scales_ids()};
+    const ops::Grid ids = ids_of(slot, 0, lanes_);
+    context_.launch_levels(ops::SumBagGroups{{}, bags, ids.count}, ids.items, lanes_, stream);
+    context_.launch(
+        ops::Pool{{context_.routes.max_samples, views.pooled_segments, lanes_}, bags, outputs},
+        stream);
+  }
   context_.end_stage(Stage::kLookup, stream);
 }
 
@@ -76,11 +82,11 @@ void RowsExchange::send_gradients(const Pass& pass, int tier, bool any_absent, S
   if (tier == 1 && any_scaled_)
     context_.launch(ops::ReadScales{ids_of(slot, 1, 1), lookups, gradients}, stream);
   if (tier == 0 || slot.requests.members > kGradientGroup) {
-    const std::int64_t windows = (slot.max_tier_ids[tier] + kGradientGroup - 1) / kGradientGroup;
-    context_.launch(ops::SumGroups{{windows, 1, lanes_}, lookups, gradients}, stream);
+    context_.launch_levels(ops::SumGroups{{}, lookups, gradients}, slot.max_tier_ids[tier], lanes_,
+                           stream);
   }
   context_.launch(ops::SendGradients{runs_of(slot, tier), slot.inputs, slot.requests, tier == 1,
-                                     gradients, any_fp16_, any_absent},
+                                     gradients, any_absent},
                   stream);
 }
 

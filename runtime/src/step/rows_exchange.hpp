@@ -37,7 +37,7 @@ class RowsExchange {
   /// Three arrays by table, for MeasureSendSplits.
   std::uint32_t* measures_ = nullptr;
   int lanes_ = 1;
-  bool any_fp16_ = false, any_scaled_ = false;
+  bool any_scaled_ = false;
 };
 
 }  // namespace rowstow::runtime

@@ -13,14 +13,17 @@ ops::Requests allocate_requests(Context& context) {
   Arena& arena = context.arena;
   const auto allocate = [&](int tier, int64_t tables) {
     const int64_t ids = rows.ids[tier];
-    return ops::Tier{{.offsets = arena.on_device<uint32_t>(kItem, rows.bags[tier] + 1),
+    return ops::Tier{{.offsets = arena.on_device<uint32_t>(
+                          kItem, rows.bags[tier] + 1 + (tier == 0 ? rows.chunks : 0)),
                       .uses = arena.on_device<ops::Use>(kItem, ids),
                       .addresses = arena.on_device<const std::byte*>(kItem, tier == 0 ? ids : 0),
                       .order = arena.on_device<uint32_t>(kItem, ids),
                       .runs = arena.on_device<ops::Run>(kItem, rows.runs[tier] + 1),
                       .run_of = arena.on_device<uint32_t>(kItem, ids),
                       .counters = context.zeroed<ops::ShardCounters>(kItem, tables),
-                      .totals = context.zeroed<ops::Totals>(kItem, 1)},
+                      .totals = context.zeroed<ops::Totals>(kItem, 1),
+                      .window_runs = arena.on_device<uint32_t>(kItem, ids / kGradientGroup + 1),
+                      .longest = context.zeroed<ops::Longest>(kItem, 1)},
                      arena.on_device<ops::Destination>(kItem, rows.runs[tier])};
   };
   return {.first = allocate(0, std::ssize(rows.views)),
@@ -73,16 +76,20 @@ Slot::Slot(Context& context, const Shards& shards, const RemapTables& remaps)
 
   const int64_t ids = shards.summary().id_capacity;
   const int64_t cached_ids = shards.summary().cached_id_capacity;
-  lookups = {.shards = shards.on_device(),
-             .offsets = arena.on_device<uint32_t>(kItem, routes.received_bags.back() + 1),
-             .uses = arena.on_device<ops::Use>(kItem, ids),
-             .addresses = arena.on_device<const std::byte*>(kItem, ids),
-             .order = arena.on_device<uint32_t>(kItem, ids),
-             .runs = arena.on_device<ops::Run>(kItem, ids + 1),
-             .lines = arena.on_device<int64_t>(kItem, cached_ids),
-             .run_of = arena.on_device<uint32_t>(kItem, cached_ids),
-             .counters = context.zeroed<ops::ShardCounters>(kItem, shards.count()),
-             .totals = context.zeroed<ops::Totals>(kItem, 1)};
+  lookups = {
+      .shards = shards.on_device(),
+      .offsets = arena.on_device<uint32_t>(
+          kItem, routes.received_bags.back() + 1 + (plan.world_size == 1 ? routes.chunks : 0)),
+      .uses = arena.on_device<ops::Use>(kItem, ids),
+      .addresses = arena.on_device<const std::byte*>(kItem, ids),
+      .order = arena.on_device<uint32_t>(kItem, ids),
+      .runs = arena.on_device<ops::Run>(kItem, ids + 1),
+      .lines = arena.on_device<int64_t>(kItem, cached_ids),
+      .run_of = arena.on_device<uint32_t>(kItem, cached_ids),
+      .counters = context.zeroed<ops::ShardCounters>(kItem, shards.count()),
+      .totals = context.zeroed<ops::Totals>(kItem, 1),
+      .window_runs = arena.on_device<uint32_t>(kItem, ids / kGradientGroup + 1),
+      .longest = context.zeroed<ops::Longest>(kItem, 1)};
   received_ids = lookups.offsets + routes.received_bags.back();
   late_runs = arena.on_device<uint32_t>(kItem, cached_ids);
   scores = arena.on_device<float>(kItem, plan.scored ? ids : 0);

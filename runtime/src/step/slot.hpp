@@ -44,8 +44,8 @@ struct Slot {
   std::int64_t max_ids = 0;
   /// In device memory: how many they did receive.
   const std::uint32_t* received_ids = nullptr;
-  /// The most ids in each tier of its requests, and the most requests in one receive split.
-  std::int64_t max_tier_ids[2]{}, max_requests = 0;
+  /// The most ids in each tier of its requests.
+  std::int64_t max_tier_ids[2]{};
   /// Of a batch that was given by feature: the rows of each one's output.
   std::vector<std::uint32_t> output_rows;
   bool training = false, looked_up = false, updated = false;

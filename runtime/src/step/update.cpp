@@ -12,12 +12,12 @@ Updater::Updater(Context& context, const Shards& shards, const OutputDist& outpu
       shards_(shards),
       output_dist_(output_dist),
       rates_(context.arena.on_device<ops::Rates>(&TierBytes::workspace, shards.count())),
-      overflows_(context.zeroed<std::int32_t>(&TierBytes::exchange, context.plan.world_size)),
+      overflows_(context.zeroed<std::uint32_t>(&TierBytes::exchange, context.plan.world_size)),
       shares_(shards.replicas().count > 0 || context.plan.any_table(&TableGrid::shares_squares)) {}
 
 void Updater::decide_skip(const Slot& slot, float* found, ops::Skips* skips, Stream stream) {
   const RankPlan& plan = context_.plan;
-  std::int32_t* own = overflows_ + plan.rank;
+  std::uint32_t* own = overflows_ + plan.rank;
   const ops::Grid runs{slot.max_ids, 1, shards_.summary().lanes, &slot.lookups.totals->runs};
   context_.launch(ops::FindOverflow{runs, slot.lookups, output_dist_.matrices(), own}, stream);
   if (found != nullptr) context_.launch(ops::AdoptOverflow{{1}, found, own}, stream);
@@ -60,8 +60,8 @@ void Updater::update(const Slot& slot, const StepOptions& options, int64_t step,
   const ops::Lookups& lookups = slot.lookups;
   const Shards::Replicas& replicas = shards_.replicas();
   const int lanes = shards_.summary().lanes;
-  const int64_t windows = (slot.max_ids + kGradientGroup - 1) / kGradientGroup;
-  context_.launch(ops::SumGroups{{windows, 1, lanes}, lookups, output_dist_.matrices()}, stream);
+  context_.launch_levels(ops::SumGroups{{}, lookups, output_dist_.matrices()}, slot.max_ids, lanes,
+                         stream);
   if (scales_loss(options)) decide_skip(slot, options.found_overflow, skips, stream);
   prepare_rates(options, step, skips, stream);
   ops::Update update{
@@ -73,7 +73,7 @@ void Updater::update(const Slot& slot, const StepOptions& options, int64_t step,
       replicas.shards,
       static_cast<float>(options.max_gradient.value_or(std::numeric_limits<double>::infinity())),
       step,
-      shards_.summary().any_rowwise,
+      shards_.summary().optimizers,
       output_dist_.any_absent()};
   if (shares_) {
     if (replicas.count > 0) {

@@ -30,7 +30,7 @@ class Updater {
   const OutputDist& output_dist_;
   ops::Rates* rates_;
   /// By rank: whether it found an overflow.
-  std::int32_t* overflows_;
+  std::uint32_t* overflows_;
   /// Whether any shards need each other's gradients or squares. The same on all ranks.
   bool shares_;
 };

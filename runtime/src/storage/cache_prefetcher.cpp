@@ -8,8 +8,8 @@ CachePrefetcher::CachePrefetcher(Context& context, const Shards& shards)
     : context_(context),
       shards_(shards),
       any_cache_(shards.summary().cached_shards > 0),
-      earlier_miss_(context.arena.on_device<std::int32_t>(&TierBytes::workspace,
-                                                          shards.summary().cached_id_capacity)),
+      leads_(context.arena.on_device<bool>(&TierBytes::workspace,
+                                           shards.summary().cached_id_capacity)),
       moves_(context.arena.on_device<ops::Move>(&TierBytes::workspace,
                                                 shards.summary().cached_id_capacity)) {}
 
@@ -21,7 +21,9 @@ void CachePrefetcher::mark_lookahead(const Slot& slot, std::int64_t batch) {
   if (!any_cache_) return;
   Stream stream = context_.fetch_stream;
   context_.device.wait(stream, slot.indexed);
-  context_.launch(ops::MarkLookahead{grid(slot, &slot.lookups.totals->cached_runs), slot.lookups,
+  context_.launch(ops::MarkLookahead{{},
+                                     grid(slot, &slot.lookups.totals->cached_runs),
+                                     slot.lookups,
                                      static_cast<std::uint32_t>(batch)},
                   stream);
   context_.end_stage(Stage::kFetch, stream);
@@ -39,15 +41,17 @@ void CachePrefetcher::fetch(const Slot& slot, std::int64_t batch, const Slot* un
   const ops::Grid runs = grid(slot, &lookups.totals->cached_runs);
   const auto stamp = static_cast<std::uint32_t>(batch);
   const auto period = static_cast<std::uint32_t>(batch / std::max(shape.depth, 1));
-  context_.launch(ops::Probe{runs, lookups, earlier_miss_, stamp, slot.training}, stream);
-  context_.launch(ops::Reserve{runs, lookups, earlier_miss_, moves_, slot.late_runs, stamp, period,
+  context_.launch(ops::Probe{{}, runs, lookups, leads_, stamp, slot.training}, stream);
+  context_.launch(ops::Reserve{runs, lookups, leads_, moves_, slot.late_runs, stamp, period,
                                static_cast<std::uint32_t>(shape.depth),
                                static_cast<std::uint32_t>(shape.lookahead), slot.training},
                   stream);
   const int lanes = shards_.summary().lanes;
-  context_.launch(ops::MoveLines{grid(slot, &lookups.totals->moves, lanes), lookups, moves_},
+  context_.launch(ops::MoveLines{{}, grid(slot, &lookups.totals->moves, lanes), lookups, moves_},
                   stream);
-  context_.launch(ops::PointAtLines{grid(slot, &lookups.totals->cached_ids), lookups}, stream);
+  context_.launch(
+      ops::PointAtLines{grid(slot, &lookups.totals->cached_ids), lookups, /*filters=*/true},
+      stream);
   device.record(slot.fetched, stream);
   context_.end_stage(Stage::kFetch, stream);
 }
@@ -57,9 +61,11 @@ void CachePrefetcher::find(const Slot& slot) {
   Stream stream = context_.fetch_stream;
   const ops::Lookups& lookups = slot.lookups;
   context_.device.wait(stream, slot.indexed);
-  context_.launch(ops::FindLines{grid(slot, &lookups.totals->cached_runs), lookups, slot.training},
-                  stream);
-  context_.launch(ops::PointAtLines{grid(slot, &lookups.totals->cached_ids), lookups}, stream);
+  context_.launch(
+      ops::FindLines{{}, grid(slot, &lookups.totals->cached_runs), lookups, slot.training}, stream);
+  context_.launch(
+      ops::PointAtLines{grid(slot, &lookups.totals->cached_ids), lookups, /*filters=*/false},
+      stream);
   context_.device.record(slot.fetched, stream);
   context_.end_stage(Stage::kFetch, stream);
 }
@@ -76,7 +82,7 @@ void CachePrefetcher::take_back(const Slot& slot, Stream stream) {
 void CachePrefetcher::fill_late(const Slot& slot, bool back, Stream stream) {
   if (!any_cache_) return;
   const ops::Grid fills = grid(slot, &slot.lookups.totals->late_fills, shards_.summary().lanes);
-  context_.launch(ops::FillLate{fills, slot.lookups, slot.late_runs, back}, stream);
+  context_.launch(ops::FillLate{{}, fills, slot.lookups, slot.late_runs, back}, stream);
   context_.end_stage(Stage::kFetch, stream);
 }
 

@@ -29,7 +29,7 @@ class CachePrefetcher {
   Context& context_;
   const Shards& shards_;
   bool any_cache_;
-  std::int32_t* earlier_miss_;
+  bool* leads_;
   ops::Move* moves_;
 };
 

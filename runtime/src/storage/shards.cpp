@@ -57,7 +57,7 @@ Shards::Shards(Context& context, const Shards* base) : context_(context) {
     summary_.lanes = std::max(summary_.lanes, (view.columns + 3) / 4);
     summary_.any_sequence |= grid.sent_sequence_bags() > 0;
     summary_.any_scaled |= view.scaled;
-    summary_.any_rowwise |= grid.optimizer == OptimizerType::kRowwiseAdagrad;
+    summary_.optimizers |= 1U << static_cast<int>(grid.optimizer);
     if (!grid.cached) continue;
     summary_.cached_shards = count();
     summary_.cached_keys = summary_.keys;
@@ -133,7 +133,8 @@ void Shards::allocate_rows(ops::ShardView& view, const TableGrid& grid) {
     view.set_count = lines / kCacheWays;
     view.cache = {arena.on_device<std::byte>(&TierBytes::cache_lines, lines * view.row_bytes),
                   arena.on_device<float>(&TierBytes::cache_lines, lines * view.state_floats)};
-    view.tags = context_.zeroed<std::int64_t>(&TierBytes::cache_metadata, lines);
+    view.tags = context_.zeroed<std::uint32_t>(&TierBytes::cache_metadata, 2 * lines);
+    view.misses = view.tags + lines;
     view.line_uses = context_.zeroed<ops::LineUse>(&TierBytes::cache_metadata, lines);
     view.sets = context_.zeroed<ops::CacheSet>(&TierBytes::cache_metadata, view.set_count);
   }
@@ -141,7 +142,7 @@ void Shards::allocate_rows(ops::ShardView& view, const TableGrid& grid) {
 
 void Shards::allocate_sums(ops::ShardView& view, const TableGrid& grid) {
   const std::int64_t ids = view.id_capacity;
-  if (grid.optimizer != OptimizerType::kNone) {
+  if (grid.optimizer != OptimizerType::kNone || grid.sent_bags() > grid.sent_sequence_bags()) {
     view.group_sums = context_.arena.on_device<float>(&TierBytes::workspace,
                                                       (ids / kGradientGroup + 2) * view.columns);
   }

@@ -37,7 +37,9 @@ class Shards {
     std::int64_t id_capacity = 0, cached_id_capacity = 0;
     /// Lanes for the widest row.
     int lanes = 1;
-    bool any_sequence = false, any_rowwise = false, any_scaled = false;
+    bool any_sequence = false, any_scaled = false;
+    /// A bit for each OptimizerType.
+    unsigned optimizers = 0;
   };
   const Summary& summary() const { return summary_; }
 

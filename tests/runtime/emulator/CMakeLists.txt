@@ -10,7 +10,8 @@ target_include_directories(rowstow_emulator PUBLIC include PRIVATE ${runtime_sou
 target_link_libraries(rowstow_emulator PUBLIC rowstow::runtime PRIVATE Boost::context fmt::fmt)
 rowstow_compile_options(rowstow_emulator)
 # An object of its own, which the benchmark that counts the kernels' loads can replace.
-set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                            COMPILE_OPTIONS "-Wno-unknown-pragmas;-fno-strict-aliasing")
 
 if(ROWSTOW_SANITIZERS MATCHES "thread")
   set_source_files_properties(fiber.cpp PROPERTIES COMPILE_DEFINITIONS EMULATOR_TSAN)

@@ -25,6 +25,30 @@ __device__ __forceinline__ unsigned ballot(bool vote) { return __ballot_sync(0xF
 /// The lanes that have the same key.
 __device__ __forceinline__ unsigned match(int key) { return __match_any_sync(0xFFFFFFFF, key); }
 
+/// A value for each lane, which the others can read. It lies in shared memory, which spares a
+/// register. A thread has one of each `Name` at a time, and the whole warp calls `set`.
+template <class Value, class Name>
+class LaneValues {
+ public:
+  __device__ __forceinline__ void set(Value value) {
+    __syncwarp();
+    values()[threadIdx.x] = value;
+    __syncwarp();
+  }
+  __device__ __forceinline__ const Value& own() const { return values()[threadIdx.x]; }
+  /// For a value that no other lane reads.
+  __device__ __forceinline__ Value& own() { return values()[threadIdx.x]; }
+  __device__ __forceinline__ Value of(int lane) const {
+    return values()[(threadIdx.x & ~31U) | (lane & 31)];
+  }
+
+ private:
+  __device__ __forceinline__ static Value* values() {
+    __shared__ Value all[kBlockThreads];
+    return all;
+  }
+};
+
 __device__ __forceinline__ int count_bits(unsigned bits) { return __popc(bits); }
 __device__ __forceinline__ int lowest_bit(unsigned bits) {
   return __ffs(static_cast<int>(bits)) - 1;

@@ -24,8 +24,12 @@ namespace rowstow {
 
 /// Lines in one set of a cache.
 inline constexpr int kCacheWays = 32;
-/// A row's gradients are added in groups of this many, and then the groups, in order.
+/// A bag's rows, and a row's gradients, are added in groups of this many.
 inline constexpr int kGradientGroup = 64;
+/// A GPU sorts a table's ids by block in chunks of this many.
+inline constexpr int kChunkIds = 256;
+/// Each peer's ids and lengths start at a multiple of this many.
+inline constexpr int kMessageAlignment = 4;
 /// The pinned buffer through which rows are read, written, saved and loaded.
 inline constexpr Bytes kRowStagingBytes = kMiB;
 /// What one rank contributes to one round of a small all-gather.
@@ -177,6 +181,8 @@ class TableLayout {
   std::int64_t bags() const { return bags_; }
   /// The most ids that one rank's batch may hold.
   std::int64_t id_capacity() const { return id_capacity_; }
+  /// The chunks that these may fill, as each feature starts a new one.
+  std::int64_t chunks() const { return id_capacity_ / kChunkIds + features_ + 1; }
   const Zipf& zipf() const { return zipf_; }
   /// The share of the table's ids that the busiest block of this many rows is expected to get.
   /// Under the identity order the most frequent rows are taken to be neighbours.

@@ -7,7 +7,6 @@
 #define CUDART_VERSION 13000
 #define __global__
 #define __device__
-#define __forceinline__ [[gnu::always_inline]] inline
 #define __grid_constant__
 #define __launch_bounds__(...)
 
@@ -53,6 +52,7 @@ struct cudaDeviceProp {
   } uuid;
 };
 using cudaStream_t = struct StreamQueue*;
+inline const auto cudaStreamPerThread = reinterpret_cast<cudaStream_t>(2);
 using cudaEvent_t = struct Marker*;
 
 cudaError_t cudaGetLastError();

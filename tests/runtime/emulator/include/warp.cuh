@@ -21,6 +21,19 @@ Value shuffle(Value value, int lane) {
   return value;
 }
 
+/// Stricter than a GPU's: the whole warp must call `of`.
+template <class Value, class Name>
+class LaneValues {
+ public:
+  void set(Value value) { own_ = value; }
+  const Value& own() const { return own_; }
+  Value& own() { return own_; }
+  Value of(int lane) const { return shuffle(own_, lane); }
+
+ private:
+  Value own_{};
+};
+
 inline unsigned ballot(bool vote) { return vote ? match(1) : ~match(0); }
 inline int count_bits(unsigned bits) { return __builtin_popcount(bits); }
 inline int lowest_bit(unsigned bits) { return __builtin_ctz(bits); }

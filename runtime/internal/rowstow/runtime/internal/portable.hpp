@@ -39,12 +39,20 @@ struct OnlyLane {
   /// The sum over the item's lanes. Operations that use it set `kWarpCooperative`, and are also
   /// called with item -1 in lanes that have no work, since the whole warp must take part.
   static float sum(float value) { return value; }
-  static uint32_t max(uint32_t value) { return value; }
+  /// The sum over the lanes up to and including this one.
+  static int64_t running_sum(int64_t value) { return value; }
+  /// The value of the item's last lane.
+  static int64_t last(int64_t value) { return value; }
 };
 
 template <class Value>
 ROWSTOW_HOST_DEVICE Value min(Value a, Value b) {
   return b < a ? b : a;
+}
+
+template <class Value>
+ROWSTOW_HOST_DEVICE Value max(Value a, Value b) {
+  return a < b ? b : a;
 }
 
 /// Of a value that is not 0.
@@ -74,19 +82,21 @@ ROWSTOW_HOST_DEVICE uint64_t atomic_add(uint64_t* target, uint64_t value) {
 #endif
 }
 
-ROWSTOW_HOST_DEVICE int32_t atomic_exchange(int32_t* target, int32_t value) {
+ROWSTOW_HOST_DEVICE uint32_t atomic_or(uint32_t* target, uint32_t bits) {
 #if defined(__CUDA_ARCH__)
-  return atomicExch(target, value);
+  return atomicOr(target, bits);
 #else
-  return __atomic_exchange_n(target, value, __ATOMIC_RELAXED);
+  return __atomic_fetch_or(target, bits, __ATOMIC_RELAXED);
 #endif
 }
 
-ROWSTOW_HOST_DEVICE uint64_t atomic_max(uint64_t* target, uint64_t value) {
+template <class Unsigned>
+ROWSTOW_HOST_DEVICE Unsigned atomic_max(Unsigned* target, Unsigned value) {
 #if defined(__CUDA_ARCH__)
-  return atomicMax(reinterpret_cast<unsigned long long*>(target), value);
+  using Native = std::conditional_t<sizeof(Unsigned) == 8, unsigned long long, unsigned>;
+  return atomicMax(reinterpret_cast<Native*>(target), Native{value});
 #else
-  uint64_t seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  Unsigned seen = __atomic_load_n(target, __ATOMIC_RELAXED);
   while (seen < value && !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED,
                                                       __ATOMIC_RELAXED)) {
   }
