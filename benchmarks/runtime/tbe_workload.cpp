@@ -28,14 +28,14 @@ struct Case {
   OptimizerType optimizer;
   bool cached;
   double published_ms, target_ms;
+  /// FBGEMM's cache held only weights. Ours holds their state too, so at equal HBM it has fewer
+  /// rows.
+  bool equal_hbm = false;
 };
 constexpr Case kCases[] = {{OptimizerType::kSgd, false, 0.9587, 0.8},
                            {OptimizerType::kSgd, true, 4.146, 1.6},
-                           {OptimizerType::kAdam, true, 14.3699, 4}};
-
-/// FBGEMM's cache held the weights of as many rows as all steps touch. Ours holds their optimizer
-/// state too, so at equal HBM it has fewer rows.
-enum class Variant { kPipelined, kSynchronised, kEqualHbm };
+                           {OptimizerType::kAdam, true, 14.3699, 4},
+                           {OptimizerType::kAdam, true, 14.3699, 4, true}};
 
 struct Workload {
   int64_t per_table;
@@ -102,18 +102,17 @@ Buffer upload(Device& device, const std::vector<int64_t>& values) {
 int planes_of(const Case& setting) { return setting.optimizer == OptimizerType::kAdam ? 3 : 1; }
 
 struct Result {
-  double ms;
-  /// Over the timed steps.
+  double ms, synchronised_ms;
+  /// Over the pipelined steps.
   TableCounters counted;
 };
 
-/// The same steps twice, as published: the first pass warms the caches.
-Result measure(const Case& setting, Variant variant, const Workload& load,
-               const std::shared_ptr<Device>& device) {
+/// The same steps three times: to warm the caches, pipelined, and waiting for each as FBGEMM's did.
+Result measure(const Case& setting, const Workload& load, const std::shared_ptr<Device>& device) {
   Spec spec{.topology = make_topology("h100-80gb", 1),
             .training = {
                 .batch_size = load.per_table, .optimizer = {setting.optimizer}, .id_headroom = 1}};
-  const int planes = variant == Variant::kEqualHbm ? planes_of(setting) : 1;
+  const int planes = setting.equal_hbm ? planes_of(setting) : 1;
   Plan plan;
   for (int t = 0; t < kTables; ++t) {
     spec.tables.push_back({std::to_string(t), load.rows[t], kWidth, {}, {}, {}, Pooling::kNone});
@@ -130,7 +129,7 @@ Result measure(const Case& setting, Variant variant, const Workload& load,
   Runtime runtime(spec, plan, {.device = device});
 
   Result result{};
-  for (int pass = 0, next = 0; pass < 2; ++pass) {
+  for (int pass = 0, next = 0; pass < 3; ++pass) {
     const Clock::time_point start = Clock::now();
     for (int step = 0; step < kSteps; ++step) {
       while (runtime.in_flight() < runtime.window()) {
@@ -141,10 +140,11 @@ Result measure(const Case& setting, Variant variant, const Workload& load,
       }
       runtime.forward(output.data());
       runtime.backward(gradient.data());
-      if (variant == Variant::kSynchronised) runtime.synchronize();
+      if (pass == 2) runtime.synchronize();
     }
     runtime.synchronize();
-    result.ms = ms_since(start) / kSteps;
+    (pass == 2 ? result.synchronised_ms : result.ms) = ms_since(start) / kSteps;
+    if (pass == 2) break;
     for (const TableCounters& table : runtime.counters().tables) {
       pass == 0 ? result.counted -= table : result.counted += table;
     }
@@ -168,28 +168,24 @@ void run(int64_t shrink) {
       format_rate(1e3 * hbm), format_rate(1e3 * link));
   if (device->is_host() || shrink > 1) fmt::print("These times say nothing about the targets.\n");
   fmt::print(
-      "\n| Tables | Optimizer | Steps | Distinct rows | Misses | Floor, ms | Measured ms |"
-      " H100 target | FBGEMM on an H100, published |\n|---|---|---|---|---|---|---|---|---|\n");
+      "\n| Tables | Optimizer | Distinct rows | Misses | Floor, ms | Measured ms, pipelined |"
+      " H100 target | Measured ms, synchronised | FBGEMM on an H100, published |\n"
+      "|---|---|---|---|---|---|---|---|---|\n");
   const Workload loads[] = {draw(kHbmRows / shrink, per_table, false),
                             draw(kCachedRows / shrink, per_table, true)};
   for (const Case& setting : kCases) {
-    for (const auto& [variant, name] : {std::pair{Variant::kPipelined, "Pipelined"},
-                                        {Variant::kSynchronised, "Synchronised"},
-                                        {Variant::kEqualHbm, "Pipelined, at equal HBM"}}) {
-      if (variant == Variant::kEqualHbm && planes_of(setting) == 1) continue;
-      const auto [ms, counted] = measure(setting, variant, loads[setting.cached], device);
-      const int64_t distinct = counted.unique_lookups / kSteps;
-      const int64_t rows = 2 * kTables * per_table + (1 + 2 * planes_of(setting)) * distinct;
-      const double floor =
-          std::max(4.0 * kWidth * rows / hbm,
-                   std::max(counted.bytes_from_host, counted.bytes_to_host) / link / kSteps);
-      fmt::print("| {} | {} | {} | {} | {} | {:.3f} | {:.3f} | {} | {:.2f} |\n",
-                 setting.cached ? "Cached" : "HBM", name_of(setting.optimizer), name, distinct,
-                 counted.misses / kSteps, floor, ms,
-                 variant == Variant::kPipelined ? fmt::to_string(setting.target_ms) : "-",
-                 setting.published_ms);
-      std::fflush(stdout);
-    }
+    const auto [ms, synchronised_ms, counted] = measure(setting, loads[setting.cached], device);
+    const int64_t distinct = counted.unique_lookups / kSteps;
+    const int64_t rows = 2 * per_table * kTables + (1 + 2 * planes_of(setting)) * distinct;
+    const double floor =
+        std::max(4.0 * kWidth * rows / hbm,
+                 std::max(counted.bytes_from_host, counted.bytes_to_host) / link / kSteps);
+    fmt::print("| {}{} | {} | {} | {} | {:.3f} | {:.3f} | {} | {:.3f} | {:.2f} |\n",
+               setting.cached ? "Cached" : "HBM", setting.equal_hbm ? ", at equal HBM" : "",
+               name_of(setting.optimizer), distinct, counted.misses / kSteps, floor, ms,
+               setting.equal_hbm ? "-" : fmt::to_string(setting.target_ms), synchronised_ms,
+               setting.published_ms);
+    std::fflush(stdout);
   }
 }
 

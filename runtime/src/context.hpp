@@ -33,10 +33,11 @@ struct Context {
     device.launch_async({op}, stream);
   }
 
-  /// Launches each level that a tree of at most this many terms can have: see ops/groups.hpp.
+  /// Launches each level that a tree over some of these ids can have: see ops/groups.hpp.
   template <class Op>
-  void launch_levels(Op op, std::int64_t terms, int lanes, Stream stream) {
-    op.grid = {(terms + kGradientGroup - 1) / kGradientGroup, 1, lanes};
+  void launch_levels(Op op, std::int64_t ids, int lanes, Stream stream) {
+    op.grid = {(ids + kGradientGroup - 1) / kGradientGroup, 1, lanes};
+    const std::int64_t terms = std::min(ids, plan.max_table_ids);
     for (op.level = 0; ops::has_level(terms, op.level); ++op.level) launch(op, stream);
   }
 

@@ -80,7 +80,7 @@ def stages(device: str, results: Path) -> list[Stage]:
             35,
             [python, torch_step, *quick, "--json", results / "torch_step.json"],
         ),
-        Stage("benchmark: FBGEMM's workload", 120, [KIT / "bin/benchmark_tbe_workload", *shrink]),
+        Stage("benchmark: FBGEMM's workload", 70, [KIT / "bin/benchmark_tbe_workload", *shrink]),
         Stage("benchmark: pruning", 20, [KIT / "bin/benchmark_pruning", *shrink]),
         Stage("memcheck", 20, [ranks, "[sanitize]"], [*sanitizer, "--tool", "memcheck"], 0.1),
         Stage("synccheck", 15, [ranks, "[sanitize]"], [*sanitizer, "--tool", "synccheck"], 0.1),

@@ -221,8 +221,7 @@ struct UpdateTiles {
   }
 
  private:
-  /// Adam's two moments leave no registers for a second load.
-  using Gradients = RunGradients<kAdam ? 1 : 2>;
+  using Gradients = RunGradients<2>;
 
   /// What the lanes have found out about their items.
   struct Items {
@@ -345,7 +344,7 @@ struct UpdateTiles {
       float* first = round.of_item(items.states);
       return first != nullptr ? first + plane * (columns.first + columns.left) : nullptr;
     };
-    float* w = weights.at;
+    [[maybe_unused]] float* w = weights.at;
     [[maybe_unused]] const float* g = gradient.at;
     uint32_t rejected = 0;
     [[maybe_unused]] const auto each = [&](auto rejects) {
@@ -364,20 +363,22 @@ struct UpdateTiles {
     } else {
       static_assert(kAdam);
       // The columns take turns, and wait in shared memory: more at once would spill.
+      LaneValues<ops::Vec4, struct Weights> row;
       LaneValues<ops::Vec4, struct Gradient> slope;
       LaneValues<ops::Vec4, struct First> first;
       LaneValues<ops::Vec4, struct Second> second;
       slope.own() = gradient;
       const Words stored[] = {floats.load(state(0)), floats.load(state(1))};
+      row.own() = weights;
       first.own() = floats.widen(stored[0]);
       second.own() = floats.widen(stored[1]);
 #pragma unroll 1
       for (int i = 0; i < 4; ++i) {
-        rejected += ops::adam(w[0], slope.own().at[i], first.own().at[i], second.own().at[i],
-                              config, rates) &&
+        rejected += ops::adam(row.own().at[i], slope.own().at[i], first.own().at[i],
+                              second.own().at[i], config, rates) &&
                     i < columns.left;
-        weights = {{w[1], w[2], w[3], w[0]}};
       }
+      weights = row.own();
       floats.store(state(0), first.own());
       floats.store(state(1), second.own());
     }

@@ -148,6 +148,7 @@ RankPlan::RankPlan(Spec problem, const Plan& placement, int own_rank)
     send_split_count += grid.blocks() * grid.parts();
     bags += grid.layout->bags();
     id_capacity += grid.layout->id_capacity();
+    max_table_ids = std::max(max_table_ids, grid.layout->id_capacity() * world_size);
     weighted = weighted || table.weighted;
     scored = scored || grid.scored;
     for (int block = 0; block < grid.blocks(); ++block) {

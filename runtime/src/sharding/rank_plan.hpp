@@ -96,6 +96,8 @@ struct RankPlan {
   std::vector<std::vector<ShardId>> shards;
   int send_split_count = 0;
   std::int64_t bags = 0, id_capacity = 0;
+  /// The most ids that all ranks together can give one table.
+  std::int64_t max_table_ids = 0;
   bool weighted = false, scored = false;
 };
 
