@@ -20,10 +20,10 @@ struct Cost {
   int turns = 0;
   double us = 0;
 };
-using Exchange = std::vector<PeerCopy>;
+using Copies = std::vector<PeerCopy>;
 
 /// `queue` picks the side that runs a copy.
-Cost replay(const Exchange& copies, int PeerCopy::*queue, double bytes_per_us) {
+Cost replay(const Copies& copies, int PeerCopy::*queue, double bytes_per_us) {
   std::array<Cost, kRanks> queues{};
   Cost longest;
   for (const PeerCopy& copy : copies) {
@@ -35,7 +35,7 @@ Cost replay(const Exchange& copies, int PeerCopy::*queue, double bytes_per_us) {
 }
 
 /// No schedule beats the busiest link.
-double link_floor_us(const Exchange& copies, double bytes_per_us) {
+double link_floor_us(const Copies& copies, double bytes_per_us) {
   std::array<Bytes, kRanks> sent{}, received{};
   Bytes most = 0;
   for (const PeerCopy& copy : copies) {
@@ -45,9 +45,9 @@ double link_floor_us(const Exchange& copies, double bytes_per_us) {
 }
 
 /// The exchanges of one step, from its `prefetch` to the end of its `backward`.
-std::vector<Exchange> record_step(const Spec& spec, const Plan& plan) {
+std::vector<Copies> record_step(const Spec& spec, const Plan& plan) {
   const std::vector<driver::HostBatch> batches = driver::BatchSource(spec, {}).next();
-  std::vector<Exchange> exchanges;
+  std::vector<Copies> exchanges;
   const auto rank_body = [&](const std::shared_ptr<Collectives>& group) {
     Runtime runtime(spec, plan, {.device = make_cpu_device(1), .collectives = group});
     // No exchange can end before this rank has joined it.
@@ -63,12 +63,12 @@ std::vector<Exchange> record_step(const Spec& spec, const Plan& plan) {
   return exchanges;
 }
 
-bool print_row(const std::string& name, std::span<const Exchange> exchanges, double bytes_per_us) {
+bool print_row(const std::string& name, std::span<const Copies> exchanges, double bytes_per_us) {
   fmt::print("| {} |", name);
   std::vector<double> times;
   for (const auto queue : {&PeerCopy::queue, &PeerCopy::from, &PeerCopy::to}) {
     Cost sum;
-    for (const Exchange& exchange : exchanges) {
+    for (const Copies& exchange : exchanges) {
       const Cost cost = replay(exchange, queue, bytes_per_us);
       sum = {sum.turns + cost.turns, sum.us + cost.us};
     }
@@ -76,7 +76,7 @@ bool print_row(const std::string& name, std::span<const Exchange> exchanges, dou
     times.push_back(sum.us);
   }
   double floor = 0;
-  for (const Exchange& exchange : exchanges) floor += link_floor_us(exchange, bytes_per_us);
+  for (const Copies& exchange : exchanges) floor += link_floor_us(exchange, bytes_per_us);
   fmt::print(" {:.0f} |\n", floor);
   return times[0] <= 1.05 * std::min(times[1], times[2]);
 }
@@ -101,9 +101,9 @@ int main() {
         {.name = std::to_string(owners), .num_embeddings = 1000, .embedding_dim = 64});
     plan.tables.push_back(benchmark::whole_table(spec.tables.back(), {}, owners - 1));
     if (owners != 1 && owners != 3 && owners != kRanks) continue;
-    const std::vector<Exchange> step = record_step(spec, plan);
+    const std::vector<Copies> step = record_step(spec, plan);
     if (owners == 1) {
-      const std::span<const Exchange> rows = std::span(step).last(2);
+      const std::span<const Copies> rows = std::span(step).last(2);
       sound &= print_row("Outputs from 1 rank to 8", rows.first(1), rate);
       sound &= print_row("Gradients from 8 ranks to 1", rows.last(1), rate);
       sound &= rows[0].size() == 8 && replay(rows[0], &PeerCopy::queue, rate).turns == 1;

@@ -30,6 +30,9 @@ struct Shuffles {
   int turn;
 } shuffles;
 
+/// A tracer needs the lanes in step more often, to tell which accesses are one request.
+bool traced = false;
+
 void run_thread(const void* argument) {
   const auto* launch = static_cast<const Launch*>(argument);
   acquire(launch->started);
@@ -71,6 +74,17 @@ void shuffle_bytes(void* value, int bytes, int lane) {
   copy_unseen(value, show(value, bytes)[lane & (kWarp - 1)], bytes);
 }
 
+void share(void* place, const void* value, int bytes) {
+  show(nullptr, 0);
+  copy_unseen(place, value, bytes);
+  show(nullptr, 0);
+}
+
+void read_shared(void* value, const void* place, int bytes) {
+  if (traced) show(nullptr, 0);
+  copy_unseen(value, place, bytes);
+}
+
 unsigned match(int key) {
   const auto& keys = show(&key, sizeof key);
   unsigned same = 0;
@@ -92,6 +106,7 @@ void Warps::run(dim3 blocks, int block_threads, const std::function<void()>& thr
   std::iota(warps.begin(), warps.end(), 0);
   std::shuffle(warps.begin(), warps.end(), random);
   gridDim = blocks;
+  traced = tracer != nullptr;
   for (const unsigned warp : warps) {
     blockIdx = dim3(warp / block_warps % blocks.x, warp / block_warps / blocks.x);
     const unsigned first_thread = warp % block_warps * kWarp;

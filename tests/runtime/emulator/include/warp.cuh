@@ -21,16 +21,31 @@ Value shuffle(Value value, int lane) {
   return value;
 }
 
-/// Stricter than a GPU's: the whole warp must call `of`.
+/// Shared memory, which ThreadSanitizer does not see. The first waits for the warp before and
+/// after.
+void share(void* place, const void* value, int bytes);
+void read_shared(void* value, const void* place, int bytes);
+int running_lane();
+
+/// One warp runs at a time, so all use the same array.
 template <class Value, class Name>
 class LaneValues {
  public:
-  void set(Value value) { own_ = value; }
+  void set(Value value) {
+    own_ = value;
+    share(&shared[running_lane()], &value, sizeof value);
+  }
   const Value& own() const { return own_; }
   Value& own() { return own_; }
-  Value of(int lane) const { return shuffle(own_, lane); }
+  Value of(int lane) const {
+    Value value;
+    read_shared(&value, &shared[lane & 31], sizeof value);
+    return value;
+  }
 
  private:
+  static_assert(sizeof(Value) % 4 == 0);
+  static inline Value shared[32];
   Value own_{};
 };
 
