@@ -49,7 +49,7 @@ svg .halo{fill:var(--ink);paint-order:stroke;stroke:var(--page);stroke-width:4px
 table{border-collapse:collapse;width:100%;font-size:13px;font-variant-numeric:tabular-nums}
 th,td{padding:4px 7px;text-align:left;vertical-align:top;border-bottom:1px solid var(--rule);overflow-wrap:normal}
 th{color:var(--soft);vertical-align:bottom}td.long{overflow-wrap:anywhere;min-width:190px}
-td{white-space:nowrap}td.long{white-space:normal}.n{text-align:right}tr{break-inside:avoid}
+td{white-space:nowrap}td.long,td.list{white-space:normal}.n{text-align:right}tr{break-inside:avoid}
 td.bar{min-width:90px;background:linear-gradient(var(--bar),var(--bar)) 100% 4px/var(--w) 19px no-repeat}
 tr.best td{font-weight:600;background-color:var(--panel)}tr.fails td:last-child{color:var(--bad)}
 th button{all:unset;cursor:pointer}th button:focus-visible{outline:2px solid var(--c0)}
@@ -93,7 +93,9 @@ constexpr std::size_t kLongText = 22;
 constexpr std::size_t kTallRows = 40;
 
 std::string cell_html(const Cell& cell, bool numeric, double bar_scale) {
-  if (!numeric && cell.text.size() <= kLongText) return element("td", cell.text);
+  const bool is_list = cell.text.find(", ") != std::string::npos;
+  if (!numeric && cell.text.size() <= kLongText)
+    return element("td", cell.text, is_list ? "list" : "");
   if (!numeric) {
     std::string html;
     for (char letter : escaped(cell.text))
@@ -103,6 +105,7 @@ std::string cell_html(const Cell& cell, bool numeric, double bar_scale) {
   if (!cell.number) return "<td></td>";
   const std::string look =
       bar_scale > 0 ? fmt::format(R"("n bar" style="--w:{:.0f}%")", 100 * *cell.number / bar_scale)
+      : is_list     ? R"("n list")"
                     : R"("n")";
   return fmt::format(R"(<td class={} data-v="{:.10g}">{}</td>)", look, *cell.number,
                      escaped(cell.text));
