@@ -11,6 +11,9 @@
 namespace rowstow {
 namespace {
 
+/// With more tables, searching again at each lower effort would take minutes.
+constexpr std::size_t kMaxRetriedTables = 3000;
+
 PlanResult search_for_plan(const Spec& spec, const PlanOptions& options) {
   const internal::Problem problem(spec, options);
   // The model under stress takes as long to make as the first, so it is made meanwhile.
@@ -34,7 +37,8 @@ PlanResult search_for_plan(const Spec& spec, const PlanOptions& options) {
       internal::settle_groups(problem, proposal, *proposer, options, whole.bound().ms);
   // Where TorchRec's rules changed the proposal, one of less effort may have come out better.
   const std::vector<double> levels = effort_levels(options.search.effort);
-  if (!proposal.tables.empty() && result.plan.tables != proposal.tables && levels.size() > 1) {
+  if (!proposal.tables.empty() && result.plan.tables != proposal.tables && levels.size() > 1 &&
+      spec.tables.size() <= kMaxRetriedTables) {
     PlanOptions shorter = options;
     shorter.search.effort = levels[levels.size() - 2];
     if (options.search.progress) {
