@@ -28,16 +28,16 @@ BatchPeaks::BatchPeaks(const Spec& spec, const Table& table)
 }
 
 void BatchPeaks::add(std::span<const std::int64_t> ids, std::span<const std::int32_t> lengths) {
-  while (!lengths.empty()) {
-    const std::int64_t samples = std::min({std::ssize(lengths), block_samples_ - samples_in_block_,
-                                           batch_samples_ - samples_in_batch_});
-    const auto count = std::reduce(lengths.begin(), lengths.begin() + samples, std::int64_t{0});
-    blocks_[block_] += count;
-    in_blocks_ += count;
-    if (!bins_.empty()) count_in_bins(ids.first(count));
+  for (const std::int32_t length : lengths) {
+    blocks_[block_] += length;
+    if (++samples_in_block_ == block_samples_) end_block();
+  }
+  while (!bins_.empty() && !lengths.empty()) {
+    const std::int64_t samples = std::min(std::ssize(lengths), batch_samples_ - samples_in_batch_);
+    const auto count = std::accumulate(lengths.begin(), lengths.begin() + samples, std::int64_t{0});
+    count_in_bins(ids.first(count));
     ids = ids.subspan(count);
     lengths = lengths.subspan(samples);
-    if ((samples_in_block_ += samples) == block_samples_) end_block();
     if ((samples_in_batch_ += samples) == batch_samples_) end_batch();
   }
 }
@@ -74,6 +74,7 @@ void BatchPeaks::finish() {
 }
 
 void BatchPeaks::end_block() {
+  in_blocks_ += blocks_[block_];
   of_rank_ = std::max(of_rank_, in_blocks_);
   block_ = (block_ + 1) % blocks_.size();
   in_blocks_ -= std::exchange(blocks_[block_], 0);
