@@ -54,7 +54,7 @@ def note_peaks(process: int, peaks: dict[int, int]) -> None:
 
 def measured(trace: Path, spec: Path) -> tuple[float, float, float]:
     """Seconds, seconds of processor time, and MiB."""
-    words = [sys.executable, "-m", "rowstow", "profile", trace, "--spec", spec, "-o", "-"]
+    words = [sys.executable, "-m", "rowstow", "profile", str(trace), f"--spec={spec}", "-o", "-"]
     peaks: dict[int, int] = {}
     before = os.times()
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:

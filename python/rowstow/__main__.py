@@ -11,7 +11,7 @@ from rowstow import _converter
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
     os.environ["ROWSTOW_CONVERTER"] = "\n".join(_converter.COMMAND)
-    program = Path(__file__).with_name("rowstow")
+    program = str(Path(__file__).with_name("rowstow"))
     os.execv(program, [program, *sys.argv[1:]])
 
 

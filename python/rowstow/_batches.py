@@ -82,5 +82,7 @@ def jagged(name: str, given: Any) -> Jagged:
     array = integers(given)
     if array.ndim == 0:
         raise InputError(f"feature {name}: a single id is no batch", "give an id for each sample")
-    kept = ~np.ma.getmaskarray(given if np.ma.isMaskedArray(given) else array)
+    kept = ~np.broadcast_to(
+        given.mask if isinstance(given, np.ma.MaskedArray) else False, array.shape
+    )
     return as_int64(array[kept]), as_int64(kept.sum(axis=tuple(range(1, array.ndim))))

@@ -154,8 +154,8 @@ def _from_batches(
 
 
 def _paths_in(source: object) -> list[FilePath]:
-    paths = source if isinstance(source, list | tuple) else [source]
-    return list(paths) if all(isinstance(path, str | os.PathLike) for path in paths) else []
+    paths: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
+    return paths if all(isinstance(path, str | os.PathLike) for path in paths) else []
 
 
 def _file_options(given: Mapping[str, Any], options: _core.ProfileOptions) -> _core.FileOptions:

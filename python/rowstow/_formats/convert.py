@@ -23,6 +23,7 @@ import struct
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 HEADER = struct.Struct("=QQ")
@@ -137,7 +138,7 @@ def send_column(channel: Channel, array: Any, name: str) -> None:
 
 
 def rows_per_batch(file: Any, names: list[str]) -> int:
-    """So that a batch has about BATCH_VALUES values, even in the row group with the longest lists."""
+    """For about BATCH_VALUES values, even in the row group with the longest lists."""
     paths = [file.schema.column(i).path for i in range(len(file.schema))]
     prefixes = tuple(f"{name}." for name in names)
     leaves = [i for i, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
@@ -197,7 +198,7 @@ def chosen_worksheet(workbook: Any, name: str) -> Any:
 def rows_of(sheet: Any) -> Iterator[Any]:
     if hasattr(sheet, "reset_dimensions"):
         sheet.reset_dimensions()  # some programs state too few rows
-    return iter(sheet.iter_rows(min_row=1, min_col=1))
+    yield from sheet.iter_rows(min_row=1, min_col=1)
 
 
 def filled(row: Iterable[Any]) -> int:
@@ -222,7 +223,7 @@ def worksheet_lines(source: bytes, name: str, for_tables: bool) -> Iterator[str]
     openpyxl = require("openpyxl", "a workbook")
 
     def load(data_only: bool) -> Any:
-        file = io.BytesIO(source) if for_tables else open(source, "rb")  # noqa: SIM115
+        file = io.BytesIO(source) if for_tables else Path(os.fsdecode(source)).open("rb")  # noqa: SIM115
         return openpyxl.load_workbook(file, read_only=not for_tables, data_only=data_only)
 
     written = chosen_worksheet(load(data_only=False), name)
