@@ -60,7 +60,7 @@ def measured(trace: Path, spec: Path) -> tuple[float, float, float]:
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
         while run.poll() is None:
             note_peaks(run.pid, peaks)
-            time.sleep(0.01)
+            time.sleep(0.02)
         if run.returncode != 0:
             raise SystemExit(run.communicate()[1].decode())
     after = os.times()
@@ -94,6 +94,7 @@ def main() -> int:
             with pq.ParquetWriter(trace, table.schema) as writer:
                 for _ in range(copies):
                     writer.write_table(table)
+            os.sync()  # or writing the file back would take a core
             peer = decoding_seconds(trace)
             seconds, busy, peak = min(measured(trace, spec) for _ in range(args.repeats))
             speeds.append(copies * ids / seconds / 1e6)
