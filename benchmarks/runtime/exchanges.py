@@ -64,7 +64,7 @@ def spec_of(items: int, arguments: argparse.Namespace) -> dict[str, Any]:
         "constraints": {"sharding_types": ["row_wise"]},
     }
     return {
-        "topology": {"compute_device": "cpu", "world_size": RANKS, "ddr_per_host": "8GiB"},
+        "topology": {"hardware": "h100-80gb", "compute_device": "cpu", "world_size": RANKS},
         "training": {
             "batch_size": arguments.batch,
             "optimizer": {"type": "rowwise_adagrad", "learning_rate": 0.05},
