@@ -127,9 +127,10 @@ std::vector<Exchange> distinct_exchanges(const Spec& spec, const Table& table, S
                                  : relays                 ? Exchange::kHostRows
                                                           : Exchange::kRows;
   std::vector<Exchange> exchanges = allowed_exchanges(spec, table, type);
-  const auto twins = std::ranges::unique(
-      exchanges, {}, [&](Exchange exchange) { return std::min(exchange, last_distinct); });
-  exchanges.erase(twins.begin(), twins.end());
+  const auto twins = [&](Exchange a, Exchange b) {
+    return std::min(a, last_distinct) == std::min(b, last_distinct);
+  };
+  exchanges.erase(std::unique(exchanges.begin(), exchanges.end(), twins), exchanges.end());
   return exchanges;
 }
 

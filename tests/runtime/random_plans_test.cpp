@@ -68,7 +68,7 @@ TEST_CASE("long bags and hot rows of any width add up to the same bits on each d
         for (std::int64_t i = 0; i < length; ++i) batch.ids.push_back(i % 2 * (i * 7 % 300));
         batch.offsets.push_back(std::ssize(batch.ids));
       }
-      std::ranges::rotate(lengths, lengths.begin() + 3);
+      std::rotate(lengths.begin(), lengths.begin() + 3, lengths.end());
     }
   }
   INFO("seed " << seed);

@@ -105,9 +105,9 @@ void RowRequests::describe_first_tier() {
     bags += table.bags;
     max_blocks_ = std::max(max_blocks_, grid.blocks());
   }
-  const auto sequences =
-      std::ranges::stable_partition(segments, std::not_fn(&ops::SegmentView::sequence));
-  tiers_[0].pooled_segments = static_cast<int>(sequences.begin() - segments.begin());
+  const auto sequences = std::stable_partition(segments.begin(), segments.end(),
+                                               std::not_fn(&ops::SegmentView::sequence));
+  tiers_[0].pooled_segments = static_cast<int>(sequences - segments.begin());
   tiers_[0].segment_count = static_cast<int>(segments.size());
   tiers_[0].segments = context_.upload(segments);
   tiers_[0].shards = context_.upload(shards);
