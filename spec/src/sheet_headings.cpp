@@ -83,6 +83,20 @@ std::string_view unit_named(const std::string& word) {
   return "";
 }
 
+/// Whether the words from `at` on are a factor, as in "x 1,000", "x1M", "in 1000" and "10^3".
+bool is_factor(const HeadingWords& words, std::size_t at) {
+  std::string word = words[at];
+  bool multiplies = at > 0 && is_among(words[at - 1], " x \u00d7 in per of unit units ");
+  for (const std::string_view sign : {"x", "\u00d7"}) {
+    if (!word.starts_with(sign)) continue;
+    word.erase(0, sign.size());
+    multiplies = true;
+  }
+  if (at + 1 < words.size() && words[at + 1].starts_with("000")) word += "000";
+  return word.starts_with("10^") ||
+         (multiplies && is_among(word, " 1000 1000000 1000000000 1k 1m 1b 1e3 1e6 1e9 "));
+}
+
 Heading exact_heading(const HeadingWords& words) {
   const std::string key = fmt::to_string(fmt::join(words, "_"));
   for (const SheetField& field : kSheetFields) {
@@ -164,18 +178,23 @@ Heading read_heading(std::string_view text) {
 }
 
 bool mentions_unit(std::string_view text) {
+  constexpr std::string_view kOtherUnits =
+      " lakh lakhs crore crores tsd tausend millionen mrd milliarden milliers milliards millones "
+      "migliaia milioni ";
   const HeadingWords words = words_of(text);
   const std::string lower = lower_case(text);
   for (std::size_t i = 0; i < words.size(); ++i) {
     const std::string& word = words[i];
-    if (unit_named(word).empty()) continue;
+    if (is_factor(words, i)) return true;
+    if (unit_named(word).empty() && !is_among(word, kOtherUnits)) continue;
     const std::string before = i > 0 ? words[i - 1] : "";
     // "5 million users" is a count, and "Plan B" no unit.
     const bool counted = !before.empty() && before.find_first_not_of("0123456789") == before.npos;
     const bool bracketed =
         lower.find('(' + word + ')') != lower.npos || lower.find('[' + word + ']') != lower.npos;
-    if (word.size() > 2 ? !counted || word.ends_with('s')
-                        : bracketed || is_among(before, " in rows unit units ")) {
+    if (word.size() > 2
+            ? !counted || word.ends_with('s')
+            : bracketed || words.size() == 1 || is_among(before, " in rows unit units ")) {
       return true;
     }
   }

@@ -45,6 +45,7 @@ def plan(rowstow_json, tmp_path):
         ),
         ("Rows in millions\n" + BARE, "in units of 1M"),
         ("Sizes in millions\n" + CLEAN, ""),
+        ("Top 1000 tables, 2 x 8 GPUs\n" + CLEAN.replace("M", "000000"), ""),
         ("For 5 million users, plan B\n" + CLEAN.replace("M", "000000"), ""),
         (
             with_column("Cost centre", 4410, 4412, with_column("Team", "ads", "feed")),
@@ -73,6 +74,10 @@ def test_a_sheet_gives_the_plan_of_the_clean_one(plan, sheet, note):
         (with_column("Storage", "fp16", "FP32"), "the sheet has no data_type"),
         (with_column("Weigted", "yes", "no"), "the sheet has no weighted"),
         ("Q3 tables (figures in thousands)\n" + BARE, "may give the unit"),
+        *(
+            (f"{title}\n{BARE}", "may give the unit")
+            for title in ["Rows (x 1,000)", "Sizes \u00d71000", "10^3", ",M,,", "In Millionen"]
+        ),
         (BARE + "# all counts are in M\n", "may give the unit"),
         (headed("Name,Rows (k),Dim,Pooling factor"), "has a unit of its own"),
         (with_column("Cardinality", 5, 6), "a second column of num_embeddings"),
