@@ -3,8 +3,11 @@
 import gzip
 import json
 import os
+import re
 import subprocess
 import sys
+import zipfile
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -138,12 +141,35 @@ def test_a_damaged_file_is_refused_by_name(logs, tmp_path, name):
         ([1.0, 2.5], 'row 2, column "user": "2.5" is not an id'),
         (pa.array([2.0**24], pa.float32()), "may have lost digits"),
         ([{"id": 1}], "holds struct"),
+        (pa.array([[(1, 0.5)]], pa.map_(pa.int64(), pa.float32())), "holds map"),
+        ([Decimal("2.50")], '"2.50" is not an id'),
     ],
 )
 def test_what_is_no_id_is_refused(tmp_path, column, message):
     pq.write_table(pa.table({"user": column}), tmp_path / "t.parquet")
     with pytest.raises(rowstow.InputError, match=message):
         rowstow.profile(tmp_path / "t.parquet", rows=500, lookups_per_batch=1)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([b"0 2", None, b"2", b"3"]),
+        pa.array(["0 2", None, "2", "3"], pa.string_view()),
+        pa.array([[0, 2], None, [2], [3]], pa.list_(pa.decimal128(38, 9))),
+    ],
+)
+def test_a_warehouses_types_are_ids_and_pandas_index_is_not(tmp_path, column):
+    table = pa.table({"user": column, "__index_level_0__": [5, 6, 7, 8]})
+    pq.write_table(table, tmp_path / "t.parquet")
+    found = rowstow.profile(tmp_path / "t.parquet", rows=9, column="1-", lookups_per_batch=4)
+    assert (found.ids, found.unique_lookups) == (4, 3)
+
+
+def test_bytes_that_are_no_text_are_hashed_whole(tmp_path):
+    pq.write_table(pa.table({"user": [b"\xff 1", None, b"\xff 2"]}), tmp_path / "t.parquet")
+    found = rowstow.profile(tmp_path / "t.parquet", rows=10**6, lookups_per_batch=1, id_kind="hash")
+    assert (found.ids, found.distinct_rows) == (2, 2)
 
 
 def test_a_key_that_first_appears_late_is_never_dropped(tmp_path):
@@ -203,3 +229,42 @@ def test_a_worksheet_of_ids_is_chosen_and_rounded_ids_are_refused(tmp_path):
         rowstow.profile(path, worksheet="Sheet", **options)
     with pytest.raises(rowstow.InputError, match="is empty"):
         rowstow.profile(path, worksheet="Empty", **options)
+
+
+def test_an_id_that_is_merged_down_counts_in_each_row(tmp_path):
+    rows = [["user", "item"], [1, 1], [None, 2], [None, 3], [2, 4]]
+    path = workbook(tmp_path / "t.xlsx", rows, "A2:A4")
+    found = rowstow.profile(path, rows=9, column="user", lookups_per_batch=1)
+    assert (found.ids, found.distinct_rows) == (4, 2)
+
+
+def test_a_formulas_placeholder_is_not_its_result(tmp_path):
+    def pooling_factor(result, flag):
+        path = tmp_path / "t.xlsx"
+        source = workbook(tmp_path / "in.xlsx", [SHEET[0], ["a", 500, 16, "=2*4"]])
+        with zipfile.ZipFile(source) as old, zipfile.ZipFile(path, "w") as new:
+            for name in old.namelist():
+                xml = old.read(name).replace(b'fullCalcOnLoad="1"', flag)
+                new.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>%d</v>" % result, xml))
+        spec = rowstow.Spec(topology=SPEC["topology"], training=SPEC["training"], tables=path)
+        return json.loads(spec.to_json())["tables"][0]["pooling_factor"]
+
+    assert pooling_factor(8, b'fullCalcOnLoad="1"') == 8
+    assert pooling_factor(0, b"") == 0
+    with pytest.raises(rowstow.InputError, match="D2 has a formula that was never calculated"):
+        pooling_factor(0, b'fullCalcOnLoad="1"')
+
+
+@pytest.mark.parametrize(
+    ("value", "shown_as"),
+    [(5, '0"M"'), (5000, "#,##0.0\\ \\k"), (5e6, '0.0,,"M"'), (5e6, '#,##0" rows"')],
+)
+def test_a_unit_in_a_cells_format_counts(tmp_path, value, shown_as):
+    path = workbook(tmp_path / "t.xlsx", SHEET)
+    settings = {"topology": SPEC["topology"], "training": SPEC["training"], "tables": path}
+    expected = rowstow.Spec(**settings)
+    book = openpyxl.load_workbook(path)
+    book.active["B2"] = value
+    book.active["B2"].number_format = shown_as
+    book.save(path)
+    assert rowstow.Spec(**settings) == expected

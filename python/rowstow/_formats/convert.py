@@ -18,13 +18,15 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import socket
 import struct
 import sys
 import warnings
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 HEADER = struct.Struct("=QQ")
 BATCH_VALUES = 1 << 18
@@ -73,13 +75,16 @@ def flattened(array: Any) -> tuple[Any, Any]:
 
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
-    if hasattr(array, "value_lengths"):
+    if hasattr(array, "value_lengths") and not pa.types.is_map(array.type):
         lengths = array.value_lengths().fill_null(0).to_numpy()
         inner, values = flattened(array.flatten())
         if inner is None:
             return lengths, values
         sums = np.concatenate([[0], np.cumsum(inner)])
         return np.diff(sums[np.cumsum(lengths)], prepend=0), values
+    if pa.types.is_binary(array.type) or "_view" in str(array.type).partition("<")[0]:
+        with contextlib.suppress(pa.ArrowInvalid):  # Hive and Impala store text as bytes
+            array = array.cast(pa.large_string())
     if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
         return None, array.fill_null("")
     if array.null_count == 0 and not pa.types.is_floating(array.type):
@@ -117,6 +122,9 @@ def send_column(channel: Channel, array: Any, name: str) -> None:
         )
     if pa.types.is_floating(kind):
         values = whole_if_possible(values, name)
+    elif pa.types.is_decimal(kind):
+        with contextlib.suppress(pa.ArrowInvalid):  # a fraction, or too large: it goes as text
+            values = values.cast(pa.int64())
     elif pa.types.is_boolean(kind) or pa.types.is_null(kind):
         values = values.cast(pa.int64())
     elif "binary" in str(kind) and lengths is None:  # bytes never list several ids
@@ -157,7 +165,8 @@ def send_parquet(channel: Channel, path: bytes) -> None:
     file = parquet.ParquetFile(
         pa.OSFile(path), buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
     )
-    all_names = file.schema_arrow.names
+    # pandas adds its row numbers, which an open range would take for ids.
+    all_names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
     channel.send("N", "".join(f"{name}\0" for name in all_names).encode())
     names = [all_names[int(position)] for position in channel.receive()[1].split()]
     rows = 0
@@ -218,13 +227,45 @@ def cell_text(value: object, for_tables: bool) -> str:
     return "" if value is None else str(value)
 
 
+def shown_unit(cell: Any) -> str:
+    """The unit that a format such as 0"M" adds. With a comma after the digits, it also divides."""
+    found = re.fullmatch(
+        r"[#0,.]*[#0](k|m|b|mm|mn|bn|mio|thousands?|[mb]illions?)",
+        re.sub(r'_.|["\\ ]', "", cell.number_format.partition(";")[0]).rstrip("."),
+        re.IGNORECASE,
+    )
+    return found[1] if found and cell.data_type == "n" and cell.value is not None else ""
+
+
+def holds(file: IO[bytes], part: str, pattern: bytes) -> bool:
+    """Whether the XML of the workbook's parts that start with `part` has a short pattern."""
+    with file, zipfile.ZipFile(file) as archive:
+        for name in archive.namelist():
+            if not name.startswith(part):
+                continue
+            with archive.open(name) as member:
+                window = b""
+                while piece := member.read(PIECE_BYTES):
+                    window = window[-64:] + piece
+                    if re.search(pattern, window):
+                        return True
+    return False
+
+
 def worksheet_lines(source: bytes, name: str, for_tables: bool) -> Iterator[str]:
     """A line of CSV for each row, so that errors give the row's number."""
     openpyxl = require("openpyxl", "a workbook")
 
+    def opened() -> IO[bytes]:
+        return io.BytesIO(source) if for_tables else Path(os.fsdecode(source)).open("rb")
+
+    # openpyxl shows merged cells only when it loads everything.
+    whole = for_tables or holds(opened(), "xl/worksheets/", rb"[<:]mergeCell ")
+    # XlsxWriter stores 0 as each formula's result, and asks for them to be calculated.
+    uncalculated = holds(opened(), "xl/workbook.xml", rb'fullCalcOnLoad="(1|true)"')
+
     def load(data_only: bool) -> Any:
-        file = io.BytesIO(source) if for_tables else Path(os.fsdecode(source)).open("rb")  # noqa: SIM115
-        return openpyxl.load_workbook(file, read_only=not for_tables, data_only=data_only)
+        return openpyxl.load_workbook(opened(), read_only=not whole, data_only=data_only)
 
     written = chosen_worksheet(load(data_only=False), name)
     width = height = 0
@@ -236,21 +277,25 @@ def worksheet_lines(source: bytes, name: str, for_tables: bool) -> Iterator[str]
     computed = load(data_only=True)[written.title] if has_formulas else written
     # A value that is merged down a column holds for each of its rows.
     merged = {
-        (row, area.min_col): computed.cell(area.min_row, area.min_col).value
-        for area in (computed.merged_cells.ranges if for_tables else ())
+        (row, area.min_col): computed.cell(area.min_row, area.min_col)
+        for area in (computed.merged_cells.ranges if whole else ())
         for row in range(area.min_row + 1, min(area.max_row, height) + 1)
         if area.min_col == area.max_col
     }
     formulas = rows_of(written) if has_formulas else None
     for number, row in zip(range(1, height + 1), rows_of(computed), strict=False):
         for formula, cell in zip(next(formulas) if formulas else (), row, strict=False):
-            if formula.data_type == "f" and cell.value is None and cell.data_type == "n":
+            no_result = cell.value is None or (uncalculated and cell.value == 0)
+            if formula.data_type == "f" and no_result and cell.data_type == "n":
                 raise Refusal(
                     f"cell {formula.coordinate} has a formula that was never calculated",
-                    "open the workbook in a spreadsheet program, and save it",
+                    "open the workbook in a spreadsheet program, recalculate it, and save it",
                 )
-        values = [merged.get((number, i), cell.value) for i, cell in enumerate(row[:width], 1)]
-        texts = [cell_text(value, for_tables) for value in values] + [""] * (width - len(values))
+        shown = [merged.get((number, i), cell) for i, cell in enumerate(row[:width], 1)]
+        texts = [
+            cell_text(cell.value, for_tables) + (shown_unit(cell) if for_tables else "")
+            for cell in shown
+        ] + [""] * (width - len(shown))
         if texts[0].startswith("# ") and not any(texts[1:]) and width > 1:
             yield " ".join(texts[0].replace(",", " ").split()) + "\n"
         else:
