@@ -28,6 +28,12 @@ bool is_word_for_nothing(std::string_view token) {
   return kWords.find(' ' + internal::lower_case(token) + ' ') != kWords.npos;
 }
 
+/// Such as 1.23E+11, which stands for many ids.
+bool is_rounded(std::string_view token) {
+  return token.size() > 5 && token[1] == '.' && token.find('+') != token.npos &&
+         token.find_first_not_of("0123456789.eE+") == token.npos && !parse_whole(token);
+}
+
 void overlay(const ColumnOptions& given, ColumnOptions& options) {
   if (given.ids) options.ids = given.ids;
   if (given.id_separator) options.id_separator = given.id_separator;
@@ -58,7 +64,7 @@ bool CellReader::means_no_id(std::string_view token) const {
 void CellReader::add_id(std::string_view token, Ids& ids) const {
   if (token.empty() || means_no_id(token)) return;
   ids.push_back(row_of(token, encoding, rows_));
-  if (ids.back() < 0) throw bad_id(token);
+  if (ids.back() < 0 || (encoding == IdEncoding::kHash && is_rounded(token))) throw bad_id(token);
 }
 
 std::optional<std::int64_t> CellReader::row_for(Whole id) const {
@@ -130,17 +136,15 @@ void CellReader::add_cell(std::string_view text, Ids& ids) {
 
 std::string CellReader::option(std::string_view name, std::string_view value) const {
   const std::string word = fmt::format("{}{}{}", label_, label_.empty() ? "" : "=", value);
-  const bool plain = word.find_first_of(" |;\\<>#?*()&$") == word.npos;
-  return fmt::format("{0} {1}{2}{1}", name, plain ? "" : "'", word);
+  return fmt::format("{} {}", name, shell_word(word));
 }
 
 InputError CellReader::bad_id(std::string_view token) const {
   const auto number = parse_whole(token);
   const bool padding =
       number ? number->negative && number->magnitude < 1000 : is_word_for_nothing(token);
-  const bool plain = token.find_first_of("\\<#?") == token.npos;
-  const std::string no_id =
-      fmt::format("if it stands for no id, give --no-id {0}{1}{0}", plain ? "" : "'", token);
+  // For this column alone, since the same value may be an id in another.
+  const std::string no_id = "if it stands for no id, give " + option("--no-id", token);
   if (encoding == IdEncoding::kHex) {
     return InputError(
         fmt::format("{} is not a hexadecimal id of 64 bits or fewer", in_quotes(token)),

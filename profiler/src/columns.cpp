@@ -107,6 +107,13 @@ std::vector<CellRange> locate(const std::vector<TraceColumn>& columns, const Col
   return ranges;
 }
 
+std::string shell_word(std::string_view text) {
+  if (text.find_first_of(" \t\n|;&<>()$`\\\"'*?[]{}#~!") == text.npos) return std::string(text);
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return word + '\'';
+}
+
 std::string in_quotes(std::string_view value) {
   constexpr std::size_t kShownBytes = 48;
   return fmt::format("\"{}{}\"", internal::printable(value.substr(0, kShownBytes)),

@@ -56,5 +56,7 @@ std::vector<CellRange> locate(const std::vector<TraceColumn>& columns, const Col
 
 /// A value in quotes for a one-line message, shortened.
 std::string in_quotes(std::string_view value);
+/// For a hint, which may be pasted into a shell.
+std::string shell_word(std::string_view text);
 
 }  // namespace rowstow::profiler

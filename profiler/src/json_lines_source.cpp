@@ -164,7 +164,7 @@ class JsonLinesSource final : public SampleSource {
         throw InputError(
             fmt::format("{}: the key {} is new, too far down to be found by its name", where(line_),
                         in_quotes(key)),
-            fmt::format("spell it one way, and give --column {}={}", column.feature, key));
+            "spell it one way, and give --column " + shell_word(column.feature + '=' + key));
       }
     }
   }

@@ -91,6 +91,14 @@ bool is_hidden(const fs::path& path) {
   return name.starts_with('.') || name.starts_with('_');
 }
 
+/// Such a table keeps the files that it has replaced, and only its log tells which they are.
+void refuse_versioned_table(const fs::path& entry) {
+  if (entry.filename() != "_delta_log" && entry.filename() != ".hoodie") return;
+  throw InputError(fmt::format("{}: is a Delta Lake or Hudi table, whose files may hold old rows",
+                               entry.parent_path().string()),
+                   "export the table as plain Parquet");
+}
+
 std::vector<fs::path> files_under(const fs::path& folder) {
   std::vector<fs::path> files;
   try {
@@ -98,6 +106,7 @@ std::vector<fs::path> files_under(const fs::path& folder) {
                                                 fs::directory_options::follow_directory_symlink);
          entry != end(entry); ++entry) {
       if (is_hidden(*entry)) {
+        refuse_versioned_table(*entry);
         entry.disable_recursion_pending();
       } else if (!entry->is_directory()) {
         files.push_back(*entry);

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shlex
 
 import numpy as np
 import pytest
@@ -90,8 +91,8 @@ REFUSED = [
     (SPACED, ["--column=f=1", HASH], "--separator space"),
     (OWNED, ["--column=f=1"], "may be one column or several"),
     (TITLED, ["--column=f=1"], "may be one column or several"),
-    (PADDED, [], "--no-id -1"),
-    (lines(lambda i: f"{i},NULL", header="g,f"), [], "--no-id NULL"),
+    (PADDED, [], "--no-id f=-1"),
+    (lines(lambda i: f"{i},NULL", header="g,f"), [], "--no-id f=NULL"),
     (SPARSE, [], "--blank-lines sample"),
     (lines(lambda i: f"label:0 f:{i} " + "g:5 " * (i % 3)), [], "name:value format"),
     (lines(lambda i: f"label:0 f:{i} g:5"), ["--column=f=2", HASH], "name:value format"),
@@ -248,3 +249,24 @@ def test_a_short_trace_is_planned_as_its_law_is(rowstow_json, tmp_path, exponent
     assert seen["estimate"]["cost_ms"] == pytest.approx(law["estimate"]["cost_ms"], rel=0.15)
     assert "beyond the load factor that the profile measured" in "".join(seen["notes"])
     assert "beyond" not in "".join(law["notes"])
+
+
+def test_a_hint_is_safe_to_paste_and_touches_one_column(profile):
+    name = "it's`f`"
+    log = lines(lambda i: "1000,1000", header=f"g,{name}")
+    words = [f"--column=f={name}", "--ids=g=modulo"]
+    option = profile(log, "f g", *words, status=2)["hint"].partition("no id, give ")[2]
+    assert shlex.split(option) == ["--no-id", f"{name}=1000"]
+    assert profile(log, "f g", *words, *shlex.split(option))["g"]["ids"] == 40
+
+
+def test_rounded_ids_are_not_hashed(profile):
+    log = lines(lambda i: "1.23E+11", header="f")
+    assert "write every digit" in profile(log, "f", "--ids=hash", status=2)["hint"]
+
+
+@pytest.mark.parametrize("log", ["_delta_log", ".hoodie"])
+def test_a_table_that_keeps_replaced_files_is_refused(profile, tmp_path, log):
+    (tmp_path / "log" / log).mkdir(parents=True)
+    (tmp_path / "log/part-0").write_text(lines(str, header="f"))
+    assert "may hold old rows" in profile(None, "f", status=2)["error"]
