@@ -28,9 +28,15 @@ ROWSTOW_HOST_DEVICE bool is_trained(const Lookups& lookups, int64_t run) {
 ROWSTOW_HOST_DEVICE bool has_gradient(const Lookups& lookups, const Matrices& gradients,
                                       Stretch uses) {
   const bool scaled = lookups.shards[uses.shard].scaled;
-  for (uint32_t position = uses.begin; position < uses.end; ++position) {
-    const Use use = lookups.uses[lookups.order[position]];
+  for (uint32_t position = uses.begin; position < uses.end;) {
+    const uint32_t* order = lookups.order + position;
+    const Use use = lookups.uses[order[0]];
     if (scaled ? use.scale != 0 : gradients.segments[use.segment].count > 0) return true;
+    // A hot row's uses in one segment lie together, and one lane must not walk them all.
+    const auto in_segment = [&](uint32_t i) {
+      return lookups.uses[order[i]].segment == use.segment;
+    };
+    position += scaled ? 1 : partition_point(uses.end - position, in_segment);
   }
   return false;
 }
