@@ -314,8 +314,9 @@ MemoryBytes TableLayout::deduplication_bytes(const Split& split) const {
     payloads += 2 * domain_size_;
     each_batch += listed * (kUseRecords + kRunRecords) + window_bytes(listed) + kShardCounters +
                   domain_size_ * kOffset;
+    // The lists' entries and lengths, and a word that aligns each message.
     bytes.hbm.exchange += (listed + peers * relay_capacity_) * (kId + row_format_.count_bytes()) +
-                          (2 * peers + 1) * kId;
+                          (4 * peers + 1) * kId;
     bytes.hbm.workspace += peers * relay_capacity_ * kSortRecords + kShardView +
                            domain_size_ * (kSegmentView + kSendSplit);
     if (row_format_.trains && domain_size_ > kGradientGroup) {

@@ -48,6 +48,31 @@ double distinct_in_groups(const Script& script, std::size_t ranks) {
   return sum;
 }
 
+/// Counts the messages that are large, and those of them that NCCL would copy a byte at a time.
+struct AlignmentSpy final : Collectives {
+  explicit AlignmentSpy(Group group) : inner(std::move(group)) {}
+
+  std::string name() const override { return inner->name(); }
+  int rank() const override { return inner->rank(); }
+  int world_size() const override { return inner->world_size(); }
+  Timeout timeout() const override { return inner->timeout(); }
+  void abort(const std::string& reason) noexcept override { inner->abort(reason); }
+  void exchange_async(Device& device, Stream stream, std::span<const Message> sends,
+                      std::span<const Message> receives) override {
+    for (const std::span<const Message> messages : {sends, receives}) {
+      for (const Message& message : messages) {
+        if (message.bytes < 128) continue;
+        ++large;
+        misaligned += reinterpret_cast<std::uintptr_t>(message.data) % 16 != 0 ? 1 : 0;
+      }
+    }
+    inner->exchange_async(device, stream, sends, receives);
+  }
+
+  Group inner;
+  int large = 0, misaligned = 0;
+};
+
 }  // namespace
 
 TEST_CASE("relayed plans train to the reference, and count what pooled ones count", "[sanitize]") {
@@ -211,6 +236,60 @@ TEST_CASE("a repeated batch's weights get gradients, and Adam leaves rows withou
   CHECK(dots == std::vector<float>(4, kRows * 2 * 4 * 2));
   CHECK(std::reduce(moved.begin(), moved.end()) == kRows);
   CHECK(std::reduce(kept.begin(), kept.end()) == kRows);
+}
+
+TEST_CASE("a hot row is trained if one use among many has a gradient, and only then", "[no-gpu]") {
+  const Machine machine = GENERATE(Machine::kCpu, Machine::kEmulator);
+  const Exchange exchange = GENERATE(from_range(all_values<Exchange>()));
+  const int with_gradient = GENERATE(0, 1, 2);
+  Table table = small_table("t", 40, 4);
+  table.features = {{"a"}, {"b"}, {"c"}};
+  const Case problem = spread_over_hosts({table}, 150, 2, 2, exchange, OptimizerType::kAdam);
+  std::vector<int> moved_7(4), moved_9(4);
+  emulator::configure({});
+  run_ranks(4, [&](const Group& group) {
+    const int rank = group->rank();
+    Trainer trainer(problem, make_device(machine, rank), {.collectives = group});
+    std::vector<std::int64_t> hot(150, 7);
+    std::fill_n(hot.begin(), 70, 9);
+    const std::vector<std::int64_t> once{7};
+    std::vector<FeatureIds> features(3, FeatureIds{hot});
+    features[with_gradient] = {once};
+    std::vector<float> ones(4, 1);
+    const FeatureRows given{ones.data(), 0};
+    const auto step = [&](const std::vector<FeatureRows>& gradients) {
+      Batch batch{.features = features};
+      batch.on_device = true;
+      trainer->prefetch(batch);
+      trainer->forward_features({});
+      trainer->backward_features(gradients);
+      return std::pair(trainer.row("t", 7), trainer.row("t", 9));
+    };
+    const auto before = step({given, given, given});
+    std::vector<FeatureRows> gradients(3);
+    if (rank == 3) gradients[with_gradient] = given;
+    const auto after = step(gradients);
+    moved_7[rank] = after.first != before.first ? 1 : 0;
+    moved_9[rank] = after.second != before.second ? 1 : 0;
+  });
+  CHECK(std::reduce(moved_7.begin(), moved_7.end()) == 1);
+  CHECK(std::reduce(moved_9.begin(), moved_9.end()) == 0);
+}
+
+TEST_CASE("lists, ids and rows travel between addresses that are aligned", "[no-gpu]") {
+  // Lists of odd and of even sizes.
+  const int batch = GENERATE(range(20, 24));
+  const Case problem =
+      spread_over_hosts({small_table("t", 5000, 3)}, batch, 2, 3, Exchange::kHostRows);
+  const Script script = plain_script(problem.spec, 2);
+  std::vector<std::shared_ptr<AlignmentSpy>> spies(6);
+  run_ranks(6, [&](const Group& group) {
+    train_rank(problem, script, {}, spies[group->rank()] = std::make_shared<AlignmentSpy>(group));
+  });
+  for (const auto& spy : spies) {
+    CHECK(spy->large > 0);
+    CHECK(spy->misaligned == 0);
+  }
 }
 
 TEST_CASE("the messages of a step do not grow with the tables, whatever their exchanges") {

@@ -91,7 +91,7 @@ struct Requests {
 struct Lists {
   /// A message for each other member, in their order.
   int64_t *sent, *received, *own;
-  int64_t message_words;
+  int64_t message_stride;
   /// By relayed table and member: the first run for that relay, and then the table's end.
   uint32_t* first_runs;
   /// By relayed table and member: the ids from that source.
@@ -103,7 +103,7 @@ struct Lists {
                                     bool outgoing) const {
     if (member == requests.member) return own + view.first_own_word;
     const int message = member - (member > requests.member);
-    return (outgoing ? sent : received) + message * message_words + view.first_word;
+    return (outgoing ? sent : received) + message * message_stride + view.first_word;
   }
   ROWSTOW_HOST_DEVICE IdCount count_of(const Requests& requests, int64_t run) const {
     const Run* runs = requests.first.lookups.runs;

@@ -145,12 +145,14 @@ void RowRequests::describe_second_tier() {
   tiers_[1].segments = context_.upload(segments);
   tiers_[1].shards = context_.upload(shards);
   near_ = context_.upload(near);
-  const int64_t words = (members - 1) * routes_.message_words;
+  // NCCL copies a byte at a time unless both ends of a message are aligned to 16 bytes.
+  const int64_t stride = (routes_.message_words + 1) / 2 * 2;
+  const int64_t words = (members - 1) * stride;
   lists_ = {
       context_.zeroed<int64_t>(&TierBytes::exchange, words),
       context_.zeroed<int64_t>(&TierBytes::exchange, words),
       context_.arena.on_device<int64_t>(&TierBytes::exchange, routes_.own_words),
-      routes_.message_words,
+      stride,
       context_.arena.on_device<uint32_t>(&TierBytes::workspace, routes_.bags[1] + routes_.relayed),
       context_.zeroed<uint32_t>(&TierBytes::workspace, routes_.bags[1] + 1),
       lists_.scores};
@@ -249,12 +251,12 @@ void RowRequests::relay(Slot& slot) {
   context_.launch(ops::FillLists{runs, in, requests, lists_}, stream);
   context_.end_stage(Stage::kRoute, stream);
 
-  const int64_t words = routes_.message_words;
+  const Bytes bytes = 8 * routes_.message_words;
   for (int message = 0; message + 1 < requests.members; ++message) {
     const int peer =
         context_.plan.rank - requests.member + message + (message >= requests.member ? 1 : 0);
-    context_.exchanger.send(peer, lists_.sent + message * words, 8 * words);
-    context_.exchanger.receive(peer, lists_.received + message * words, 8 * words);
+    context_.exchanger.send(peer, lists_.sent + message * lists_.message_stride, bytes);
+    context_.exchanger.receive(peer, lists_.received + message * lists_.message_stride, bytes);
   }
   context_.exchanger.exchange(stream);
   context_.end_stage(Stage::kExchange, stream);
