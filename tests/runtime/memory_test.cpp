@@ -1,4 +1,4 @@
-// The plan's bytes against those that the runtime's arrays really take.
+// Tables at full size, in memory that is never backed: their bytes, and their farthest rows.
 
 #include <sys/mman.h>
 
@@ -11,7 +11,7 @@
 #include "support/cases.hpp"
 #include "support/catch.hpp"
 #include "support/files.hpp"
-#include "support/machines.hpp"
+#include "support/ranks.hpp"
 
 using namespace rowstow;
 using namespace rowstow::testing;
@@ -106,4 +106,44 @@ TEST_CASE("shards that fill hosts have room for exactly the sums that they excha
 
   std::swap(ranks[0], ranks[1]);
   CHECK_FALSE(split_of(grid_of(spec.tables[0], 1, ranks), spec.topology).fills_hosts);
+}
+
+TEST_CASE("rows whose numbers agree in 32 bits are kept apart", "[no-gpu]") {
+  const Machine machine = GENERATE(Machine::kCpu, Machine::kEmulator);
+  const Exchange exchange = GENERATE(from_range(all_values<Exchange>()));
+  const bool cached = GENERATE(false, true);
+  constexpr std::int64_t kWrap = std::int64_t{1} << 32;
+  Case problem{spec_of({small_table("t", 5 * kWrap, 4, 10)}, 1, OptimizerType::kSgd, 4)};
+  problem.spec.topology.local_world_size = 2;
+  TablePlan& placed =
+      problem.plan.tables.emplace_back(grid_of(problem.spec.tables[0], 1, {0, 1, 2, 3}));
+  placed.exchange = exchange;
+  if (cached) {
+    placed.compute_kernel = ComputeKernel::kFusedUvmCaching;
+    placed.cache_load_factor = 1e-7;
+  }
+  // The first two lie in one shard. The k-th is used k times.
+  const std::vector<std::int64_t> ids{5, kWrap + 5, 4 * kWrap + 5, 5 * kWrap - 1};
+  std::vector<std::int64_t> bag;
+  for (std::size_t k = 0; k < ids.size(); ++k) bag.insert(bag.end(), k + 1, ids[k]);
+
+  std::vector<std::vector<float>> rows(ids.size(), std::vector<float>(4));
+  std::vector<float> outputs(4);
+  emulator::configure({});
+  run_ranks(4, [&](const Group& group) {
+    const int rank = group->rank();
+    const auto device = std::make_shared<SpyDevice>(make_device(machine, rank));
+    // Without first values, every row is zeros.
+    device->drops_launches = true;
+    Unbacked allocator;
+    Trainer trainer(problem, device, {.collectives = group, .allocator = &allocator});
+    device->drops_launches = false;
+    for (int step = 0; step < 2; ++step) trainer.step(batch_of({bag}), {.learning_rate = 1});
+    outputs[rank] = trainer.output().get(0, 0, 3);
+    for (std::size_t k = 0; k < ids.size(); ++k) rows[k][rank] = trainer.row("t", ids[k])[3];
+  });
+  CHECK(outputs == std::vector<float>(4, -(1 + 4 + 9 + 16)));
+  for (std::size_t k = 0; k < ids.size(); ++k) {
+    CHECK(std::reduce(rows[k].begin(), rows[k].end()) == -2 * static_cast<float>(k + 1));
+  }
 }
