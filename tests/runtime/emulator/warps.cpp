@@ -49,6 +49,14 @@ void run_thread(const void* argument) {
 
 int running_lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
+void hold(bool* by_lane, bool held) {
+  if (held && by_lane[running_lane()]) {
+    std::fputs("emulator: a lane has two LaneValues of one type and name\n", stderr);
+    std::abort();
+  }
+  by_lane[running_lane()] = held;
+}
+
 namespace {
 
 /// Without memcpy, which ThreadSanitizer would see.

@@ -26,11 +26,19 @@ Value shuffle(Value value, int lane) {
 void share(void* place, const void* value, int bytes);
 void read_shared(void* value, const void* place, int bytes);
 int running_lane();
+/// Aborts if the running lane takes what it holds already.
+void hold(bool* by_lane, bool held);
 
 /// One warp runs at a time, so all use the same array.
 template <class Value, class Name>
 class LaneValues {
  public:
+  // On a GPU, two of one type and name would overwrite each other.
+  LaneValues() { hold(held, true); }
+  LaneValues(const LaneValues&) = delete;
+  LaneValues& operator=(const LaneValues&) = delete;
+  ~LaneValues() { hold(held, false); }
+
   void set(Value value) {
     own_ = value;
     share(&shared[running_lane()], &value, sizeof value);
@@ -46,6 +54,7 @@ class LaneValues {
  private:
   static_assert(sizeof(Value) % 4 == 0);
   static inline Value shared[32];
+  static inline bool held[32];
   Value own_{};
 };
 
