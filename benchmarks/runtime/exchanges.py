@@ -36,7 +36,7 @@ Batch = dict[str, Any]
 def read_histories(log: Path | None, length: int) -> tuple[Tensor, int]:
     """A row for each purchase that follows `length` of the same customer's, shuffled."""
     items: dict[str, int] = {}
-    bought = collections.defaultdict(list)
+    bought: dict[str, list[int]] = collections.defaultdict(list)
     for customer, basket in baskets.read_log(log) if log else baskets.make_up(40_000):
         if customer:
             bought[customer] += [items.setdefault(item, len(items)) for item in basket]
@@ -95,7 +95,7 @@ class Trainer:
             interest = torch.softmax(self.query(candidates) @ history.mT, 2) @ history
             scores = 10 * (interest * candidates).sum(2)
             loss = functional.softplus(scores[:, 1] - scores[:, 0]).mean()
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
             self.losses.append(loss.item())
