@@ -63,8 +63,10 @@ template <class Key>
 void count_heads(SortedKeys<Key> sorted, std::uint32_t* earlier, ops::SortWorkspace workspace,
                  cudaStream_t stream);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type
 #define ROWSTOW_FOR_KEYS(Key)                                                       \
   template int sort_pairs(const ops::Deduplicate&, Key* const(&)[2], cudaStream_t); \
   template void count_heads(SortedKeys<Key>, std::uint32_t*, ops::SortWorkspace, cudaStream_t)
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace rowstow::ROWSTOW_GPU
