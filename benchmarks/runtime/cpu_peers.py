@@ -1,7 +1,8 @@
 """Times forward + backward on the CPU, beside FBGEMM's TBE and PyTorch's EmbeddingBag.
 
 All run in this process, in turns, on the same ids and gradients with the same threads. Exits 1 if
-rowstow is under 1.5 times as fast as a peer, or if the outputs after training differ by more than rounding.
+rowstow is under 1.5 times as fast as a peer, or if the outputs after training differ by more than
+rounding.
 """
 
 from __future__ import annotations

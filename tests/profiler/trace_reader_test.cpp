@@ -159,7 +159,7 @@ TEST_CASE("a compressed trace is read whole, or refused by name") {
   flipped[whole.size() / 2] ^= 1;
   for (const std::string& broken :
        {flipped, whole.substr(0, whole.size() / 2), whole.substr(0, whole.size() - 1),
-        whole + whole.substr(0, 2), whole + "?" + whole}) {
+        whole + whole.substr(0, 2), (whole + "?").append(whole)}) {
     trace.content = broken;
     CAPTURE(broken.size());
     CHECK_THROWS_AS(samples_of(trace), InputError);
