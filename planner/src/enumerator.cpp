@@ -79,8 +79,8 @@ class Enumerator {
         table_(spec.tables[table]),
         topology_(spec.topology),
         native_(spec.cost_model == CostModelKind::kNative),
-        rows_{physical_rows(table_), table_.pruning ? table_.pruning->bucket_rows : 1},
-        row_order_(native_ && !table_.pruning ? RowOrder::kScrambled : RowOrder::kIdentity),
+        rows_{physical_rows(table_), row_unit(table_)},
+        row_order_(native_ && !maps_ids(table_) ? RowOrder::kScrambled : RowOrder::kIdentity),
         hot_rows_(model.hot_rows(table, row_order_)),
         allowed_(table_.constraints.ranks.begin(), table_.constraints.ranks.end()) {}
 

@@ -30,6 +30,10 @@ constexpr Bytes kCounts = 2 * 4, kPayloadStarts = 2 * 8;
 /// Of a pruned table: per id, per row, per shard and per exported id.
 constexpr Bytes kMapEntry = 1, kUtility = 4, kScore = 8, kFreshFlag = 1, kRemapView = 192,
                 kScoreRecord = 16;
+/// Of a hashed table. Per row: its entry and tag. Per id and batch: what it touched, and what it
+/// changed. Per id, once: its miss, and its two cells of a set.
+constexpr Bytes kKeyEntry = 16, kKeyTag = 1, kTouch = 16, kKeyChange = 40, kKeyMiss = 32 + 2 * 4;
+constexpr Bytes kKeyView = 128, kKeyCounts = 16;
 /// Of a de-duplicated table. Per id and batch: its use, its sorted position and its run's number.
 /// Per distinct id and batch: its run and its destination.
 constexpr Bytes kUseRecords = 16 + 4 + 4, kRunRecords = 16 + kDestination, kAddress = 8;
@@ -136,6 +140,7 @@ TableLayout::TableLayout(const Spec& spec, const Table& table, const IdBytes& pe
       output_bytes_(size_of(output_type_of(spec, table))),
       wire_bytes_(output_bytes_),
       per_id_(per_id),
+      hashing_(table.hashing),
       world_size_(spec.topology.world_size),
       domain_size_(spec.topology.domain_size()),
       slots_(pipeline_shape(spec).slots),
@@ -199,7 +204,8 @@ std::int64_t TableLayout::room_for(double expected, std::int64_t limit) const {
 std::int64_t TableLayout::request_capacity(const Split& split) const {
   const bool relayed = exchange_of(split) == Exchange::kHostRows;
   if (!deduplicates(split)) return id_capacity_;
-  return std::min(ids_, id_capacity_ + (relayed ? (domain_size_ - 1) * relay_capacity_ : 0));
+  return std::min(most_distinct(),
+                  id_capacity_ + (relayed ? (domain_size_ - 1) * relay_capacity_ : 0));
 }
 
 bool TableLayout::is_direct(const Split& split) const {
@@ -223,14 +229,12 @@ double TableLayout::busiest_share(const Split& split, std::int64_t shard_rows) c
   const auto rows = static_cast<double>(shard_rows);
   const double even = even_share(shard_rows);
   if (zipf_.exponent() == 0) return even;
-  if (split.row_order == RowOrder::kIdentity && !buckets_) {
-    return std::min(zipf_.top_share(rows), 1.0);
-  }
+  if (!spreads(split)) return std::min(zipf_.top_share(rows), 1.0);
   return std::min(hot_share_ + (1 - hot_share_) * even, 1.0);
 }
 
 double TableLayout::busiest_distinct_share(const Split& split, std::int64_t shard_rows) const {
-  if (split.row_order == RowOrder::kScrambled || buckets_) return even_share(shard_rows);
+  if (spreads(split)) return even_share(shard_rows);
   const double all_its_rows = static_cast<double>(shard_rows) / std::max(distinct_.of_rank, 1.0);
   return std::min(busiest_share(split, shard_rows), all_its_rows);
 }
@@ -247,8 +251,9 @@ std::int64_t TableLayout::shard_id_capacity(const Split& split, std::int64_t sha
   const std::int64_t each_id = worst_case_ ? all : bound(busiest_share(split, shard_rows), all);
   if (!deduplicates(split)) return each_id;
   // Even if no id repeats, each source asks for a row at most once, however hot it is.
-  const std::int64_t rows = buckets_ ? buckets_->position_at_cut(shard_rows) : shard_rows;
-  const bool spread = !worst_case_ && (split.row_order == RowOrder::kScrambled || buckets_);
+  std::int64_t rows = buckets_ ? buckets_->position_at_cut(shard_rows) : shard_rows;
+  if (hashing_) rows = kAnyKeys;
+  const bool spread = !worst_case_ && spreads(split);
   const std::int64_t asked = spread ? bound(even_share(shard_rows), id_capacity_) : id_capacity_;
   return std::min(each_id, world_size_ * std::min(rows, asked));
 }
@@ -380,6 +385,19 @@ MemoryBytes TableLayout::every_rank_bytes(const Split& split) const {
   return in_tiers(bytes, on_cpu_);
 }
 
+TierBytes TableLayout::hashing_bytes(std::int64_t shard_rows, std::int64_t ids,
+                                     bool replica) const {
+  const Bytes entries =
+      (shard_rows + kKeyWays - 1) / kKeyWays * kKeyWays * (hashing_->has_candidates() ? 2 : 1);
+  const Bytes buckets = (shard_rows + hashing_->bucket_rows - 1) / hashing_->bucket_rows;
+  // Replicas admit alike because each is told all keys.
+  const Bytes told = replica && world_size_ > 1 ? world_size_ * (ids + 2) : 0;
+  return {.pipeline = slots_ * ((ids + told) * kKeyChange + told * (kId + kTouch)),
+          .workspace = (ids + told) * kKeyMiss,
+          .keys = padded_bytes(entries * kKeyEntry) + padded_bytes(entries * kKeyTag) +
+                  padded_bytes(buckets * kOffset)};
+}
+
 MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double load_factor) const {
   MemoryBytes bytes;
   if (size.rows == 0) return bytes;
@@ -418,6 +436,12 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
     bytes.hbm.pipeline += slots_ * ids * (per_id_.position + per_id_.score);
     bytes.hbm.workspace += kRemapView;
   }
+  if (per_id_.touch > 0) {
+    bytes.hbm.pipeline += slots_ * (ids * per_id_.touch + kKeyCounts);
+    bytes.host.pipeline += slots_ * kKeyCounts;
+    bytes.hbm.workspace += kKeyView;
+  }
+  if (hashing_) bytes.hbm += hashing_bytes(size.rows, ids, replica);
   if (buckets_) {
     const Bytes mapped = buckets_->position_at_cut(size.rows);
     bytes.hbm.pruning = padded_bytes(mapped * kMapEntry) + padded_bytes(mapped * kUtility) +
@@ -466,7 +490,8 @@ Layout::Layout(const Spec& spec) {
   TableLayout::IdBytes per_id{};
   for (const Table& table : spec.tables) {
     if (table.weighted) per_id.weight = kFloat;
-    if (table.pruning) per_id.position = kId;
+    if (maps_ids(table)) per_id.position = kId;
+    if (table.hashing) per_id.touch = kTouch;
     if (table.pruning && table.pruning->has_scores()) per_id.score = kFloat;
   }
   tables_.reserve(spec.tables.size());
@@ -491,6 +516,11 @@ Layout::Layout(const Spec& spec) {
   if (per_id.position > 0) {
     fixed_.hbm.pipeline += slots * 4 * kArrayPadding;
     fixed_.hbm.workspace += 3 * kArrayPadding;
+  }
+  if (per_id.touch > 0) {
+    fixed_.hbm.pipeline += slots * 6 * kArrayPadding;
+    fixed_.host.pipeline += slots * kArrayPadding;
+    fixed_.hbm.workspace += 4 * kArrayPadding;
   }
   if (per_id.score > 0) {
     fixed_.hbm.pruning = fixed_.host.pruning =

@@ -41,7 +41,7 @@ class TableChecker {
     check_cache();
     if (!check_shards_are_inside()) return;
     check_constraints();
-    if (table_.pruning) check_pruning(*table_.pruning);
+    if (maps_ids(table_)) check_buckets();
     if (plan_.sharding_type == kDataParallel) {
       check_replicas();
     } else if (!check_tiling()) {
@@ -131,17 +131,19 @@ class TableChecker {
             fmt::format("a column shard is narrower than min_partition ({})", narrowest));
   }
 
-  void check_pruning(const Pruning& pruning) {
-    require(plan_.sharding_type != kDataParallel, "a pruned table cannot be data_parallel");
+  void check_buckets() {
+    require(!table_.pruning || plan_.sharding_type != kDataParallel,
+            "a pruned table cannot be data_parallel");
     require(plan_.row_order == RowOrder::kIdentity,
-            "a pruned table scrambles its own ids, so its row_order must be identity");
+            fmt::format("a {} table scrambles its own ids, so its row_order must be identity",
+                        table_.pruning ? "pruned" : "hashed"));
+    const std::int64_t unit = row_unit(table_);
     require(std::ranges::all_of(plan_.shards,
                                 [&](const Shard& shard) {
-                                  return shard.size.rows == 0 ||
-                                         shard.offset.rows % pruning.bucket_rows == 0;
+                                  return shard.size.rows == 0 || shard.offset.rows % unit == 0;
                                 }),
-            fmt::format("its rows must be cut at multiples of pruning.bucket_rows ({})",
-                        pruning.bucket_rows));
+            fmt::format("its rows must be cut at multiples of {}.bucket_rows ({})",
+                        table_.pruning ? "pruning" : "hashing", unit));
   }
 
   void check_replicas() {

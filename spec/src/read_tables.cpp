@@ -79,6 +79,15 @@ Pruning read_pruning(const Node& node, Pruning pruning) {
   return pruning;
 }
 
+Hashing read_hashing(const Node& node, Hashing hashing) {
+  node.allow_only({"admit_after", "evict_by", "half_life", "bucket_rows"});
+  node.read("admit_after", hashing.admit_after);
+  node.read("evict_by", hashing.evict_by);
+  node.read("half_life", hashing.half_life);
+  node.read("bucket_rows", hashing.bucket_rows);
+  return hashing;
+}
+
 void read_torchrec(const Node& node, TorchRecSettings& settings) {
   node.allow_only({"cache_algorithm", "cache_data_type", "extra_row_bytes", "estimated_optimizer",
                    "timed_features", "all_to_all_bytes", "reduce_scatter_bytes", "index_dedup"});
@@ -109,7 +118,7 @@ std::vector<Feature> read_features(const Node& node) {
 void read_fields(const Node& node, const Optimizer& training_optimizer, Table& table) {
   node.allow_only({"name", "module", "num_embeddings", "embedding_dim", "data_type",
                    "output_data_type", "pooling", "weighted", "pooling_factor", "features",
-                   "max_pooling_factor", "access", "optimizer", "constraints", "pruning",
+                   "max_pooling_factor", "access", "optimizer", "constraints", "pruning", "hashing",
                    "padding_idx", "torchrec"});
   node.read("name", table.name);
   node.read("module", table.module);
@@ -145,6 +154,10 @@ void read_fields(const Node& node, const Optimizer& training_optimizer, Table& t
   if (node.is_null("pruning")) table.pruning.reset();
   if (const auto pruning = node.find("pruning")) {
     table.pruning = read_pruning(*pruning, table.pruning.value_or(Pruning{}));
+  }
+  if (node.is_null("hashing")) table.hashing.reset();
+  if (const auto hashing = node.find("hashing")) {
+    table.hashing = read_hashing(*hashing, table.hashing.value_or(Hashing{}));
   }
 }
 

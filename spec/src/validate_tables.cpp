@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <set>
 
@@ -141,6 +142,25 @@ void validate_pruning(const Spec& spec, const Table& table, const Pruning& pruni
   fields.within("bucket_rows", pruning.bucket_rows, 2, 256);
 }
 
+void validate_hashing(const Spec& spec, const Table& table, const Fields& of_table) {
+  if (spec.cost_model != CostModelKind::kNative) {
+    of_table.fail("hashing", "", "only rowstow's own runtime has hashed tables",
+                  "set cost_model to native");
+  }
+  if (table.pruning) {
+    of_table.fail("hashing", "", "a table cannot be both hashed and pruned",
+                  "drop pruning, and set num_embeddings to the number of rows to keep");
+  }
+  const Hashing& hashing = *table.hashing;
+  const Fields fields = of_table.inside("hashing");
+  fields.within("admit_after", hashing.admit_after, 1, 1 << 20);
+  fields.within("half_life", hashing.half_life, 1, 1 << 30);
+  fields.within("bucket_rows", hashing.bucket_rows, kKeyWays, kMaxKeyBucketRows);
+  if (!std::has_single_bit(static_cast<std::uint64_t>(hashing.bucket_rows))) {
+    fields.fail("bucket_rows", fmt::to_string(hashing.bucket_rows), "must be a power of two");
+  }
+}
+
 void validate_torchrec(const Spec& spec, const TorchRecSettings& settings, const Fields& fields) {
   fields.within("extra_row_bytes", settings.extra_row_bytes, 0, 1 << 16);
   fields.within("timed_features", settings.timed_features, 1, 1 << 20);
@@ -211,7 +231,12 @@ void validate_table(const Spec& spec, const Table& table, const Fields& fields) 
                 "TorchRec needs a multiple of 4",
                 fmt::format("pad the table to {}", (table.embedding_dim + 3) / 4 * 4));
   }
-  fields.within("padding_idx", table.padding_idx, -table.num_embeddings, table.num_embeddings - 1);
+  if (table.hashing) {
+    validate_hashing(spec, table, fields);
+  } else {
+    fields.within("padding_idx", table.padding_idx, -table.num_embeddings,
+                  table.num_embeddings - 1);
+  }
   validate_features(table, fields);
   if (spec.cost_model == CostModelKind::kTorchRec) validate_one_kind_of_feature(table, fields);
   if (table.optimizer) validate_optimizer(*table.optimizer, fields.inside("optimizer"));

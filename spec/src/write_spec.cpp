@@ -172,6 +172,13 @@ Json pruning_value(const Pruning& pruning) {
           {"bucket_rows", pruning.bucket_rows}};
 }
 
+Json hashing_value(const Hashing& hashing) {
+  return {{"admit_after", hashing.admit_after},
+          {"evict_by", name_of(hashing.evict_by)},
+          {"half_life", hashing.half_life},
+          {"bucket_rows", hashing.bucket_rows}};
+}
+
 Json torchrec_value(const TorchRecSettings& settings) {
   Json value{{"cache_algorithm", name_of(settings.cache_algorithm)}};
   if (settings.cache_data_type) value["cache_data_type"] = name_of(*settings.cache_data_type);
@@ -208,6 +215,7 @@ Json table_value(const Table& table, const Optimizer& training_optimizer) {
   if (table.optimizer) value["optimizer"] = optimizer_value(*table.optimizer, training_optimizer);
   if (table.access) value["access"] = access_value(*table.access);
   if (table.pruning) value["pruning"] = pruning_value(*table.pruning);
+  if (table.hashing) value["hashing"] = hashing_value(*table.hashing);
   if (table.torchrec != TorchRecSettings{}) value["torchrec"] = torchrec_value(table.torchrec);
   if (table.constraints != Constraints{}) {
     value["constraints"] = constraints_value(table.constraints);

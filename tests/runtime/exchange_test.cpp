@@ -86,7 +86,7 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
         if (plan.exchange != Exchange::kPooled) {
           std::set<std::int64_t> distinct(sequences.begin(), sequences.end());
           distinct.insert(pooled.begin(), pooled.end());
-          if (table.pruning) distinct.erase(padding_id(table));
+          if (table.pruning && table.padding_idx) distinct.erase(*padding_id(table));
           all_ids += std::ssize(distinct);
           if (source == shard.rank) continue;
           const auto [row, gradient] = requested_bytes(spec, table, shard.size.columns);

@@ -31,7 +31,7 @@ std::string plan_with(const std::string& top, const std::string& table, const st
 }  // namespace
 
 TEST_CASE("a padding id counts from either end, and must be one of the table's") {
-  CHECK(padding_id(one_table("").tables[0]) == -1);
+  CHECK_FALSE(padding_id(one_table("").tables[0]));
   CHECK(padding_id(one_table(R"(, "padding_idx": 0)").tables[0]) == 0);
   CHECK(padding_id(one_table(R"(, "padding_idx": -100)").tables[0]) == 0);
   const Spec last = one_table(R"(, "padding_idx": -1)");

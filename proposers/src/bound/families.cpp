@@ -58,7 +58,7 @@ class Families {
 
   void add_ranges(Split split, bool by_row, bool by_column, int ranks) {
     const std::int64_t width = table_.embedding_dim;
-    const std::int64_t unit = table_.pruning ? table_.pruning->bucket_rows : 1;
+    const std::int64_t unit = row_unit(table_);
     const std::int64_t most_rows = by_row ? (physical_rows(table_) + unit - 1) / unit : 1;
     const std::int64_t most_columns = by_column ? width / narrowest_width(spec_, table_) : 1;
     const std::int64_t widest = widest_width(spec_, table_);

@@ -43,8 +43,8 @@ Freedom::Freedom(const SearchSpace& space, int table) {
   width = own.embedding_dim;
   narrowest = narrowest_width(spec, own);
   widest = widest_width(spec, own);
-  if (own.pruning)
-    std::tie(row_unit, row_order) = std::pair(own.pruning->bucket_rows, RowOrder::kIdentity);
+  if (maps_ids(own))
+    std::tie(row_unit, row_order) = std::pair(rowstow::row_unit(own), RowOrder::kIdentity);
   has_hot_rows = !space.model().hot_rows(table, row_order).empty();
 }
 

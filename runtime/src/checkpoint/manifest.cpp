@@ -13,6 +13,7 @@
 #include "rowstow/spec/internal/json.hpp"
 #include "rowstow/spec/internal/json_node.hpp"
 #include "rowstow/spec/row_order.hpp"
+#include "rowstow/spec/table.hpp"
 
 namespace rowstow {
 namespace runtime {
@@ -101,6 +102,17 @@ std::vector<SavedShard> read_shards(const Node& node, Extent whole) {
   return shards;
 }
 
+SavedHashing read_hashing(const Node& node, const SavedTable& table) {
+  if (table.pruning || table.row_order != RowOrder::kIdentity) {
+    node.fail("excludes pruning and a scrambled row order");
+  }
+  const Extent whole{table.size.rows, 1};
+  SavedHashing hashing{within(node.require("bucket_rows"), kKeyWays, kMaxKeyBucketRows),
+                       read_shards(node.require("keys"), whole)};
+  if (const auto files = node.find("candidates")) hashing.candidates = read_shards(*files, whole);
+  return hashing;
+}
+
 Json shards_value(const std::vector<SavedShard>& shards) {
   Json value = Json::array();
   for (const SavedShard& shard : shards) {
@@ -152,6 +164,7 @@ Manifest read_document(Json document) {
                        pruning->require("has_scores").boolean(),
                        read_shards(pruning->require("ledgers"), {ids, 1})};
     }
+    if (const auto hashing = node.find("hashing")) table.hashing = read_hashing(*hashing, table);
     manifest.tables.push_back(std::move(table));
   }
   return manifest;
@@ -168,6 +181,12 @@ std::string manifest_text(const Manifest& manifest) {
                       {"optimizer", name_of(table.optimizer)},
                       {"row_order", name_of(table.row_order)},
                       {"shards", shards_value(table.shards)}});
+    if (table.hashing) {
+      Json& hashing = tables.back()["hashing"] = {{"bucket_rows", table.hashing->bucket_rows},
+                                                  {"keys", shards_value(table.hashing->keys)}};
+      if (!table.hashing->candidates.empty())
+        hashing["candidates"] = shards_value(table.hashing->candidates);
+    }
     if (!table.pruning) continue;
     tables.back()["pruning"] = {{"ids", table.pruning->ids},
                                 {"bucket_rows", table.pruning->bucket_rows},

@@ -15,9 +15,9 @@ namespace rowstow::runtime {
 namespace {
 
 constexpr std::array<Item, 2> kTableItems{&TierBytes::weights, &TierBytes::optimizer_state};
-constexpr std::array<Item, 6> kOtherItems{&TierBytes::cache_lines, &TierBytes::cache_metadata,
-                                          &TierBytes::pipeline,    &TierBytes::exchange,
-                                          &TierBytes::workspace,   &TierBytes::pruning};
+constexpr std::array<Item, 7> kOtherItems{
+    &TierBytes::cache_lines, &TierBytes::cache_metadata, &TierBytes::pipeline, &TierBytes::exchange,
+    &TierBytes::workspace,   &TierBytes::pruning,        &TierBytes::keys};
 constexpr Bytes kItemAlignment = 256;
 
 Bytes table_bytes(const TierBytes& tier) { return tier.weights + tier.optimizer_state; }

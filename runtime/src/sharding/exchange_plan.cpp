@@ -33,7 +33,7 @@ void describe_tables(const RankPlan& plan, ExchangePlan& routes) {
                              .bags = static_cast<std::uint32_t>(grid.layout->bags()),
                              .id_capacity = checked_count(grid.layout->id_capacity(), "ids"),
                              .first_destination = unbucketizes ? routes.destination_count : -1,
-                             .padding = padding_id(table),
+                             .padding = padding_id(table).value_or(-1),
                              .output_type = grid.output_type,
                              .forward_type = grid.forward_type,
                              .backward_type = grid.backward_type,

@@ -79,8 +79,8 @@ ops::ShardView Shards::describe(int shard) const {
   const std::int64_t first_position = grid.first_position(id.block);
   const std::int64_t positions = grid.first_position(id.block + 1) - first_position;
   const std::int64_t padding =
-      table.padding_idx && !table.pruning
-          ? routes.tables[id.table].map.position_of(padding_id(table)) - first_position
+      table.padding_idx && !maps_ids(table)
+          ? routes.tables[id.table].map.position_of(*padding_id(table)) - first_position
           : -1;
   const bool accumulates =
       optimizer.type == OptimizerType::kAdagrad || optimizer.type == OptimizerType::kRowwiseAdagrad;

@@ -25,7 +25,7 @@ struct MemoryItem {
   const char* name;
   Bytes TierBytes::*bytes;
 };
-inline constexpr std::array<MemoryItem, 8> kMemoryItems{
+inline constexpr std::array<MemoryItem, 9> kMemoryItems{
     {{"weights", &TierBytes::weights},
      {"optimizer_state", &TierBytes::optimizer_state},
      {"cache_lines", &TierBytes::cache_lines},
@@ -33,7 +33,8 @@ inline constexpr std::array<MemoryItem, 8> kMemoryItems{
      {"pipeline", &TierBytes::pipeline},
      {"exchange", &TierBytes::exchange},
      {"workspace", &TierBytes::workspace},
-     {"pruning", &TierBytes::pruning}}};
+     {"pruning", &TierBytes::pruning},
+     {"keys", &TierBytes::keys}}};
 
 /// Time and memory, item by item.
 struct Cost {

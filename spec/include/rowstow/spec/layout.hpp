@@ -55,10 +55,12 @@ struct TierBytes {
   Bytes workspace = 0;
   /// Address maps, utilities and scores.
   Bytes pruning = 0;
+  /// The keys of hashed tables, with their ages and frequencies.
+  Bytes keys = 0;
 
   constexpr Bytes total() const {
     return weights + optimizer_state + cache_lines + cache_metadata + pipeline + exchange +
-           workspace + pruning;
+           workspace + pruning + keys;
   }
   constexpr TierBytes& operator+=(const TierBytes& other) {
     weights += other.weights;
@@ -69,6 +71,7 @@ struct TierBytes {
     exchange += other.exchange;
     workspace += other.workspace;
     pruning += other.pruning;
+    keys += other.keys;
     return *this;
   }
   bool operator==(const TierBytes&) const = default;
@@ -208,7 +211,7 @@ class TableLayout {
   /// What an owner gets for each id: the id, and a weight and a score if any table has them.
   int id_bytes() const { return 8 + per_id_.weight + per_id_.score; }
   /// The most distinct ids in one rank's batch.
-  std::int64_t distinct_capacity() const { return std::min(id_capacity_, ids_); }
+  std::int64_t distinct_capacity() const { return std::min(id_capacity_, most_distinct()); }
   /// Under `host_rows`, the ids in the message that a rank sends to each other rank of its domain.
   /// The message always has this size. Ids that do not fit go to their owners directly.
   std::int64_t relay_capacity() const { return relay_capacity_; }
@@ -229,12 +232,22 @@ class TableLayout {
 
  private:
   friend class Layout;
-  /// What every id of the spec takes because some table is weighted, keeps scores or is pruned.
+  static constexpr std::int64_t kAnyKeys = std::int64_t{1} << 40;
+  /// What every id of the spec takes because some table is weighted, keeps scores, is pruned or is
+  /// hashed.
   struct IdBytes {
-    int weight, score, position;
+    int weight, score, position, touch;
   };
   TableLayout(const Spec& spec, const Table& table, const IdBytes& per_id);
   double even_share(std::int64_t shard_rows) const;
+  /// A hashed table may be sent more keys than it has rows.
+  std::int64_t most_distinct() const { return hashing_ ? kAnyKeys : ids_; }
+  /// Whether the ids of a block of rows are spread evenly, whatever their values.
+  bool spreads(const Split& split) const {
+    return split.row_order == RowOrder::kScrambled || buckets_ || hashing_;
+  }
+  /// What hashing adds to `shard_bytes`.
+  TierBytes hashing_bytes(std::int64_t shard_rows, std::int64_t ids, bool replica) const;
   /// Room for an expected number of distinct ids, with headroom.
   std::int64_t room_for(double expected, std::int64_t limit) const;
   /// What de-duplicating on the source adds to `every_rank_bytes`.
@@ -247,6 +260,7 @@ class TableLayout {
   /// Of a pruned table: its buckets, and the bytes of each id's score.
   std::optional<Buckets> buckets_;
   int score_bytes_ = 0;
+  std::optional<Hashing> hashing_;
   int world_size_, domain_size_, slots_;
   OptimizerType optimizer_;
   /// `sequence_` if any feature is one.

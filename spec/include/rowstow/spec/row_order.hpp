@@ -50,6 +50,9 @@ class RowMap {
     return static_cast<std::int64_t>(x);
   }
 
+  /// Of a scrambled order: a hash of the table's name.
+  constexpr std::uint64_t salt() const { return addend_; }
+
  private:
   static constexpr int kRounds = 3;
   static constexpr std::uint64_t kFactor = 0x9E3779B97F4A7C15;

@@ -119,6 +119,29 @@ struct Pruning {
   bool operator==(const Pruning&) const = default;
 };
 
+/// Which key leaves a hashed table when a new one needs its row.
+enum class KeyEviction { kAge, kFrequency };
+constexpr auto names_of(KeyEviction) { return name_list("age", "frequency"); }
+
+/// The rows in one set of a hashed table, and the most in one bucket.
+inline constexpr int kKeyWays = 32, kMaxKeyBucketRows = 1 << 16;
+
+/// Makes a table's ids any 64-bit keys, and `num_embeddings` its capacity. A *sighting* of a key is
+/// a training batch that holds it, on any rank and however often.
+struct Hashing {
+  /// A key gets a row at this sighting.
+  std::int64_t admit_after = 1;
+  KeyEviction evict_by = KeyEviction::kAge;
+  /// A key's frequency is halved for each stretch of this many batches without it.
+  std::int64_t half_life = 10000;
+  /// A power of two. A key only uses rows of its bucket, and shards are cut between buckets.
+  std::int64_t bucket_rows = 1024;
+
+  /// Whether keys wait for a row, in a second table as large as the first.
+  bool has_candidates() const { return admit_after > 1; }
+  bool operator==(const Hashing&) const = default;
+};
+
 enum class CacheAlgorithm { kLru, kLfu };
 constexpr auto names_of(CacheAlgorithm) { return name_list("lru", "lfu"); }
 
@@ -165,7 +188,9 @@ struct Table {
   std::optional<Optimizer> optimizer;
   Constraints constraints;
   std::optional<Pruning> pruning;
-  /// An id that is not trained, and is left out of its bag. A negative one counts from the end.
+  std::optional<Hashing> hashing;
+  /// An id that is not trained, and is left out of its bag. A negative one counts from the end,
+  /// unless it is a hashed table's key.
   std::optional<std::int64_t> padding_idx;
   TorchRecSettings torchrec;
 
@@ -177,10 +202,19 @@ inline std::int64_t physical_rows(const Table& table) {
   return table.pruning ? table.pruning->physical_rows : table.num_embeddings;
 }
 
-/// The table's `padding_idx` counted from 0, or -1 if it has none.
-inline std::int64_t padding_id(const Table& table) {
-  if (!table.padding_idx) return -1;
-  return *table.padding_idx + (*table.padding_idx < 0 ? table.num_embeddings : 0);
+/// Whether the table spreads its ids over its rows by itself, so that a plan does not reorder them.
+inline bool maps_ids(const Table& table) { return table.pruning || table.hashing; }
+
+/// A plan cuts the table's rows at multiples of this.
+inline std::int64_t row_unit(const Table& table) {
+  if (table.hashing) return table.hashing->bucket_rows;
+  return table.pruning ? table.pruning->bucket_rows : 1;
+}
+
+/// The id that the table's `padding_idx` stands for.
+inline std::optional<std::int64_t> padding_id(const Table& table) {
+  if (!table.padding_idx || table.hashing || *table.padding_idx >= 0) return table.padding_idx;
+  return *table.padding_idx + table.num_embeddings;
 }
 
 inline Pooling pooling_of(const Table& table, const Feature& feature) {

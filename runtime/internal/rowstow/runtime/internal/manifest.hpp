@@ -31,6 +31,13 @@ struct SavedPruning {
   std::vector<SavedShard> remaps;
 };
 
+/// A hashed table's shards hold its physical rows, and these files say whose each row is.
+struct SavedHashing {
+  std::int64_t bucket_rows = 0;
+  /// In the order of the rows, with one column. There are no candidates unless keys wait for rows.
+  std::vector<SavedShard> keys, candidates;
+};
+
 struct SavedTable {
   std::string name;
   Extent size;
@@ -39,6 +46,7 @@ struct SavedTable {
   RowOrder row_order = RowOrder::kIdentity;
   std::vector<SavedShard> shards;
   std::optional<SavedPruning> pruning;
+  std::optional<SavedHashing> hashing;
 };
 
 struct Manifest {

@@ -25,6 +25,9 @@ using Tensors = std::array<Tensor, 3>;
 Tensors row_tensors(const SavedTable& table, const SavedShard& shard);
 /// A pruned table's remap table: `scores`, `utilities` and `map`, by position.
 Tensors remap_tensors(const SavedPruning& pruning);
+/// A hashed table's `keys`, `ages` and `counts`, by row. A row without an owner has count 0.
+inline constexpr Tensors kKeyTensors{
+    {{"keys", "I64", 8}, {"ages", "U32", 4}, {"counts", "U32", 4}}};
 
 /// The bytes of one block in each tensor.
 using Block = std::array<const void*, 3>;
