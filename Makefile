@@ -9,8 +9,8 @@ runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning step
 
 .PHONY: demo command test test-docs test-pages test-torch test-torchrec gpu-kit lint format clean \
   $(planner_benchmarks) $(runtime_benchmarks) \
-  $(addprefix benchmark-,cpu exchanges guards kernel-counts planner profile profile-accuracy \
-    profile-parquet profile-tail random-models sharders torch whatif)
+  $(addprefix benchmark-,cpu exchanges guards hashing kernel-counts planner profile \
+    profile-accuracy profile-parquet profile-tail random-models sharders torch whatif)
 
 demo: command
 	build/release/bin/rowstow plan configs/examples/dlrm_dcnv2_offload.json
@@ -101,9 +101,10 @@ benchmark-guards:
 	  --library $(step_library).so --unguarded $(step_library)_unguarded.so $(ARGS)
 
 benchmark-torch: SCRIPT = torch_step.py --torchrec --library $(step_library).so
+benchmark-hashing: SCRIPT = hashing.py --library $(step_library).so
 benchmark-sharders: SCRIPT = sharders.py
 benchmark-exchanges: SCRIPT = exchanges.py
-benchmark-torch benchmark-sharders benchmark-exchanges:
+benchmark-torch benchmark-hashing benchmark-sharders benchmark-exchanges:
 	@scripts/install-packages build test
 	scripts/build dev "rowstow_python benchmark_step" $(with_package) $(CMAKE_FLAGS)
 	PYTHONPATH=$(CURDIR)/build/dev/python \

@@ -2,6 +2,7 @@ include(cmake/Backends.cmake)
 
 set(sources
   src/checkpoint/generation_lock.cpp
+  src/checkpoint/key_file.cpp
   src/checkpoint/load.cpp
   src/checkpoint/manifest.cpp
   src/checkpoint/remap_file.cpp
@@ -24,6 +25,9 @@ set(sources
   src/exchange/rank_agreement.cpp
   src/exchange/shared_library.cpp
   src/hash.cpp
+  src/id_map/hasher.cpp
+  src/id_map/key_tables.cpp
+  src/id_map/key_window.cpp
   src/id_map/pruner.cpp
   src/id_map/remap_tables.cpp
   src/id_map/score_export.cpp
@@ -49,6 +53,7 @@ set(sources
   src/step/slot.cpp
   src/step/update.cpp
   src/storage/cache_prefetcher.cpp
+  src/storage/key_io.cpp
   src/storage/row_io.cpp
   src/storage/shards.cpp
   src/storage/table_parts.cpp)

@@ -31,6 +31,8 @@ struct Case {
   /// FBGEMM's cache held only weights. Ours holds their state too, so at equal HBM it has fewer
   /// rows.
   bool equal_hbm = false;
+  /// Its tables take their ids as keys.
+  bool hashed = false;
 };
 constexpr Case kCases[] = {{OptimizerType::kSgd, false, 0.9587, 0.8},
                            {OptimizerType::kSgd, true, 4.146, 1.6},
@@ -116,6 +118,7 @@ Result measure(const Case& setting, const Workload& load, const std::shared_ptr<
   Plan plan;
   for (int t = 0; t < kTables; ++t) {
     spec.tables.push_back({std::to_string(t), load.rows[t], kWidth, {}, {}, {}, Pooling::kNone});
+    if (setting.hashed) spec.tables[t].hashing.emplace();
     const double factor = 1.0 * load.distinct[t] / planes / load.rows[t];
     plan.tables.push_back(benchmark::whole_table(
         spec.tables[t], setting.cached ? std::optional(factor) : std::nullopt));
@@ -173,8 +176,10 @@ void run(int64_t shrink) {
       "|---|---|---|---|---|---|---|---|---|\n");
   const Workload loads[] = {draw(kHbmRows / shrink, per_table, false),
                             draw(kCachedRows / shrink, per_table, true)};
+  double plain_ms = 0;
   for (const Case& setting : kCases) {
     const auto [ms, synchronised_ms, counted] = measure(setting, loads[setting.cached], device);
+    if (!setting.cached) plain_ms = synchronised_ms;
     const int64_t distinct = counted.unique_lookups / kSteps;
     const int64_t rows = 2 * per_table * kTables + (1 + 2 * planes_of(setting)) * distinct;
     const double floor =
@@ -187,6 +192,14 @@ void run(int64_t shrink) {
                setting.published_ms);
     std::fflush(stdout);
   }
+  const Result hashed =
+      measure({.optimizer = OptimizerType::kSgd, .hashed = true}, loads[0], device);
+  fmt::print(
+      "\nWith hashed tables in HBM, the SGD step measured {:.3f} ms pipelined and {:.3f} ms\n"
+      "synchronised, which is {:.2f} times the plain one. dynamicemb's published step takes 1.6 "
+      "to\n"
+      "2 times FBGEMM's.\n",
+      hashed.ms, hashed.synchronised_ms, hashed.synchronised_ms / plain_ms);
 }
 
 }  // namespace

@@ -134,15 +134,18 @@ class Rank {
 };
 
 void hand_over(const Rank& self, const std::optional<std::vector<GivenIds>>& given, bool training,
-               bool prepend, Address stream) {
+               bool repeats, bool prepend, Address stream) {
   std::vector<FeatureIds> features;
   for (std::size_t f = 0; given && f < given->size(); ++f) {
     const auto& [ids, id_count, id_width, offsets, count, width, first, weights] = (*given)[f];
     features.push_back({indices_at(ids, id_count, id_width), indices_at(offsets, count, width),
                         first, at<float>(weights)});
   }
-  const Batch batch{
-      .on_device = true, .training = training, .features = features, .withheld = !given};
+  const Batch batch{.on_device = true,
+                    .training = training,
+                    .features = features,
+                    .withheld = !given,
+                    .repeats = repeats};
   prepend ? self->prepend(batch, at(stream)) : self->prefetch(batch, at(stream));
 }
 
@@ -180,7 +183,10 @@ std::pair<Counts, std::map<std::string, Counts>> counters(const Rank& self) {
                                                    {"bytes_to_host", table.bytes_to_host},
                                                    {"shared_lookups", table.shared_lookups},
                                                    {"reassigned_rows", table.reassigned_rows},
-                                                   {"rejected_values", table.rejected_values}};
+                                                   {"rejected_values", table.rejected_values},
+                                                   {"admitted_keys", table.admitted_keys},
+                                                   {"evicted_keys", table.evicted_keys},
+                                                   {"rowless_keys", table.rowless_keys}};
   }
   return {{{"batches", all.batches},
            {"skipped_steps", all.skipped_steps},
@@ -223,6 +229,14 @@ void bind_description(nb::class_<Rank>& rank) {
              }
              return tables;
            })
+      .def("hashed_tables",
+           [](const Rank& self) {
+             std::vector<std::string> names;
+             for (const Table& table : self.spec.tables) {
+               if (table.hashing) names.push_back(qualified_name(table));
+             }
+             return names;
+           })
       .def_prop_ro("window", [](const Rank& self) { return self->window(); })
       .def_prop_ro("step", [](const Rank& self) { return self->step(); })
       .def("counters", &counters, WithoutGil())
@@ -232,8 +246,8 @@ void bind_description(nb::class_<Rank>& rank) {
 }
 
 void bind_steps(nb::class_<Rank>& rank) {
-  rank.def("hand_over", &hand_over, "features"_a.none(), "training"_a, "prepend"_a, "stream"_a,
-           WithoutGil())
+  rank.def("hand_over", &hand_over, "features"_a.none(), "training"_a, "repeats"_a, "prepend"_a,
+           "stream"_a, WithoutGil())
       .def(
           "forward",
           [](const Rank& self, const GivenRows& outputs, Address stream) {
@@ -283,6 +297,29 @@ void bind_state(nb::class_<Rank>& rank) {
             self->read_rows(table, {at<int64_t>(ids), id_count}, {at<float>(values), count});
           },
           "table"_a, "ids"_a, "id_count"_a, "values"_a, "count"_a, WithoutGil())
+      .def(
+          "write_rows",
+          [](const Rank& self, const std::string& table, Address ids, std::size_t id_count,
+             Address values, std::size_t count) {
+            self->write_rows(table, {at<int64_t>(ids), id_count}, {at<float>(values), count});
+          },
+          "table"_a, "ids"_a, "id_count"_a, "values"_a, "count"_a, WithoutGil())
+      .def(
+          "keys",
+          [](const Rank& self, const std::string& table) {
+            const std::vector<int64_t> keys = [&] {
+              const nb::gil_scoped_release released;
+              return self->keys(table);
+            }();
+            return nb::bytearray(keys.data(), 8 * keys.size());
+          },
+          "table"_a)
+      .def(
+          "set_keys",
+          [](const Rank& self, const std::string& table, Address keys, std::size_t count) {
+            self->set_keys(table, {at<int64_t>(keys), count});
+          },
+          "table"_a, "keys"_a, "count"_a, WithoutGil())
       .def(
           "progress",
           [](const Rank& self) {

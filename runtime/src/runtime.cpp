@@ -89,9 +89,11 @@ struct Runtime::Parts {
   runtime::Context context;
   runtime::Shards shards{context};
   runtime::RemapTables remaps{context, shards};
-  runtime::RowIo rows{context, shards, remaps};
+  runtime::KeyTables key_tables{context, shards};
+  runtime::KeyIo keys{context, shards, key_tables};
+  runtime::RowIo rows{context, shards, remaps, keys};
   runtime::Observer observer{context, shards, remaps, rows};
-  runtime::Pipeline pipeline{context, shards, remaps};
+  runtime::Pipeline pipeline{context, shards, remaps, key_tables};
   runtime::SaveHistory history;
   std::atomic<bool> busy = false;
   std::optional<EnvironmentError> failure;
@@ -221,6 +223,23 @@ std::vector<std::int64_t> Runtime::rows_of(const std::string& table,
                                            std::span<const std::int64_t> ids) {
   return parts_->settled(
       [&] { return parts_->rows.rows_of(parts_->context.plan.table_named(table), ids); });
+}
+
+std::vector<std::int64_t> Runtime::keys(const std::string& table) {
+  return parts_->settled(
+      [&] { return parts_->keys.keys_of(parts_->context.plan.table_named(table)); });
+}
+
+void Runtime::set_keys(const std::string& table, std::span<const std::int64_t> keys) {
+  parts_->settled([&] {
+    parts_->require_no_gradient("set_keys");
+    const int index = parts_->context.plan.table_named(table);
+    runtime::CollectiveSection(parts_->context).run([&] {
+      parts_->keys.check_keys(index, keys);
+      return std::string();
+    });
+    parts_->keys.set_keys(index, keys);
+  });
 }
 
 void Runtime::read_part(const std::string& table, TablePart part, std::int64_t first,

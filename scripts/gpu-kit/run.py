@@ -66,7 +66,9 @@ def stages(device: str, results: Path) -> list[Stage]:
         Stage("a first step", 10, [rowstow, "run", *profiled, "--steps", "1"]),
         Stage("the machine", 15, [python, "-c", DESCRIBE_MACHINE]),
         Stage("tests: one rank", 30, [KIT / "bin/test_runtime", "~[no-gpu]"]),
-        Stage("tests: batches and guards", 10, [KIT / "bin/test_runtime_features", "~[no-gpu]"]),
+        Stage(
+            "tests: batches, guards and keys", 20, [KIT / "bin/test_runtime_features", "~[no-gpu]"]
+        ),
         Stage("tests: several ranks, and NCCL alone", 35, [ranks, "~[no-gpu]"]),
         Stage("tests: allocations and large tables", 15, [KIT / "bin/test_runtime_footprint"]),
         Stage(

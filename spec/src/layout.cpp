@@ -33,7 +33,7 @@ constexpr Bytes kMapEntry = 1, kUtility = 4, kScore = 8, kFreshFlag = 1, kRemapV
 /// Of a hashed table. Per row: its entry and tag. Per id and batch: what it touched, and what it
 /// changed. Per id, once: its miss, and its two cells of a set.
 constexpr Bytes kKeyEntry = 16, kKeyTag = 1, kTouch = 16, kKeyChange = 40, kKeyMiss = 32 + 2 * 4;
-constexpr Bytes kKeyView = 128, kKeyCounts = 16;
+constexpr Bytes kKeyView = 192, kKeyCounts = 16;
 /// Of a de-duplicated table. Per id and batch: its use, its sorted position and its run's number.
 /// Per distinct id and batch: its run and its destination.
 constexpr Bytes kUseRecords = 16 + 4 + 4, kRunRecords = 16 + kDestination, kAddress = 8;

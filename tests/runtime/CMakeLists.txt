@@ -19,7 +19,8 @@ rowstow_executable(runtime_child SOURCES child.cpp
 rowstow_test(runtime SOURCES cache_test.cpp checkpoint_test.cpp faults_test.cpp pruning_test.cpp
                              training_test.cpp
              LIBRARIES rowstow_runtime_support rowstow_file_calls hwy::hwy LABELS runtime)
-rowstow_test(runtime_features SOURCES by_feature_test.cpp guards_test.cpp rows_test.cpp
+rowstow_test(runtime_features SOURCES by_feature_test.cpp guards_test.cpp hashing_test.cpp
+                                      rows_test.cpp
              LIBRARIES rowstow_runtime_support LABELS runtime)
 rowstow_test(runtime_ranks SOURCES device_test.cpp exchange_test.cpp ordering_test.cpp
                                    processes_test.cpp random_plans_test.cpp

@@ -189,6 +189,26 @@ def keep_replicas_equal():
     assert tables(batch_of(RANK))["user"].eq(1).all()
 
 
+def hash_alike():
+    """Sharded hashed tables end with the keys and weights of one rank that trains on all batches."""
+    alone = [dist.new_group([rank]) for rank in range(RANKS)][RANK]
+    table = {"name": "user", "num_embeddings": 100, "embedding_dim": 8}
+    table["hashing"] = {"bucket_rows": 32}
+    keys = (torch.arange(6 * RANKS * 16, device=DEVICE) ** 2 % 701 - 350 << 40).view(6, RANKS, 16)
+    single = tables_of(spec_of([table], "sgd", batch_size=16 * RANKS), process_group=alone)
+    for batch in keys:
+        (single({"user": batch.flatten()})["user"].sin().sum() / RANKS).backward()
+    for sharding, exchange in [("data_parallel", "pooled"), ("row_wise", "rows")]:
+        constraints = {"sharding_types": [sharding], "exchanges": [exchange]}
+        tables = tables_of(spec_of([{**table, "constraints": constraints}], "sgd"))
+        for batch in tables.prefetch([{"user": batch[RANK]} for batch in keys]):
+            tables(batch)["user"].sin().sum().backward()
+        assert torch.equal(tables.keys("user"), single.keys("user"))
+        torch.testing.assert_close(tables.weights("user"), single.weights("user"))
+        tables.set_weights("user", torch.ones(2, 8), torch.tensor([7, -7]))
+        assert tables({"user": torch.tensor([-7], device=DEVICE)})["user"].eq(1).all()
+
+
 def saved_spec():
     pruning = {"physical_rows": 120, "interval": 2, "sample_interval": 1, "bucket_rows": 8}
     return split_spec("adam", "row_wise", "row_wise", pruning=pruning)
@@ -253,5 +273,6 @@ if __name__ == "__main__":
         differ_between_ranks()
         inside_wrappers(Path(sys.argv[2]))
         keep_replicas_equal()
+        hash_alike()
         save(Path(sys.argv[2]))
     dist.destroy_process_group()

@@ -19,6 +19,9 @@ class TableCounters:
     shared_lookups: int
     reassigned_rows: int
     rejected_values: int
+    admitted_keys: int
+    evicted_keys: int
+    rowless_keys: int
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,8 @@ class Request:
     sources: dict[int, Sequence[Tensor]] = field(default_factory=dict)
     #: The first fault. The other ranks must hear of it, so it is raised later.
     error: InputError | None = None
+    #: Its ids have been looked up for training before, so their keys do not count again.
+    repeats: bool = False
 
 
 def is_jagged(batch: object) -> bool:

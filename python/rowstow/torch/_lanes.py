@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -51,6 +51,7 @@ class Lanes:
         self._serial = 0
         #: The lookup that the runtime holds for its gradient: its number, and its ids.
         self._held: tuple[int, Mapping[int, Ids]] | None = None
+        self._admits_keys = bool(rank.hashed_tables())
 
     def stream(self) -> int:
         if self.device.type == "cpu":
@@ -107,13 +108,20 @@ class Lanes:
         for batch in batches[len(self._queue) : min(facts[2])]:
             self._enqueue(batch)
 
-    def look_up(self, call: Request, training: bool) -> tuple[ByFeature, int]:
-        """The call's outputs, and the number of the lookup that made them."""
+    def look_up(self, call: Request, training: bool, repeats: bool) -> tuple[ByFeature, int]:
+        """The call's outputs, and the number of the lookup that made them. It `repeats` if its ids
+        have been looked up for training before."""
+
+        def serves(batch: Expected) -> bool:
+            admits_alike = batch.training == (training and not repeats)
+            return (admits_alike or not self._admits_keys) and batch.holds(call)
+
         rest = self._rest
+        call = replace(call, repeats=repeats)
         in_rest, in_queue = self.meet(
             Errand.LOOKUP,
-            rest is not None and call.ids.keys() <= rest.outputs.keys() and rest.batch.holds(call),
-            bool(self._queue) and self._queue[0].holds(call),
+            rest is not None and call.ids.keys() <= rest.outputs.keys() and serves(rest.batch),
+            bool(self._queue) and serves(self._queue[0]),
         )
         if rest is None or not in_rest:
             self.release()
@@ -132,7 +140,7 @@ class Lanes:
     def repeat(self, ids: Mapping[int, Ids]) -> None:
         """Makes the runtime hold ids that were looked up before, for their gradient."""
         self.release()
-        self._hand_over(Request(dict(ids)), training=True, prepend=True)
+        self._hand_over(Request(dict(ids), repeats=True), training=True, prepend=True)
         self.rank.forward([], self.stream())
         self._serial += 1
         self._held = self._serial, ids
@@ -171,7 +179,7 @@ class Lanes:
             for index, ids in request.ids.items():
                 features[index] = ids.addresses()
                 self.keep_for_stream(*ids[:3])
-        self.rank.hand_over(features, training, prepend, self.stream())
+        self.rank.hand_over(features, training, request.repeats, prepend, self.stream())
 
     def _enqueue(self, batch: Expected) -> None:
         self._hand_over(batch.request, batch.training, prepend=False)

@@ -203,18 +203,24 @@ class Embeddings(torch.nn.Module):
         return Spec.from_json(self._lanes.rank.observed_spec())
 
     def set_frozen(self, name: str, frozen: bool = True) -> None:
-        """A frozen table is neither trained nor pruned."""
+        """A frozen table is not trained or pruned, and admits no keys."""
         self._lanes.clear()
         self._lanes.rank.set_frozen(name, frozen)
         (self._frozen.add if frozen else self._frozen.discard)(name)
 
     def weights(self, name: str) -> Tensor:
-        """A copy of the whole table in id order, as float32 on the CPU."""
+        """A copy of the whole table in id order, as float32 on the CPU. A hashed table has a row
+        for each of its `keys`."""
         return self._state.weights(name)
 
-    def set_weights(self, name: str, tensor: Tensor) -> None:
-        """Every rank gives the whole table, in id order. The optimizer's state stays."""
-        self._state.set_weights(name, tensor)
+    def keys(self, name: str) -> Tensor:
+        """The keys that have a row in a hashed table, in rising order."""
+        return self._state.keys(name)
+
+    def set_weights(self, name: str, tensor: Tensor, keys: Tensor | None = None) -> None:
+        """Every rank gives the whole table, as `weights` returns it. The optimizer's state stays,
+        unless `keys` replace those of a hashed table."""
+        self._state.set_weights(name, tensor, keys)
 
     def check_save(self, folder: FilePath, *, overwrite: bool = False) -> None:
         """Raises what `save` would be refused for, so that a trainer can ask before it trains."""

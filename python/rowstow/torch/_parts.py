@@ -83,17 +83,45 @@ class Mover:
                 kept[low - first : high - first] = rows[low - start : high - start]
         return kept[:, 0] if part.flat else kept
 
-    def read_by_id(self, part: Part, ids: int) -> Tensor:
-        """The weights of a pruned table, with a shared row repeated."""
-        weights = torch.empty(ids, part.width, dtype=torch.float32, device="cpu")
-        for first, end in part.chunks(0, ids):
-            some = torch.arange(first, end, device="cpu")
+    def read_by_id(self, part: Part, ids: Tensor) -> Tensor:
+        """The weights of a pruned table's ids, or of a hashed table's keys."""
+        weights = torch.empty(len(ids), part.width, dtype=torch.float32, device="cpu")
+        for first, end in part.chunks(0, len(ids)):
+            some = ids[first:end]
             words = weights[first:end].view(torch.int32).fill_(_NOT_HELD)
             self._rank.read_rows(
                 part.table, some.data_ptr(), len(some), words.data_ptr(), words.numel()
             )
             words.copy_(self._group.largest(words))
         return weights
+
+    def keys(self, table: str) -> Tensor:
+        """Of all ranks, rising."""
+        by_rank = self._group.gather(self._rank.keys(table))
+        held = [torch.frombuffer(own, dtype=torch.int64) for own in by_rank if own]
+        keys: Tensor = torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *held]).unique()
+        return keys
+
+    def write_by_key(self, part: Part, weights: Tensor, keys: Tensor | None) -> None:
+        """Without `keys`, the table keeps its own. Nothing changes unless both are sound."""
+        given = self.keys(part.table) if keys is None else keys
+        fault: InputError | None = InputError(
+            f"the keys of table {part.table} must be a vector of torch.int64"
+        )
+        if isinstance(given, Tensor) and given.dim() == 1 and given.dtype == torch.int64:
+            part = part._replace(rows=len(given))
+            fault = self._fault(part, weights)
+        self._agree(fault)
+        own = own_rectangles(weights)
+        sources = self._sources(part, self._group.gather(list(own)))
+        given = given.cpu().contiguous()
+        if keys is not None:
+            self._rank.set_keys(part.table, given.data_ptr(), len(given))
+        for row, _, words in self._chunks(part, own, sources):
+            some = given[row : row + len(words)]
+            self._rank.write_rows(
+                part.table, some.data_ptr(), len(some), words.data_ptr(), words.numel()
+            )
 
     def write(self, given: list[tuple[Part, Any]]) -> None:
         """No weight changes unless every tensor is sound on every rank."""

@@ -47,6 +47,7 @@ class State:
         self.mover = Mover(rank, group, replicated)
         self._rank = rank
         self._lanes = lanes
+        self._hashed = set(rank.hashed_tables())
         #: By part; None stands for the progress.
         self._loans: dict[Part | None, _Loan] = {}
         #: By their keys in a state dict. A key has no dot, which would stand for a submodule.
@@ -70,12 +71,28 @@ class State:
         self.take_back()
         self._lanes.meet(Errand.STATE)
         weight = parts["weight"]._replace(dtype=torch.float32)
+        if table in self._hashed:
+            return self.mover.read_by_id(weight, self.mover.keys(table))
         if "ledger" in parts:
-            return self.mover.read_by_id(weight, parts["ledger"].rows)
+            return self.mover.read_by_id(weight, torch.arange(parts["ledger"].rows, device="cpu"))
         return self.mover.read(weight, 0, weight.rows)
 
-    def set_weights(self, table: str, weights: Tensor) -> None:
+    def keys(self, table: str) -> Tensor:
+        self.parts_of(table)
+        self.take_back()
+        self._lanes.meet(Errand.STATE)
+        return self.mover.keys(table)
+
+    def set_weights(self, table: str, weights: Tensor, keys: Tensor | None = None) -> None:
         parts = self.parts_of(table)
+        if table in self._hashed:
+            self.write({})
+            self._lanes.release()
+            self._lanes.forget_outputs()
+            self.mover.write_by_key(parts["weight"], weights, keys)
+            return
+        if keys is not None:
+            raise InputError(f"table {table} takes no keys, since it is not hashed")
         if "ledger" in parts:
             raise InputError(
                 f"table {table} is pruned, so ids share rows and some of the weights would be lost",

@@ -59,16 +59,21 @@ class Updates:
         self._trains = False
         #: Whether the pass looks ids up again, as a checkpoint does, and so may nest others.
         self._nests = False
+        #: Whether the last lookup outside a pass was for training. A reentrant checkpoint's is not.
+        self._forward_trained = False
         watch_scalers(self)
 
-    def before_lookup(self) -> None:
+    def before_lookup(self, training: bool) -> bool:
+        """Returns whether the lookup repeats one that was made for training."""
         self._state.take_back()
         self._anchor.watch()
         if current_pass() < 0:
             self._close()  # a pass that failed left its gradients
-        else:
-            self._open()
-            self._nests = True
+            self._forward_trained = training
+            return False
+        self._open()
+        self._nests = True
+        return self._forward_trained
 
     def add(
         self, serial: int, ids: Mapping[int, Ids], gradients: ByFeature, trains: bool, weighs: bool

@@ -95,4 +95,21 @@ void CheckpointRows::restore(std::size_t table, ReferenceRemap& remap) const {
   }
 }
 
+std::unordered_map<int64_t, int64_t> CheckpointRows::restore(std::size_t index, const Table& table,
+                                                             ReferenceKeys& keys) const {
+  const runtime::SavedTable* saved = tables_[index].saved;
+  if (saved == nullptr || !saved->hashing) return {};
+  const int64_t rows = saved->size.rows;
+  const bool keeps_rows =
+      rows == table.num_embeddings && saved->hashing->bucket_rows == table.hashing->bucket_rows;
+  const auto owners = runtime::read_keys(files_, saved->hashing->keys, 0, rows);
+  keys.restore(owners, false, keeps_rows);
+  keys.restore(runtime::read_keys(files_, saved->hashing->candidates, 0, rows), true, keeps_rows);
+  std::unordered_map<int64_t, int64_t> saved_rows;
+  for (int64_t row = 0; row < rows; ++row) {
+    if (owners[row].count > 0) saved_rows[owners[row].key] = row;
+  }
+  return saved_rows;
+}
+
 }  // namespace rowstow::driver

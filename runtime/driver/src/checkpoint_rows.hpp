@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "rowstow/driver/reference_keys.hpp"
 #include "rowstow/driver/reference_remap.hpp"
 #include "rowstow/runtime/internal/generation_lock.hpp"
 #include "rowstow/runtime/internal/manifest.hpp"
@@ -24,6 +25,9 @@ class CheckpointRows {
   /// By index into `spec.tables`, and id or physical row. Absent if it was not loaded.
   std::optional<Row> row(std::size_t table, std::int64_t index) const;
   void restore(std::size_t table, ReferenceRemap& remap) const;
+  /// Returns the saved row of each key.
+  std::unordered_map<std::int64_t, std::int64_t> restore(std::size_t index, const Table& table,
+                                                         ReferenceKeys& keys) const;
 
  private:
   struct Loaded {

@@ -117,6 +117,7 @@ void Feed::make_round(int64_t first) {
   round_.expected.clear();
   for (int64_t step = first; reference_ && step < round_.end; ++step) {
     const std::vector<HostBatch>& batches = round_.batches[step - first].by_rank;
+    reference_->admit(batches);
     for (std::size_t rank = 0; step + 1 == round_.end && rank < batches.size(); ++rank) {
       round_.expected.push_back(reference_->forward(batches[rank]));
     }

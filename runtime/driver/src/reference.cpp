@@ -68,11 +68,14 @@ Reference::Reference(Spec spec, const RuntimeOptions& options)
       layout_(batch_layout(spec_)),
       remaps_(spec_.tables.size()),
       used_(spec_.tables.size()),
+      keys_(spec_.tables.size()),
+      saved_rows_(spec_.tables.size()),
       rows_(spec_.tables.size()),
       gradients_(spec_.tables.size()) {
   for (std::size_t t = 0; t < spec_.tables.size(); ++t) {
     options_.tables.try_emplace(qualified_name(spec_.tables[t]));
     if (spec_.tables[t].pruning) remaps_[t].emplace(spec_.tables[t]);
+    if (spec_.tables[t].hashing) keys_[t].emplace(spec_.tables[t]);
   }
 }
 
@@ -80,6 +83,7 @@ void Reference::start_from(const std::filesystem::path& checkpoint, const LoadOp
   checkpoint_ = std::make_shared<CheckpointRows>(spec_, checkpoint, options);
   for (std::size_t t = 0; t < remaps_.size(); ++t) {
     if (auto& remap = remaps_[t]) checkpoint_->restore(t, *remap);
+    if (auto& keys = keys_[t]) saved_rows_[t] = checkpoint_->restore(t, spec_.tables[t], *keys);
   }
   if (options.weights_only) return;
   step_ = checkpoint_->manifest().step;
@@ -89,6 +93,7 @@ void Reference::start_from(const std::filesystem::path& checkpoint, const LoadOp
 void Reference::release_checkpoint() {
   // An id that has lost its row reads one that no lookup may have used.
   for (std::size_t t = 0; checkpoint_ && t < used_.size(); ++t) {
+    if (!remaps_[t]) continue;
     for (const int64_t id : used_[t]) row(t, remaps_[t]->row_of(id));
   }
   checkpoint_.reset();
@@ -117,7 +122,11 @@ int64_t Reference::row_of(std::size_t table, int64_t id) {
 }
 
 Reference::Row Reference::first_row(std::size_t table, int64_t index, int64_t step) const {
-  if (auto saved = checkpoint_ && step == 0 ? checkpoint_->row(table, index) : std::nullopt) {
+  const bool loaded =
+      checkpoint_ && step == 0 && (!keys_[table] || saved_rows_[table].contains(index));
+  if (auto saved =
+          loaded ? checkpoint_->row(table, keys_[table] ? saved_rows_[table].at(index) : index)
+                 : std::nullopt) {
     return {std::move(saved->weights), std::move(saved->first), std::move(saved->second)};
   }
   const Table& described = spec_.tables[table];
@@ -150,9 +159,13 @@ void Reference::for_output_rows(const HostBatch& batch, Visit bag) {
     const FeatureLayout& feature = layout_.features[f];
     const Table& table = spec_.tables[feature.table];
     if (f == 0 || layout_.features[f - 1].table != feature.table) sequence_row = 0;
-    // A sequence shows the padding row, unless the table is pruned and has none.
+    // A sequence shows the padding row, unless the table maps its ids and has none.
     const auto left_out = [&](int64_t id) {
-      return table.padding_idx && id == padding_id(table) && (!feature.sequence || table.pruning);
+      return id == padding_id(table) && (!feature.sequence || maps_ids(table));
+    };
+    const auto has_row = [&](int64_t id) {
+      const auto& keys = keys_[feature.table];
+      return keys ? keys->has_row(id) : id >= 0 && id < table.num_embeddings;
     };
     for (int64_t sample = 0; sample < feature.samples; ++sample) {
       const bool present = sample < batch.samples[f];
@@ -164,7 +177,7 @@ void Reference::for_output_rows(const HostBatch& batch, Visit bag) {
           feature.mean ? 1.0 / static_cast<double>(std::max<int64_t>(length, 1)) : 1;
       for (int64_t i = begin; i < end; ++i) {
         const int64_t output_row = feature.sequence ? sequence_row++ : sample;
-        if (batch.ids[i] >= 0 && batch.ids[i] < table.num_embeddings && !left_out(batch.ids[i])) {
+        if (has_row(batch.ids[i]) && !left_out(batch.ids[i])) {
           lookups.push_back({f, static_cast<std::size_t>(i), batch.ids[i],
                              row_of(feature.table, batch.ids[i]), output_row,
                              table.weighted ? batch.weights[i] : 1.0, share});
@@ -175,6 +188,27 @@ void Reference::for_output_rows(const HostBatch& batch, Visit bag) {
       }
       if (!feature.sequence) bag(f, sample, lookups);
       lookups.clear();
+    }
+  }
+}
+
+void Reference::admit(std::span<const HostBatch> batches) {
+  std::vector<std::set<int64_t>> seen(keys_.size());
+  for (const HostBatch& batch : batches) {
+    for (std::size_t f = 0, bag = 0; f < layout_.features.size(); bag += batch.samples[f++]) {
+      const std::size_t t = layout_.features[f].table;
+      if (!keys_[t]) continue;
+      seen[t].insert(batch.ids.begin() + batch.offsets[bag],
+                     batch.ids.begin() + batch.offsets[bag + batch.samples[f]]);
+    }
+  }
+  for (std::size_t t = 0; t < keys_.size(); ++t) {
+    if (!keys_[t] || !trains(t)) continue;
+    if (const auto padding = padding_id(spec_.tables[t])) seen[t].erase(*padding);
+    used_[t].insert(seen[t].begin(), seen[t].end());
+    for (const int64_t evicted : keys_[t]->sight(seen[t])) {
+      rows_[t].erase(evicted);
+      saved_rows_[t].erase(evicted);
     }
   }
 }
@@ -378,7 +412,8 @@ Deviation Reference::compare_weights(Runtime& runtime) const {
     runtime.read_rows(name, ids, found);
     for (std::size_t r = 0; r < ids.size(); ++r) {
       const int64_t index = remaps_[t] ? remaps_[t]->row_of(ids[r]) : ids[r];
-      const Row expected = rows_[t].contains(index) ? rows_[t].at(index) : first_row(t, index, 0);
+      Row expected = rows_[t].contains(index) ? rows_[t].at(index) : first_row(t, index, 0);
+      if (keys_[t] && !keys_[t]->has_row(index)) expected = {std::vector<double>(columns)};
       for (std::size_t i = 0; i < columns; ++i) {
         if (std::bit_cast<std::uint32_t>(found[r * columns + i]) == kNotHeld) continue;
         note(worst, found[r * columns + i], expected.weights[i], expected.slack(),

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <optional>
 
+#include "checkpoint/key_file.hpp"
 #include "checkpoint/remap_file.hpp"
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/runtime/internal/generation_lock.hpp"
@@ -33,6 +34,12 @@ const SavedTable& match(const Manifest& manifest, const TableGrid& grid, const f
                      internal::listed(info_of(manifest).tables));
   }
   const Table& table = *grid.table;
+  if (table.hashing.has_value() != saved->hashing.has_value()) {
+    throw refuse(
+        table.hashing ? "is hashed, and was saved without keys"
+                      : "is not hashed, and was saved with keys",
+        "keep its `hashing`, or leave the table out with --load-table or LoadOptions::tables");
+  }
   const std::string ours = !table.pruning
                                ? "unpruned"
                                : pruning_in_words(table.num_embeddings, physical_rows(table),
@@ -46,7 +53,8 @@ const SavedTable& match(const Manifest& manifest, const TableGrid& grid, const f
         fmt::format("is {}, and was saved {}", ours, theirs),
         "keep these three sizes, or leave the table out with --load-table or LoadOptions::tables");
   }
-  if (saved->size.columns != table.embedding_dim || saved->size.rows > table.num_embeddings) {
+  if (saved->size.columns != table.embedding_dim ||
+      (saved->size.rows > table.num_embeddings && !table.hashing)) {
     throw refuse(fmt::format("is {} x {}, and was saved as {} x {}", physical_rows(table),
                              table.embedding_dim, saved->size.rows, saved->size.columns),
                  "a table may gain rows, but not lose any or change its width");
@@ -64,15 +72,18 @@ bool keeps_all_of(const SavedTable& saved, const TableGrid& grid) {
   const DataType type = grid.table->data_type;
   return (type == saved.data_type || type == DataType::kFp32) &&
          (grid.optimizer == saved.optimizer || state_floats(saved.optimizer, 1) == 0) &&
-         (grid.scored || !saved.pruning || !saved.pruning->has_scores);
+         (grid.scored || !saved.pruning || !saved.pruning->has_scores) &&
+         (!saved.hashing || saved.hashing->candidates.empty() ||
+          grid.table->hashing->has_candidates());
 }
 
 /// What one local shard takes from one file.
 class Overlap {
  public:
   Overlap(const ops::ShardView& view, const TableGrid& grid, const SavedTable& table,
-          const SavedShard& saved)
+          const SavedShard& saved, const MovedRows* moved)
       : view_(view),
+        moved_(moved),
         table_(table),
         saved_(saved),
         shape_(row_tensors(table, saved), saved),
@@ -91,7 +102,10 @@ class Overlap {
     if (columns_ <= 0) return;
     int64_t first = 0;
     int64_t end = saved_.size.rows;
-    if (same_order_) {
+    if (moved_ != nullptr) {
+      first = std::max(first, moved_->first - saved_.offset.rows);
+      end = std::min(end, moved_->first + std::ssize(moved_->rows) - saved_.offset.rows);
+    } else if (same_order_) {
       first = std::max(first, view_.first_row - saved_.offset.rows);
       end = std::min(end, view_.first_row + view_.rows - saved_.offset.rows);
     }
@@ -125,6 +139,7 @@ class Overlap {
  private:
   int64_t local_row(int64_t saved_row) const {
     const int64_t position = saved_.offset.rows + saved_row;
+    if (moved_ != nullptr) return moved_->rows[position - moved_->first];
     return (same_order_ ? position : view_.map.position_of(saved_map_.id_at(position))) -
            view_.first_row;
   }
@@ -183,6 +198,8 @@ class Overlap {
   }
 
   const ops::ShardView& view_;
+  /// Null unless the table is hashed.
+  const MovedRows* moved_;
   const SavedTable& table_;
   const SavedShard& saved_;
   ShardFileShape shape_;
@@ -232,12 +249,21 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
     section.run([&] {
       for (int s = 0; s < rank.shards.count(); ++s) {
         const SavedTable* table = saved[rank.shards[s].table];
-        for (std::size_t i = 0; table != nullptr && i < table->shards.size(); ++i) {
-          Overlap(rank.shards[s], rank.shards.table_of(s), *table, table->shards[i])
-              .visit(rank, s, section, folder / manifest.generation, apply, !options.weights_only);
+        if (table == nullptr) continue;
+        const fs::path files = folder / manifest.generation;
+        const auto take_rows = [&](const MovedRows* moved) {
+          for (const SavedShard& file : table->shards) {
+            Overlap(rank.shards[s], rank.shards.table_of(s), *table, file, moved)
+                .visit(rank, s, section, files, apply, !options.weights_only);
+          }
+        };
+        if (table->hashing) {
+          load_keys(rank, s, section, files, *table, apply,
+                    [&](const MovedRows& moved) { take_rows(&moved); });
+        } else {
+          take_rows(nullptr);
         }
-        if (table == nullptr || !table->pruning) continue;
-        load_remap(rank, s, section, folder / manifest.generation, *table->pruning, apply);
+        if (table->pruning) load_remap(rank, s, section, files, *table->pruning, apply);
       }
       return std::string();
     });

@@ -4,8 +4,10 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
+#include <map>
 #include <sstream>
 
+#include "checkpoint/key_file.hpp"
 #include "checkpoint/remap_file.hpp"
 #include "checkpoint/save_checks.hpp"
 #include "checkpoint/save_lock.hpp"
@@ -30,6 +32,20 @@ SavedPruning describe_pruning(const TableGrid& grid, std::size_t index) {
   return pruning;
 }
 
+SavedHashing describe_hashing(const TableGrid& grid, std::size_t index) {
+  SavedHashing hashing{grid.table->hashing->bucket_rows};
+  for (int block = 0; block < grid.blocks(); ++block) {
+    const auto file = [&](const char* kind) {
+      return SavedShard{fmt::format("{}-{}-{}.safetensors", kind, index, block),
+                        {grid.row_starts[block], 0},
+                        {grid.rows_of(block), 1}};
+    };
+    hashing.keys.push_back(file("keys"));
+    if (grid.table->hashing->has_candidates()) hashing.candidates.push_back(file("candidates"));
+  }
+  return hashing;
+}
+
 Manifest describe(const Context& context, Progress progress, const Metadata& metadata) {
   Manifest manifest{.step = progress.step,
                     .metadata = metadata,
@@ -49,6 +65,7 @@ Manifest describe(const Context& context, Progress progress, const Metadata& met
       }
     }
     if (grid.table->pruning) table.pruning = describe_pruning(grid, manifest.tables.size());
+    if (grid.table->hashing) table.hashing = describe_hashing(grid, manifest.tables.size());
     manifest.tables.push_back(std::move(table));
   }
   return manifest;
@@ -91,8 +108,7 @@ void write_shard(SettledRank rank, CollectiveSection& section, int s, const fs::
   writer.finish();
 }
 
-/// Returns a line for each file, with what only its writer knows. A table's remap tables are
-/// numbered after its shards.
+/// Returns a line for each file, with what only its writer knows.
 std::string write_shards(SettledRank rank, CollectiveSection& section, const fs::path& folder,
                          Manifest& manifest) {
   const RankPlan& plan = rank.context.plan;
@@ -102,38 +118,48 @@ std::string write_shards(SettledRank rank, CollectiveSection& section, const fs:
     const TableGrid& grid = plan.tables[id.table];
     if (grid.replicated && id.table % plan.world_size != plan.rank) continue;
     SavedTable& table = manifest.tables[id.table];
-    const auto note = [&](std::size_t index, const SavedShard& saved) {
-      lines += fmt::format("{} {} {} {} {}\n", id.table, index, saved.rows_per_block,
-                           saved.header_bytes, saved.checksum);
+    const auto note = [&](const SavedShard& saved) {
+      lines += fmt::format("{} {} {} {}\n", saved.file, saved.rows_per_block, saved.header_bytes,
+                           saved.checksum);
     };
     const int index = id.block * grid.parts() + id.part;
     write_shard(rank, section, s, folder, table, table.shards[index]);
-    note(index, table.shards[index]);
-    if (!table.pruning || id.part != 0 || rank.remaps[s].positions == 0) continue;
-    SavedShard& remap = table.pruning->remaps[id.block];
-    save_remap(rank, s, section, folder, *table.pruning, remap);
-    note(table.shards.size() + id.block, remap);
+    note(table.shards[index]);
+    if (id.part != 0) continue;
+    if (table.pruning && rank.remaps[s].positions > 0) {
+      SavedShard& remap = table.pruning->remaps[id.block];
+      save_remap(rank, s, section, folder, *table.pruning, remap);
+      note(remap);
+    }
+    for (const bool waits : {false, true}) {
+      if (!table.hashing || (waits && table.hashing->candidates.empty())) continue;
+      SavedShard& keys = (waits ? table.hashing->candidates : table.hashing->keys)[id.block];
+      save_keys(rank, s, section, folder, waits, keys);
+      note(keys);
+    }
   }
   return lines;
 }
 
 void commit(const fs::path& folder, Manifest& manifest, const std::vector<std::string>& written,
             CollectiveSection& section) {
+  std::map<std::string, SavedShard> noted;
   for (const std::string& lines : written) {
     std::istringstream words(lines);
-    for (std::size_t t = 0, index = 0; words >> t >> index;) {
-      SavedTable& table = manifest.tables[t];
-      const bool is_remap = index >= table.shards.size();
-      SavedShard& saved =
-          is_remap ? table.pruning->remaps[index - table.shards.size()] : table.shards[index];
-      words >> saved.rows_per_block >> saved.header_bytes >> saved.checksum;
-      // Opening it proves that this rank sees what the others wrote.
-      const ShardReader reader(folder / manifest.generation,
-                               is_remap ? remap_tensors(*table.pruning) : row_tensors(table, saved),
-                               saved);
-      section.heartbeat();
+    for (SavedShard file;
+         words >> file.file >> file.rows_per_block >> file.header_bytes >> file.checksum;) {
+      noted[file.file] = file;
     }
   }
+  for_files(manifest, [&](const Tensors& tensors, SavedShard& saved) {
+    SavedShard& file = noted.at(saved.file);
+    file.offset = saved.offset;
+    file.size = saved.size;
+    saved = file;
+    // Opening it proves that this rank sees what the others wrote.
+    const ShardReader reader(folder / manifest.generation, tensors, saved);
+    section.heartbeat();
+  });
   // In the subfolder first, so that whatever a kill leaves behind is removed with that.
   const fs::path draft = folder / manifest.generation / kManifestName;
   internal::write_file(draft, manifest_text(manifest));

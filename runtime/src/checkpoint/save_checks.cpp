@@ -35,18 +35,11 @@ void refuse_foreign_manifest(const fs::path& folder) {
 std::vector<Bytes> file_sizes(const Manifest& manifest) {
   constexpr Bytes kHeader = kKiB, kManifestEntry = 256;
   std::vector<Bytes> sizes;
-  const auto add = [&](const Tensors& tensors, const SavedShard& shard) {
+  for_files(manifest, [&](const Tensors& tensors, const SavedShard& shard) {
     Bytes rows = 0;
     for (const Tensor& tensor : tensors) rows += shard.size.rows * tensor.row_bytes;
     sizes.push_back(kHeader + rows + rows / 8192);  // with the blocks' checksums
-  };
-  for (const SavedTable& table : manifest.tables) {
-    for (const SavedShard& shard : table.shards) add(row_tensors(table, shard), shard);
-    if (!table.pruning) continue;
-    for (const SavedShard& shard : table.pruning->remaps) {
-      add(remap_tensors(*table.pruning), shard);
-    }
-  }
+  });
   sizes.push_back(kHeader + kManifestEntry * std::ssize(sizes));
   return sizes;
 }

@@ -23,7 +23,10 @@ struct FeatureChunks {
   const ops::TableView& table = in.tables[feature.table];
   uint32_t begin = in.offsets[feature.first_bag];
 
-  __device__ bool is_whole() const { return table.blocks == 1 && in.dropped_id(feature) < 0; }
+  __device__ bool is_whole() const { return table.blocks == 1 && !in.drops_padding(feature); }
+  __device__ bool drops(int64_t id) const {
+    return in.drops_padding(feature) && id == table.padding;
+  }
   __device__ uint32_t end() const { return in.offsets[feature.first_bag + feature.samples]; }
   /// No two chunks of a table share one, even if they are of different features.
   __device__ uint32_t counter_of(int block, int64_t chunk) const {
@@ -56,8 +59,8 @@ struct CountTiles {
     if (ids.is_whole()) return op(f, item, ops::OnlyLane{});
     if (ids.begin + item >= ids.end()) return;
     const int64_t id = in.ids[ids.begin + item];
-    if (id >= 0 && id == in.dropped_id(ids.feature)) return;
-    const int block = in.block_of(table, in.position_of(table, id));
+    if (ids.drops(id)) return;
+    const int block = in.block_of(table, ops::Inputs::position_of(table, id));
     const uint32_t bag = ids.feature.split_bag + bag_of(in.offsets + ids.feature.first_bag,
                                                         ids.feature.samples, ids.begin + item);
     const ops::SendSplit* splits = in.send_splits + table.first_split + block * table.column_parts;
@@ -87,8 +90,8 @@ struct RouteTiles {
     for (uint32_t first = begin; first < end; first += kWarp) {
       const uint32_t i = first + lane_in_warp();
       const int64_t id = in.ids[ops::min(i, end - 1)];
-      const bool dropped = id >= 0 && id == in.dropped_id(ids.feature);
-      const int64_t position = in.position_of(table, id);
+      const bool dropped = ids.drops(id);
+      const int64_t position = ops::Inputs::position_of(table, id);
       const int block = i < end && !dropped ? in.block_of(table, position) : -1;
       const uint32_t index = ids.is_whole() ? i - ids.begin : index_in_block(ids, chunk, block);
       if (i < end && dropped) op.drop(table, i);

@@ -25,7 +25,7 @@ class Pruner final : public IdMap {
 
   bool changes_within(std::int64_t from, std::int64_t to) const override;
   void before_reuse(const Slot& slot) override;
-  void map(const Slot& slot, const ops::RowKeys& keys) override;
+  void map(const Slot& slot, const MapBuffers& buffers) override;
   void count(const Slot& slot) override;
   void before_lookup(Stream stream) override;
   void after_update(const Slot& slot, std::int64_t step) override;
@@ -84,9 +84,9 @@ void Pruner::before_reuse(const Slot& slot) {
   context_.device.wait(context_.input_stream, slot.added_up);
 }
 
-void Pruner::map(const Slot& slot, const ops::RowKeys& keys) {
+void Pruner::map(const Slot& slot, const MapBuffers& buffers) {
   const ops::Grid ids{slot.max_ids, 1, 1, slot.received_ids};
-  context_.launch(ops::MapIds{ids, slot.lookups, remaps_.on_device(), slot.positions, keys},
+  context_.launch(ops::MapIds{ids, slot.lookups, remaps_.on_device(), slot.positions, buffers.keys},
                   context_.input_stream);
 }
 
@@ -165,7 +165,7 @@ void Pruner::finish() {
 
 }  // namespace
 
-std::unique_ptr<IdMap> make_id_map(Context& context, const Shards& shards,
+std::unique_ptr<IdMap> make_pruner(Context& context, const Shards& shards,
                                    const RemapTables& remaps) {
   if (remaps.any()) return std::make_unique<Pruner>(context, shards, remaps);
   return std::make_unique<IdMap>();

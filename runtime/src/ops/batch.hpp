@@ -3,6 +3,7 @@
 // On the source: a batch as the caller gave it, and the checks of its offsets.
 
 #include "ops/views.hpp"
+#include "rowstow/runtime/internal/key_table.hpp"
 
 namespace rowstow::ops {
 
@@ -124,9 +125,12 @@ struct Inputs {
   std::byte* payloads;
   Fault* fault;
 
-  /// A bad id is given a block too, so that every id keeps its place in a sequence.
-  ROWSTOW_HOST_DEVICE int64_t position_of(const TableView& table, int64_t id) const {
+  /// A bad id is given a block too, so that every id keeps its place in a sequence. A key's
+  /// position is its home.
+  ROWSTOW_HOST_DEVICE static int64_t position_of(const TableView& table, int64_t id) {
     const auto rows = static_cast<uint64_t>(table.rows);
+    if (table.hashed)
+      return static_cast<int64_t>(high_product(hash_key(id, table.map.salt()), rows));
     const auto bits = static_cast<uint64_t>(id);
     return table.map.position_of(static_cast<int64_t>(bits < rows ? bits : bits % rows));
   }
@@ -150,9 +154,9 @@ struct Inputs {
   ROWSTOW_HOST_DEVICE std::byte* payload(int split, bool backward) const {
     return payloads + payload_starts[backward][split];
   }
-  /// The id that is left out of the feature's bags, or -1.
-  ROWSTOW_HOST_DEVICE int64_t dropped_id(const FeatureView& feature) const {
-    return feature.sequence ? -1 : tables[feature.table].padding;
+  /// Whether the table's padding is left out of the feature's bags.
+  ROWSTOW_HOST_DEVICE bool drops_padding(const FeatureView& feature) const {
+    return !feature.sequence && tables[feature.table].padded;
   }
 };
 

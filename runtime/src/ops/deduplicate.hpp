@@ -43,7 +43,7 @@ struct DescribeIds {
   const float* weights;
   const Fault* fault;
   RowKeys keys;
-  /// On a rank with pruned shards, keeps the ids for MapIds instead.
+  /// On a rank with pruned or hashed shards, keeps the ids for its IdMap instead.
   int64_t* positions;
   /// The first received bag from each source; null if the ids have not travelled.
   const uint32_t* received_bags;
@@ -85,7 +85,7 @@ struct DescribeIds {
       const int64_t given = in.limit > 0 ? rows[i + in.gap] : -1;
       const int64_t row = static_cast<uint64_t>(given) < in.limit ? given : -1;
       if (positions != nullptr) {
-        positions[i] = row;
+        positions[i] = shard.hashed ? given : row;
       } else {
         keys.set(lookups, i, shard, row);
       }

@@ -33,21 +33,22 @@ struct CountIds {
     const uint32_t end = sound ? in.offsets[bag + 1] : begin;
 
     const int parts = table.column_parts;
-    const int64_t dropped = in.dropped_id(feature);
-    const bool whole = table.blocks == 1 && dropped < 0;
+    const bool drops = in.drops_padding(feature);
+    const bool whole = table.blocks == 1 && !drops;
     for (int split = 0; split < table.blocks * parts; ++split) {
       length[send_splits[split].first_bag] = whole ? end - begin : 0;
     }
     for (uint32_t i = begin; !whole && i < end; ++i) {
-      if (dropped >= 0 && in.ids[i] == dropped) continue;
-      const int block = in.block_of(table, in.position_of(table, in.ids[i]));
+      if (drops && in.ids[i] == table.padding) continue;
+      const int block = in.block_of(table, Inputs::position_of(table, in.ids[i]));
       for (int part = 0; part < parts; ++part)
         ++length[send_splits[block * parts + part].first_bag];
     }
   }
 };
 
-/// By feature and sample: writes each id's position within its shard, or -1 if it has no row.
+/// By feature and sample: writes each id's position within its shard, or -1 if it has no row. A key
+/// is written as it is.
 struct RouteIds {
   Grid grid;
   Inputs in;
@@ -70,29 +71,32 @@ struct RouteIds {
     const uint32_t begin = in.offsets[bag];
     const uint32_t end = in.offsets[bag + 1];
     const uint32_t in_split = feature.split_bag + static_cast<uint32_t>(sample);
-    const int64_t dropped = in.dropped_id(feature);
+    const bool drops = in.drops_padding(feature);
 
-    if (table.blocks == 1 && dropped < 0) {
+    if (table.blocks == 1 && !drops) {
       for (int part = 0; part < table.column_parts; ++part) {
         const SendSplit split = in.send_splits[table.first_split + part];
         const uint32_t* sent = sent_offsets + split.first_bag;
         const uint32_t index = sent[in_split] - sent[0];
         const uint32_t first = Inputs::start_of(split, sent_offsets) + index;
         for (uint32_t i = begin; i < end; ++i) {
-          const bool good = part == 0 ? check(table, i) : has_row(table, i);
-          write(table, feature, i, first + (i - begin),
-                good ? table.map.position_of(in.ids[i]) : -1);
+          int64_t sent_id = in.ids[i];
+          if (!table.hashed) {
+            const bool good = part == 0 ? check(table, i) : has_row(table, i);
+            sent_id = good ? table.map.position_of(sent_id) : -1;
+          }
+          write(table, feature, i, first + (i - begin), sent_id);
           if (table.first_destination >= 0) in.destination_of(table, i) = {0, index + (i - begin)};
         }
       }
       return;
     }
     for (uint32_t i = begin; i < end; ++i) {
-      if (dropped >= 0 && in.ids[i] == dropped) {
+      if (drops && in.ids[i] == table.padding) {
         drop(table, i);
         continue;
       }
-      const int64_t position = in.position_of(table, in.ids[i]);
+      const int64_t position = Inputs::position_of(table, in.ids[i]);
       const int block = in.block_of(table, position);
       const uint32_t first_bag =
           in.send_splits[table.first_split + block * table.column_parts].first_bag;
@@ -109,7 +113,7 @@ struct RouteIds {
   ROWSTOW_HOST_DEVICE void send(const TableView& table, const FeatureView& feature, uint32_t i,
                                 int64_t position, Destination to) const {
     const int64_t first_row = to.block > 0 ? in.block_starts[table.first_block + to.block] : 0;
-    const int64_t row = check(table, i) ? position - first_row : -1;
+    const int64_t row = table.hashed ? in.ids[i] : check(table, i) ? position - first_row : -1;
     const SendSplit* splits = in.send_splits + table.first_split + to.block * table.column_parts;
     for (int part = 0; part < table.column_parts; ++part) {
       write(table, feature, i, Inputs::start_of(splits[part], sent_offsets) + to.index, row);
@@ -123,7 +127,7 @@ struct RouteIds {
   }
   /// A pruned table keeps no row for padding.
   ROWSTOW_HOST_DEVICE bool has_row(const TableView& table, uint32_t i) const {
-    return in_range(table, i) && !(table.pruned && in.ids[i] == table.padding);
+    return in_range(table, i) && !(table.pruned && table.padded && in.ids[i] == table.padding);
   }
 
   ROWSTOW_HOST_DEVICE bool check(const TableView& table, uint32_t i) const {

@@ -4,6 +4,7 @@
 
 #include "ops/cache.hpp"
 #include "ops/deduplicate.hpp"
+#include "ops/keys.hpp"
 #include "ops/output_dist.hpp"
 #include "ops/remap.hpp"
 #include "ops/rows.hpp"
@@ -23,7 +24,9 @@ struct Operation {
                Pool, Gather, MergeBags, MergeSequences, WeighGradients, MergeWeightGradients,
                SumGroups, FindOverflow, AdoptOverflow, DecideSkip, PrepareRates, Update, SumSlices,
                Initialise, TransferRows, Checksum, StartRemap, MapPositions, MapIds, CountShared,
-               CountReassigned, AddUp, Reassign, DropLines, RenewRows, ListScores>
+               CountReassigned, AddUp, Reassign, DropLines, RenewRows, ListScores, ClaimKeys,
+               NumberKeys, FindKeys, ShareKeys, FindSharedKeys, ListNewKeys, AdmitKeys, MapNewKeys,
+               RenewKeyRows, UndoKeyChanges, UndoTouches, FindKeyRows, StartKeyRows>
       value;
 };
 

@@ -13,7 +13,7 @@ ROWSTOW_HOST_DEVICE float share_in(const Inputs& in, const FeatureView& feature,
   const TableView& table = in.tables[feature.table];
   const uint32_t* bounds = in.offsets + feature.first_bag + sample;
   uint32_t length = bounds[1] - bounds[0];
-  for (uint32_t i = bounds[0]; table.padding >= 0 && i < bounds[1]; ++i) {
+  for (uint32_t i = bounds[0]; table.padded && i < bounds[1]; ++i) {
     length -= in.destination_of(table, i).block < 0;
   }
   return length > 0 ? 1.0F / static_cast<float>(length) : 1.0F;

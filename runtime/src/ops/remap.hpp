@@ -94,6 +94,7 @@ struct MapIds {
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane) const {
     const int s = lookups.uses[i].shard;
+    if (lookups.shards[s].hashed) return;
     const int64_t position = positions[i];
     const bool mapped = position >= 0 && remaps[s].map != nullptr;
     keys.set(lookups, static_cast<uint32_t>(i), lookups.shards[s],

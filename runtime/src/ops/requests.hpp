@@ -14,9 +14,13 @@
 // form of an owner's: a Lookups with one whole shard for each table. A list has a fixed size, so
 // that it is sent before the host knows any count. An id that does not fit its list, or whose row
 // lies in the domain, is its own rank's to request.
+//
+// A hashed table's keys are too wide to sort beside their table's number. Within a tier, a key's
+// position is therefore made of its row block and of the first of the tier's ids that has the key.
 
 #include "ops/deduplicate.hpp"
 #include "ops/input_dist.hpp"
+#include "ops/key_set.hpp"
 
 namespace rowstow::ops {
 
@@ -57,7 +61,10 @@ struct RowsView {
   /// Of its list in a message, and among the lists that this rank keeps. A list is its length and
   /// then its entries: a position, and an IdCount if the format is `counted`.
   int64_t first_word, first_own_word;
+  /// How many positions a tier has for it; and if it is hashed, how many of them each block has.
+  int64_t positions, block_positions;
 
+  ROWSTOW_HOST_DEVICE bool hashed() const { return block_positions > 0; }
   ROWSTOW_HOST_DEVICE int entry_words() const { return format.counted ? 3 : 1; }
 };
 
@@ -98,12 +105,21 @@ struct Lists {
   uint32_t* lengths;
   /// By run of the first tier, if any table keeps scores.
   uint64_t* scores;
+  /// By id of the first tier: its position, or its key.
+  const int64_t* own_ids;
 
   ROWSTOW_HOST_DEVICE int64_t* list(const Requests& requests, const RowsView& view, int member,
                                     bool outgoing) const {
     if (member == requests.member) return own + view.first_own_word;
     const int message = member - (member > requests.member);
     return (outgoing ? sent : received) + message * message_stride + view.first_word;
+  }
+  /// Of a tier's id whose table is hashed.
+  ROWSTOW_HOST_DEVICE int64_t key_of(const Requests& requests, bool is_second, uint32_t id) const {
+    if (!is_second) return own_ids[id];
+    const Use use = requests.second.lookups.uses[id];
+    const RowsView& view = requests.view_of(requests.second, use.shard);
+    return list(requests, view, use.segment % requests.members, false)[1 + int64_t{use.row}];
   }
   ROWSTOW_HOST_DEVICE IdCount count_of(const Requests& requests, int64_t run) const {
     const Run* runs = requests.first.lookups.runs;
@@ -119,14 +135,25 @@ ROWSTOW_HOST_DEVICE uint32_t first_run_from(const Lookups& lookups, int shard, i
          partition_point(counts.runs, [&](uint32_t r) { return runs[r].row < row; });
 }
 
-/// By id of the first tier: its key. A relayed table's keys sort by relay, and then by position.
+/// The member that requests an id, given as its position or its key.
+struct RelayChoice {
+  /// By row block of all tables: whether the block lies wholly in this rank's domain.
+  const uint8_t* near;
+
+  ROWSTOW_HOST_DEVICE int64_t operator()(const Requests& requests, const TableView& table,
+                                         int block, int64_t id) const {
+    if (near[table.first_block + block]) return requests.member;
+    return static_cast<int64_t>((mix(id) >> 32) * requests.members >> 32);
+  }
+};
+
+/// By id of the first tier: its sort key. A relayed table's sort by relay, and then by position.
 struct KeyByRelay {
   Grid grid;
   Inputs in;
   Requests requests;
   const int64_t* positions;
-  /// By row block of all tables: whether the block lies wholly in this rank's domain.
-  const uint8_t* near;
+  RelayChoice relay_of;
   RowKeys keys;
 
   template <class Lane>
@@ -134,6 +161,7 @@ struct KeyByRelay {
     const Lookups& lookups = requests.first.lookups;
     const ShardView& shard = lookups.shards[lookups.uses[i].shard];
     const RowsView& view = requests.views[shard.table];
+    if (view.hashed()) return;
     int64_t row = positions[i];
     if (row < 0) {
       keys.keys[i] = keys.no_key;
@@ -142,11 +170,60 @@ struct KeyByRelay {
     }
     if (view.relayed >= 0) {
       const TableView& table = in.tables[view.table];
-      const auto hashed = static_cast<int64_t>((mix(row) >> 32) * requests.members >> 32);
-      row += table.rows *
-             (near[table.first_block + in.block_of(table, row)] ? requests.member : hashed);
+      row += view.positions * relay_of(requests, table, in.block_of(table, row), row);
     }
     keys.keys[i] = shard.first_key + row;
+  }
+};
+
+/// By id of a tier, in hashed tables: finds its key's cell, which ends up with the first such id.
+struct ClaimKeys {
+  Grid grid;
+  Requests requests;
+  Lists lists;
+  bool is_second;
+  KeySet set;
+  uint32_t* cell_of;
+
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane) const {
+    const Lookups& lookups = requests.tier(is_second).lookups;
+    const int shard = lookups.uses[i].shard;
+    if (!lookups.shards[shard].hashed) return;
+    const auto id = static_cast<uint32_t>(i);
+    const int64_t key = lists.key_of(requests, is_second, id);
+    const KeySet::Claim claim = set.claim(id, key, shard, [&](uint32_t other) {
+      return lookups.uses[other].shard == shard && lists.key_of(requests, is_second, other) == key;
+    });
+    if (id < claim.holder) atomic_max(set.cells + claim.cell, ~id);
+    cell_of[i] = claim.cell;
+  }
+};
+
+/// By the same ids: its sort key.
+struct NumberKeys {
+  Grid grid;
+  Inputs in;
+  Requests requests;
+  Lists lists;
+  bool is_second;
+  const uint32_t *cells, *cell_of;
+  RelayChoice relay_of;
+  uint64_t* keys;
+
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane) const {
+    const Lookups& lookups = requests.tier(is_second).lookups;
+    const ShardView& shard = lookups.shards[lookups.uses[i].shard];
+    if (!shard.hashed) return;
+    const RowsView& view = requests.views[shard.table];
+    const TableView& table = in.tables[view.table];
+    const int64_t key = lists.key_of(requests, is_second, static_cast<uint32_t>(i));
+    const int block = in.block_of(table, Inputs::position_of(table, key));
+    const int64_t relay =
+        !is_second && view.relayed >= 0 ? relay_of(requests, table, block, key) : 0;
+    keys[i] = shard.first_key + relay * view.positions + block * view.block_positions +
+              ~cells[cell_of[i]];
   }
 };
 
@@ -180,7 +257,7 @@ struct StartLists {
     const auto member = static_cast<int>(item);
     const int shard = requests.second.lookups.shards[relayed].table;
     const RowsView& view = requests.views[shard];
-    const int64_t ids = in.tables[view.table].rows;
+    const int64_t ids = view.positions;
     const uint32_t first = first_run_from(requests.first.lookups, shard, member * ids);
     const uint32_t end = first_run_from(requests.first.lookups, shard, (member + 1) * ids);
     uint32_t* first_runs = lists.first_runs + relayed * (requests.members + 1);
@@ -205,7 +282,7 @@ struct FillLists {
     const Run run = requests.first.lookups.runs[r];
     const RowsView& view = requests.views[run.shard];
     if (view.relayed < 0) return;
-    const int64_t ids = in.tables[view.table].rows;
+    const int64_t ids = view.positions;
     const uint32_t* first_runs = lists.first_runs + view.relayed * (requests.members + 1);
     const auto length = [&](int member) { return first_runs[member + 1] - first_runs[member]; };
     auto relay = static_cast<int>(run.row / ids);
@@ -223,7 +300,7 @@ struct FillLists {
     requests.first.destinations[r] = {relay, index};
     int64_t* entry =
         lists.list(requests, view, relay, true) + 1 + int64_t{index} * view.entry_words();
-    entry[0] = position;
+    entry[0] = view.hashed() ? lists.own_ids[position % view.block_positions] : position;
     if (!view.format.counted) return;
     const IdCount count = lists.count_of(requests, r);
     entry[1] = static_cast<int64_t>(count.uses);
@@ -279,6 +356,7 @@ struct DescribeListed {
     const auto position = static_cast<uint64_t>(lists.list(
         requests, view, list % requests.members, false)[1 + int64_t{index} * view.entry_words()]);
     lookups.uses[i] = {index, list, 1, shard};
+    if (view.hashed()) return;
     keys.keys[i] =
         lookups.shards[shard].first_key + min<uint64_t>(position, lookups.shards[shard].rows - 1);
   }
@@ -300,10 +378,14 @@ struct CountRequests {
     if (block >= table.blocks) return;
     const Lookups& lookups = requests.tier(view.relayed >= 0).lookups;
     const int shard = view.relayed >= 0 ? view.relayed : index;
-    const int64_t* starts = in.block_starts + table.first_block + block;
-    const uint32_t first = first_run_from(lookups, shard, starts[0]);
-    const uint32_t end =
-        first_run_from(lookups, shard, block + 1 < table.blocks ? starts[1] : table.rows);
+    const auto first_run_of = [&](int64_t which) {
+      const int64_t position = which == table.blocks ? view.positions
+                               : view.hashed()       ? which * view.block_positions
+                                                     : in.block_starts[table.first_block + which];
+      return first_run_from(lookups, shard, position);
+    };
+    const uint32_t first = first_run_of(block);
+    const uint32_t end = first_run_of(block + 1);
     first_runs[table.first_block + block] = first;
     const SendSplit* splits = in.send_splits + table.first_split + block * table.column_parts;
     for (int part = 0; part < table.column_parts; ++part)
@@ -358,13 +440,17 @@ struct WriteRequests {
     const RowsView& view = requests.view_of(tier, run.shard);
     if (!is_second && view.relayed >= 0) return;
     const TableView& table = in.tables[view.table];
-    const int block = in.block_of(table, run.row);
+    const int block = view.hashed() ? static_cast<int>(run.row / view.block_positions)
+                                    : in.block_of(table, run.row);
+    const int64_t id = view.hashed()
+                           ? lists.key_of(requests, is_second, tier.lookups.order[run.begin])
+                           : run.row - in.block_starts[table.first_block + block];
     const uint32_t index = static_cast<uint32_t>(r) - first_runs[table.first_block + block];
     tier.destinations[r] = {block, index};
     const IdCount count = view.format.counted ? count_of(view, r) : IdCount{};
     for (int i = block * table.column_parts; i < (block + 1) * table.column_parts; ++i) {
       const uint32_t to = in.split_starts[table.first_split + i] + index;
-      sent.rows[to] = run.row - in.block_starts[table.first_block + block];
+      sent.rows[to] = id;
       if (sent.weights != nullptr) sent.weights[to] = 1;
       if (sent.scores != nullptr) sent.scores[to] = 0;
       if (view.format.counted)

@@ -20,7 +20,14 @@ struct FirstValues {
   ROWSTOW_HOST_DEVICE void write(const ShardView& shard, int64_t row, int64_t step,
                                  Lane lane) const {
     const uint64_t key = row_key(shard.table_key, shard.map.id_at(shard.first_row + row), -step);
-    std::byte* weights = shard.weights_in(shard.home, row);
+    (row == shard.padding_row ? FirstValues{} : *this).fill(shard, shard.home, row, key, lane);
+  }
+
+  /// From a `row_key`.
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void fill(const ShardView& shard, RowStorage to, int64_t index, uint64_t key,
+                                Lane lane) const {
+    std::byte* weights = shard.weights_in(to, index);
     const DataType type = shard.type;
     const int columns = shard.columns;
     const int first_column = shard.first_column;
@@ -30,9 +37,9 @@ struct FirstValues {
         // Box and Muller.
         x = sqrtf(-2 * logarithm(1 - x)) * turn_cosine(unit(mix(key), first_column + column));
       }
-      store(weights, type, column, row == shard.padding_row ? 0 : shift + scale * x);
+      store(weights, type, column, shift + scale * x);
     }
-    float* state = shard.state_in(shard.home, row);
+    float* state = shard.state_in(to, index);
     const float first_state = shard.config.first_state;
     for (int i = lane.index; i < shard.state_floats; i += lane.count) state[i] = first_state;
   }

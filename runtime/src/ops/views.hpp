@@ -57,7 +57,7 @@ struct Matrices {
 };
 
 struct TableView {
-  /// Of its ids; a pruned table has fewer rows than that.
+  /// Of its ids; a pruned table has fewer rows than that. A hashed one takes only the salt.
   RowMap map;
   int64_t rows;
   /// Into the first positions of row blocks; empty blocks are left out.
@@ -73,10 +73,10 @@ struct TableView {
   uint32_t first_chunk, chunks;
   /// Into the destinations, or -1 if the table keeps none.
   int64_t first_destination;
-  /// The padding id, or -1.
+  /// Only if it is `padded`.
   int64_t padding;
   DataType output_type, forward_type, backward_type;
-  bool direct, weighted, scored, pruned;
+  bool direct, weighted, scored, pruned, hashed, padded;
   /// Its ids are not routed one by one: see ops/requests.hpp.
   bool deduplicated;
 };
@@ -230,6 +230,8 @@ struct ShardView {
   bool direct, weighted, packed, trains;
   /// As in RowFormat; both are false unless its ids are requests.
   bool scaled, counted;
+  /// Its ids are keys, which arrive as they were given.
+  bool hashed;
 
   /// Its receive splits are `first_recv_split` onwards, by source.
   int first_recv_split, sources;

@@ -20,7 +20,7 @@ void describe_tables(const RankPlan& plan, ExchangePlan& routes) {
     const bool unbucketizes =
         table.weighted || grid.sends_sequences() || (table.padding_idx && grid.sends_outputs());
     const int index = static_cast<int>(routes.tables.size());
-    const RowOrder order = table.pruning ? RowOrder::kScrambled : grid.split.row_order;
+    const RowOrder order = maps_ids(table) ? RowOrder::kScrambled : grid.split.row_order;
     routes.tables.push_back({.map = RowMap(order, table.num_embeddings, grid.name),
                              .rows = table.num_embeddings,
                              .first_block = static_cast<int>(routes.block_starts.size()),
@@ -33,7 +33,7 @@ void describe_tables(const RankPlan& plan, ExchangePlan& routes) {
                              .bags = static_cast<std::uint32_t>(grid.layout->bags()),
                              .id_capacity = checked_count(grid.layout->id_capacity(), "ids"),
                              .first_destination = unbucketizes ? routes.destination_count : -1,
-                             .padding = padding_id(table).value_or(-1),
+                             .padding = padding_id(table).value_or(0),
                              .output_type = grid.output_type,
                              .forward_type = grid.forward_type,
                              .backward_type = grid.backward_type,
@@ -41,6 +41,8 @@ void describe_tables(const RankPlan& plan, ExchangePlan& routes) {
                              .weighted = table.weighted && !grid.deduplicated(),
                              .scored = grid.scored,
                              .pruned = table.pruning.has_value(),
+                             .hashed = table.hashing.has_value(),
+                             .padded = table.padding_idx.has_value(),
                              .deduplicated = grid.deduplicated()});
     for (int block = 0; block < grid.blocks(); ++block) {
       routes.block_starts.push_back(grid.first_position(block));

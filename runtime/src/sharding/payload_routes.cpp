@@ -42,6 +42,13 @@ std::vector<int> describe_rows(const RankPlan& plan, ExchangePlan& routes) {
     rows.views.push_back(view);
   }
   checked_count(std::max(rows.ids[0], rows.ids[1]), "ids");
+  for (ops::RowsView& view : rows.views) {
+    const TableGrid& grid = plan.tables[view.table];
+    view.positions = grid.table->num_embeddings;
+    if (!grid.table->hashing) continue;
+    view.block_positions = std::max<std::int64_t>({rows.ids[0], rows.ids[1], 1});
+    view.positions = grid.blocks() * view.block_positions;
+  }
   return indices;
 }
 

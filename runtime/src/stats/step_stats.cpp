@@ -7,12 +7,17 @@ namespace {
 
 using std::int64_t;
 
+ops::KeyCounts key_counts_of(const Slot& done, int shard) {
+  return done.host_key_counts != nullptr ? done.host_key_counts[shard] : ops::KeyCounts{};
+}
+
 void note_peaks(Context& context, const Shards& shards, const Slot& done) {
   const RankPlan& plan = context.plan;
   const auto raise = [](int64_t& most, int64_t ids) { most = std::max(most, ids); };
   int64_t ids_of_table = 0;
   for (int s = 0; s < shards.count(); ++s) {
-    const int64_t ids = done.host_shard_counters[s].lookups;
+    const int64_t ids =
+        done.host_shard_counters[s].lookups + key_counts_of(done, s).rowless_lookups;
     raise(context.max_ids_received[s], ids);
     if (plan.world_size > 1 || shards[s].column_part != 0) continue;
     // A lone rank's host has no counts of what it sent, but its shards, in order, got it all.
@@ -58,17 +63,23 @@ void count_batch(Context& context, const Shards& shards, const Slot& done) {
     const ops::ShardView& shard = shards[s];
     const TableGrid& grid = shards.table_of(s);
     TableCounters& table = counters.tables[grid.spec_index];
-    if (!grid.replicated || context.plan.rank == 0) {
-      table.rejected_values += static_cast<int64_t>(counts.rejected_values);
-    }
+    const ops::KeyCounts keys = key_counts_of(done, s);
+    const bool speaks = !grid.replicated || context.plan.rank == 0;
+    if (speaks) table.rejected_values += static_cast<int64_t>(counts.rejected_values);
     if (shard.column_part == 0) table.reassigned_rows += counts.reassigned;
     if (shard.column_part == 0 && !done.repeated) {
+      const int64_t distinct = counts.runs + (speaks ? keys.rowless_keys : 0);
       if (!grid.deduplicated()) {
-        table.lookups += counts.lookups;
-        context.distinct_in_ranks[shard.table] += counts.runs + counts.extra_sources;
+        table.lookups += counts.lookups + keys.rowless_lookups;
+        context.distinct_in_ranks[shard.table] += distinct + counts.extra_sources;
       }
-      context.distinct_in_domains[shard.table] += counts.runs + counts.extra_domains;
-      table.unique_lookups += counts.runs;
+      context.distinct_in_domains[shard.table] += distinct + counts.extra_domains;
+      table.unique_lookups += distinct;
+      if (speaks) {
+        table.admitted_keys += keys.admitted;
+        table.evicted_keys += keys.evicted;
+        table.rowless_keys += keys.rowless_keys;
+      }
       table.misses += counts.misses;
       table.evictions += counts.evictions;
       table.overflows += counts.overflows;

@@ -271,6 +271,8 @@ void check_batch(const Context& context, const Batch& batch) {
 
 void take_batch(Context& context, const Batch& batch, Slot& slot, Stream caller) {
   slot.training = batch.training;
+  slot.admits = batch.training && !batch.repeats;
+  slot.mapped = false;
   slot.looked_up = slot.updated = slot.repeated = slot.scaled = false;
   const bool by_feature = slot.inputs.by_feature = batch.withheld || !batch.features.empty();
   (by_feature ? take_features : take_arrays)(context, batch, slot, caller);

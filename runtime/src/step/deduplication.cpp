@@ -31,6 +31,9 @@ Deduplication::Deduplication(Context& context, const Shards& shards, IdMap& id_m
       std::ranges::max(context.plan.batch.features, {}, &FeatureLayout::columns).columns;
   keys_ = {sort_.keys[0], sort_.no_key,
            context.zeroed<std::byte>(&TierBytes::workspace, widest * 4)};
+  const int64_t keys = shards.hashed().id_capacity;
+  scratch_ = {arena.on_device<ops::KeyMiss>(&TierBytes::workspace, keys),
+              arena.on_device<std::uint32_t>(&TierBytes::workspace, 2 * keys)};
 }
 
 void Deduplication::describe(Slot& slot, const int64_t* rows, const float* weights) {
@@ -45,11 +48,12 @@ void Deduplication::describe(Slot& slot, const int64_t* rows, const float* weigh
   op.grid = {1, static_cast<int>(routes.segments.size()) - op.first_segment, slot.max_ids};
   context_.launch(op, context_.input_stream);
   context_.end_stage(Stage::kRoute, context_.input_stream);
+  id_map_.receive(slot, shards_);
 }
 
 void Deduplication::index(const Slot& slot) {
   Stream stream = context_.input_stream;
-  id_map_.map(slot, keys_);
+  id_map_.map(slot, {shards_, keys_, scratch_});
   sort_.lookups = slot.lookups;
   sort_.count = slot.received_ids;
   sort_.max_count = slot.max_ids;

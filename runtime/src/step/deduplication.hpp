@@ -29,6 +29,7 @@ class Deduplication {
   const ops::SegmentView* segments_;
   const std::uint32_t* received_bags_ = nullptr;
   ops::RowKeys keys_{};
+  ops::KeyScratch scratch_{};
   ops::Deduplicate sort_{};
 };
 

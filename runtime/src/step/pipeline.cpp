@@ -39,11 +39,12 @@ void check_step(const StepOptions& options, const RankPlan& plan) {
 
 }  // namespace
 
-Pipeline::Pipeline(Context& context, const Shards& shards, const RemapTables& remaps)
+Pipeline::Pipeline(Context& context, const Shards& shards, const RemapTables& remaps,
+                   KeyTables& keys)
     : context_(context),
       shards_(shards),
       remaps_(remaps),
-      id_map_(make_id_map(context, shards, remaps)),
+      id_map_(make_id_map(context, shards, remaps, keys)),
       skips_(context.zeroed<ops::Skips>(&TierBytes::workspace, 1)),
       last_call_(make_event(context.device, "last call")) {
   slots_.reserve(context.plan.pipeline.slots);
@@ -112,13 +113,11 @@ void Pipeline::prepend(const Batch& batch, Stream stream) {
   collect_side(/*wait=*/true);
   route_aside(batch, stream);
 
-  if (batch.training && indexed_ > finished_ &&
-      id_map_->changes_within(step_, step_ + 1 + queued())) {
-    // The queue was mapped to rows for steps that its batches will no longer meet.
+  SideLane::Buffers& side = *side_.buffers();
+  if (upsets_queue(side.slot)) {
     settle();
     indexed_ = fetched_ = finished_;
   }
-  SideLane::Buffers& side = *side_.buffers();
   side.stages.input_dist.receive(side.slot);
   side.stages.deduplication.index(side.slot);
   if (queued() > 0) {
@@ -128,8 +127,23 @@ void Pipeline::prepend(const Batch& batch, Stream stream) {
     context_.device.wait(context_.fetch_stream, last_call_);
     side.stages.prefetcher.fetch(side.slot, finished_ + extra_turns_++, nullptr);
   }
+  if (id_map_->runs_ahead()) {
+    // Now, so that only the queue's batches ever need to be unmapped.
+    follow_last_call(stream);
+    side.stages.prefetcher.hand_over(side.slot, stream);
+    id_map_->admit(side.slot, side.shards, stream);
+    context_.device.record(last_call_, stream);
+  }
   prepended_ = Prepended::kWaiting;
   ++context_.counters.prepended_batches;
+}
+
+bool Pipeline::upsets_queue(const Slot& ahead) {
+  if (indexed_ == finished_) return false;
+  if (ahead.training && id_map_->changes_within(step_, step_ + 1 + queued())) return true;
+  bool admits = ahead.admits || unmapped_;
+  for (int64_t batch = finished_; batch < indexed_; ++batch) admits |= slot(batch).admits;
+  return admits && id_map_->runs_ahead();
 }
 
 void Pipeline::route_aside(const Batch& batch, Stream stream) {
@@ -174,11 +188,14 @@ void Pipeline::receive_before(int64_t end, bool current_step) {
 }
 
 void Pipeline::index_due() {
+  if (unmapped_ && !awaits_gradient()) settle();
+  if (unmapped_) return;
   // The step count that the batch will meet, unless an earlier one is skipped.
   int64_t step = step_ + (prepended_ != Prepended::kNo && current().training);
   for (int64_t batch = finished_; batch < indexed_; ++batch) step += slot(batch).training;
   for (; indexed_ < received_ && !id_map_->changes_within(step_, step); ++indexed_) {
     stages_.deduplication.index(slot(indexed_));
+    slot(indexed_).mapped = true;
     if (indexed_ > finished_ + context_.plan.pipeline.depth) {
       stages_.prefetcher.mark_lookahead(slot(indexed_), indexed_ + extra_turns_);
     }
@@ -186,8 +203,21 @@ void Pipeline::index_due() {
   }
 }
 
+void Pipeline::unmap_queue() {
+  if (!id_map_->runs_ahead()) return;
+  // A lone rank may have started a refused batch, which changed no key but took a number.
+  const int64_t first = refusal_ ? std::min(refusal_->batch, started_) : started_;
+  for (int64_t batch = indexed_ - 1; batch >= first; --batch) {
+    if (std::exchange(slot(batch).mapped, false)) id_map_->unmap(slot(batch), shards_);
+  }
+  context_.exchanger.finish(context_.input_stream);
+  // Until then the queue's late fills must be kept, and the waiting batch's lines stay pinned.
+  unmapped_ = awaits_gradient() && indexed_ > started_;
+  if (!awaits_gradient()) indexed_ = fetched_ = finished_;
+}
+
 void Pipeline::fetch_due() {
-  if (prepended_ != Prepended::kNo) return;
+  if (prepended_ != Prepended::kNo || unmapped_) return;
   const int depth = context_.plan.pipeline.depth;
   for (; fetched_ < indexed_ && fetched_ <= finished_ + depth; ++fetched_) {
     stages_.prefetcher.fetch(slot(fetched_), fetched_ + extra_turns_,
@@ -218,6 +248,7 @@ void Pipeline::start(const char* call, Stream stream) {
   stages().prefetcher.hand_over(current(), stream);
   current().step_before = step_;
   if (prepended_ == Prepended::kNo) {
+    id_map_->admit(current(), shards_, stream);
     ++started_;
     return;
   }
@@ -299,6 +330,11 @@ void Pipeline::backward(const CallerRows& gradients, const StepOptions& options,
 
 void Pipeline::skip(Stream stream) {
   refuse_before(started_);
+  if (id_map_->runs_ahead() && !awaits_gradient() && queued() > 0 && current().admits) {
+    // It admits nothing, or results would depend on how many batches were in flight to be dropped.
+    if (current().mapped) settle();
+    current().admits = false;
+  }
   // Later batches may count on the lines that it reserved, so these are filled all the same.
   if (!has_started()) start("skip", stream);
   follow_last_call(stream);
@@ -318,6 +354,10 @@ void Pipeline::finish_current(Stream stream) {
   }
   context_.copy_array(const_cast<ops::ShardCounters*>(batch.host_shard_counters),
                       batch.lookups.counters, shards_.count(), stream);
+  if (batch.host_key_counts != nullptr) {
+    context_.copy_array(const_cast<ops::KeyCounts*>(batch.host_key_counts), batch.key_log.counts,
+                        shards_.count(), stream);
+  }
   if (batch.scaled)
     context_.copy_array(const_cast<ops::Skips*>(batch.host_skips), skips_, 1, stream);
   context_.device.record(batch.finished, stream);
@@ -393,6 +433,7 @@ void Pipeline::settle() {
   context_.exchanger.finish(context_.input_stream);
   // The step count must be the weights'.
   inspect_before(started_, Wait::kNo);
+  unmap_queue();
   if (refusal_ && !refusal_->thrown) refuse_before(started_);
 }
 
@@ -405,6 +446,7 @@ void Pipeline::recover() {
   stages_.input_dist.clear_errors();
   refusal_.reset();
   prepended_ = Prepended::kNo;
+  unmapped_ = false;
   inspected_ = received_ = indexed_ = fetched_ = started_ = finished_ = collected_ = submitted_;
 }
 

@@ -21,7 +21,7 @@ namespace rowstow::runtime {
 /// fetched until it is finished.
 class Pipeline {
  public:
-  Pipeline(Context& context, const Shards& shards, const RemapTables& remaps);
+  Pipeline(Context& context, const Shards& shards, const RemapTables& remaps, KeyTables& keys);
   ~Pipeline();
 
   void prefetch(const Batch& batch, Stream stream);
@@ -34,7 +34,8 @@ class Pipeline {
   void synchronize();
   void poll();
   void recover();
-  /// Waits for all enqueued work, after which a row's line, if it has one, is its true copy.
+  /// Waits for all enqueued work, after which a row's line, if it has one, is its true copy. Hashed
+  /// tables then hold no key of a batch that is yet to be looked up.
   void settle();
   /// Adds the batches that the device has finished to the counters.
   void collect_finished();
@@ -68,6 +69,11 @@ class Pipeline {
   /// Enqueues every batch before `end` that has not had the stage.
   void receive_before(std::int64_t end, bool current_step);
   void index_due();
+  /// Takes the batches that have not been looked up out of a map that runs ahead. They are indexed
+  /// again once no batch waits for its gradient. The streams must be idle.
+  void unmap_queue();
+  /// Whether a batch that goes ahead of the queue may find other rows than the queue was given.
+  bool upsets_queue(const Slot& ahead);
   void fetch_due();
   /// Makes the oldest batch readable on the stream.
   void start(const char* call, Stream stream);
@@ -92,6 +98,8 @@ class Pipeline {
   std::vector<Slot> slots_;
   SideLane side_{stages_, remaps_};
   enum class Prepended { kNo, kWaiting, kStarted } prepended_ = Prepended::kNo;
+  /// Whether the indexed batches that have not started are unmapped.
+  bool unmapped_ = false;
   /// Whether the side lane's last batch is finished, and not yet counted.
   bool side_uncounted_ = false;
   ops::Skips* skips_;

@@ -26,6 +26,7 @@ RowRequests::RowRequests(Context& context, const Deduplication& deduplication)
   own_ids_ = {arena.on_device<int64_t>(&TierBytes::exchange, ids),
               arena.on_device<float>(&TierBytes::exchange, plan.weighted ? ids : 0),
               arena.on_device<float>(&TierBytes::exchange, scored ? ids : 0)};
+  lists_.own_ids = own_ids_.rows;
   lists_.scores =
       arena.on_device<std::uint64_t>(&TierBytes::exchange, scored ? routes_.runs[0] : 0);
   for (int i = 0; i < 2; ++i) {
@@ -47,8 +48,8 @@ ops::ShardView RowRequests::shard_of(int index, int tier, int64_t ids) {
   // A relay's runs have at most one use for each member.
   const bool long_sums = tier == 0 || (view.format.trains && members > kGradientGroup);
   const ops::ShardView shard{
-      .rows = grid.table->num_embeddings * (to_relays ? members : 1),
-      .positions = grid.table->num_embeddings,
+      .rows = view.positions * (to_relays ? members : 1),
+      .positions = view.positions,
       .first_key = static_cast<int64_t>(tiers_[tier].keys),
       .table = index,
       .columns = columns,
@@ -62,10 +63,12 @@ ops::ShardView RowRequests::shard_of(int index, int tier, int64_t ids) {
           std::ranges::all_of(grid.column_starts, [](int64_t start) { return start % 4 == 0; }),
       .trains = view.format.trains,
       .scaled = tier == 1 && view.format.scaled,
+      .hashed = view.hashed(),
       .group_sums = context_.arena.on_device<float>(
           &TierBytes::workspace, long_sums ? (ids / kGradientGroup + 2) * columns : 0)};
   tiers_[tier].keys += shard.rows;
   ++tiers_[tier].shard_count;
+  tiers_[tier].hashed |= shard.hashed;
   return shard;
 }
 
@@ -85,7 +88,7 @@ void RowRequests::describe_first_tier() {
     table.first_split = index;
     table.first_feature = static_cast<int>(features.size());
     table.first_chunk = chunk;
-    if (table.padding >= 0) chunk += static_cast<uint32_t>(grid.layout->chunks());
+    if (table.padded) chunk += static_cast<uint32_t>(grid.layout->chunks());
     table.direct = true;
     table.weighted = grid.table->weighted;
     table.deduplicated = false;
@@ -155,7 +158,8 @@ void RowRequests::describe_second_tier() {
       stride,
       context_.arena.on_device<uint32_t>(&TierBytes::workspace, routes_.bags[1] + routes_.relayed),
       context_.zeroed<uint32_t>(&TierBytes::workspace, routes_.bags[1] + 1),
-      lists_.scores};
+      lists_.scores,
+      lists_.own_ids};
 }
 
 ops::Inputs RowRequests::own_inputs(const Slot& slot) const {
@@ -171,7 +175,31 @@ ops::RowKeys RowRequests::keys_of(int tier) const {
   return {sort_.keys[0], tiers_[tier].keys, deduplication_.no_rows().data};
 }
 
+void RowRequests::number_keys(const Slot& slot, int tier) {
+  Stream stream = context_.input_stream;
+  const bool second = tier == 1;
+  const int64_t ids = slot.max_tier_ids[tier];
+  if (ids == 0) return;
+  const ops::Grid grid{ids, 1, 1, slot.requests.tier(second).lookups.offsets + routes_.bags[tier]};
+  // The sort's second buffers are free until it starts.
+  const ops::KeySet set{reinterpret_cast<uint32_t*>(sort_.keys[1]), static_cast<uint32_t>(ids)};
+  uint32_t* cell_of = sort_.positions[1];
+  context_.device.zero_async(set.cells, 8 * ids, stream);
+  context_.launch(ops::ClaimKeys{grid, slot.requests, lists_, second, set, cell_of}, stream);
+  context_.launch(ops::NumberKeys{grid,
+                                  slot.inputs,
+                                  slot.requests,
+                                  lists_,
+                                  second,
+                                  set.cells,
+                                  cell_of,
+                                  {near_},
+                                  sort_.keys[0]},
+                  stream);
+}
+
 void RowRequests::deduplicate(const Slot& slot, int tier) {
+  if (tiers_[tier].hashed) number_keys(slot, tier);
   const int shards = tiers_[tier].shard_count;
   sort_.lookups = slot.requests.tier(tier == 1).lookups;
   sort_.count = sort_.lookups.offsets + routes_.bags[tier];
@@ -223,7 +251,7 @@ void RowRequests::collect(Slot& slot, ops::ErrorFlags* errors, uint32_t* lengths
                                   slot.inputs,
                                   requests,
                                   own_ids_.rows,
-                                  near_,
+                                  {near_},
                                   keys_of(0)},
                   stream);
   deduplicate(slot, 0);

@@ -27,6 +27,7 @@ class RowRequests {
     const ops::SegmentView* segments = nullptr;
     int shard_count = 0, segment_count = 0, pooled_segments = 0;
     std::uint64_t keys = 0;
+    bool hashed = false;
   };
   const TierViews& tier(int index) const { return tiers_[index]; }
 
@@ -35,6 +36,8 @@ class RowRequests {
   void describe_second_tier();
   ops::ShardView shard_of(int index, int tier, std::int64_t ids);
   void relay(Slot& slot);
+  /// Gives the ids of hashed tables their sort keys.
+  void number_keys(const Slot& slot, int tier);
   void deduplicate(const Slot& slot, int tier);
   ops::RowKeys keys_of(int tier) const;
 

@@ -32,6 +32,16 @@ ops::Requests allocate_requests(Context& context) {
           .count_starts = arena.on_device<uint32_t>(kItem, std::ssize(rows.counted))};
 }
 
+ops::KeyLog allocate_key_log(Context& context, const Shards& shards) {
+  const int64_t shared = shards.hashed().replicas.share * context.plan.world_size;
+  return {context.arena.on_device<ops::Touch>(kItem, shards.summary().id_capacity),
+          context.zeroed<ops::Touch>(kItem, shared),
+          context.arena.on_device<ops::KeyChange>(kItem, shards.hashed().id_capacity),
+          context.zeroed<ops::KeyCounts>(kItem, shards.count()),
+          context.zeroed<ops::KeyTotals>(kItem, 1),
+          context.zeroed<int64_t>(kItem, shared)};
+}
+
 }  // namespace
 
 Slot::Slot(Context& context, const Shards& shards, const RemapTables& remaps)
@@ -94,9 +104,13 @@ Slot::Slot(Context& context, const Shards& shards, const RemapTables& remaps)
   late_runs = arena.on_device<uint32_t>(kItem, cached_ids);
   scores = arena.on_device<float>(kItem, plan.scored ? ids : 0);
   if (!routes.rows.views.empty()) requests = allocate_requests(context);
-  if (!remaps.any()) return;
-  positions = arena.on_device<int64_t>(kItem, ids);
-  added_up = make_event(context.device, "batch added up");
+  const bool hashed = shards.hashed().count > 0;
+  if (remaps.any() || hashed)
+    positions = arena.on_device<int64_t>(kItem, std::max<int64_t>(ids, 1));
+  if (remaps.any()) added_up = make_event(context.device, "batch added up");
+  if (!hashed) return;
+  key_log = allocate_key_log(context, shards);
+  host_key_counts = arena.on_host<ops::KeyCounts>(kItem, shards.count());
 }
 
 }  // namespace rowstow::runtime

@@ -25,18 +25,22 @@ struct Slot {
   /// Host memory for payloads that have outgrown their planned room. It only grows.
   Buffer spill;
   std::uint32_t* late_runs = nullptr;
-  /// By received id: its position if this rank has pruned shards, and its score if any table has.
+  /// By received id: its position or key if this rank has an IdMap, and its score if any table has.
   std::int64_t* positions = nullptr;
   float* scores = nullptr;
+  /// Empty unless this rank has hashed shards.
+  ops::KeyLog key_log{};
   /// By rank.
   ops::Fault* faults = nullptr;
 
-  // Copies in pinned memory. The last two may be read after `finished`, the others after `routed`.
+  // Copies in pinned memory. The last three may be read after `finished`, the others after
+  // `routed`.
   const ops::Fault* host_faults = nullptr;
   /// Of `inputs.split_counts` and `inputs.sequence_counts`. Only with several ranks.
   const std::uint32_t *host_counts = nullptr, *host_sequence_counts = nullptr;
   const ops::ShardCounters* host_shard_counters = nullptr;
   const ops::Skips* host_skips = nullptr;
+  const ops::KeyCounts* host_key_counts = nullptr;
 
   OwnedEvent copied, routed, indexed, fetched, finished, added_up;
 
@@ -51,6 +55,8 @@ struct Slot {
   bool training = false, looked_up = false, updated = false;
   /// Whether it only repeats ids that were looked up before, and whether its loss was scaled.
   bool repeated = false, scaled = false;
+  /// Whether its keys count as sightings, and whether the IdMap has it mapped.
+  bool admits = false, mapped = false;
   /// The step count when it became the oldest batch.
   std::int64_t step_before = 0;
 };

@@ -19,10 +19,11 @@ void check_finite(std::span<const float> row, DataType type, int64_t index,
   }
 }
 
-RowIo::RowIo(Context& context, const Shards& shards, const RemapTables& remaps)
+RowIo::RowIo(Context& context, const Shards& shards, const RemapTables& remaps, KeyIo& keys)
     : context_(context),
       shards_(shards),
       remaps_(remaps),
+      keys_(keys),
       buffer_(context.arena.on_host<std::byte>(&TierBytes::workspace, kRowStagingBytes)),
       sum_(context.arena.on_device<std::uint64_t>(&TierBytes::workspace, 1)) {}
 
@@ -99,14 +100,21 @@ void RowIo::check_values(int table, std::size_t ids, std::size_t values) const {
 }
 
 std::vector<int64_t> RowIo::rows_of(int table, std::span<const int64_t> ids) {
+  std::vector<int64_t> rows = locate(table, ids);
+  std::ranges::replace(rows, kRowless, -1);
+  return rows;
+}
+
+std::vector<int64_t> RowIo::locate(int table, std::span<const int64_t> ids) {
   const TableGrid& grid = context_.plan.tables[table];
+  const bool hashed = grid.table->hashing.has_value();
   std::vector<int64_t> positions(ids.size()), rows(ids.size(), -1);
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (ids[i] < 0 || ids[i] >= grid.table->num_embeddings) {
+    if (!hashed && (ids[i] < 0 || ids[i] >= grid.table->num_embeddings)) {
       throw InputError(fmt::format("ids[{}] is {}, but table {} has {} rows", i, ids[i], grid.name,
                                    grid.table->num_embeddings));
     }
-    positions[i] = context_.routes.tables[table].map.position_of(ids[i]);
+    positions[i] = ops::Inputs::position_of(context_.routes.tables[table], ids[i]);
   }
   auto* listed = reinterpret_cast<int64_t*>(buffer_);
   for (int shard = 0; shard < shards_.count(); ++shard) {
@@ -118,7 +126,7 @@ std::vector<int64_t> RowIo::rows_of(int table, std::span<const int64_t> ids) {
       std::vector<std::size_t> indices;
       for (; next < ids.size() && indices.size() < kRowStagingBytes / 8; ++next) {
         if (positions[next] < first || positions[next] >= end) continue;
-        listed[indices.size()] = positions[next] - first;
+        listed[indices.size()] = hashed ? ids[next] : positions[next] - first;
         indices.push_back(next);
       }
       if (grid.table->pruning) {
@@ -127,8 +135,9 @@ std::vector<int64_t> RowIo::rows_of(int table, std::span<const int64_t> ids) {
             context_.input_stream);
         context_.exchanger.finish(context_.input_stream);
       }
+      if (hashed) keys_.find(shard, {listed, indices.size()});
       for (std::size_t i = 0; i < indices.size(); ++i) {
-        rows[indices[i]] = shards_[shard].first_row + listed[i];
+        rows[indices[i]] = listed[i] < 0 ? kRowless : shards_[shard].first_row + listed[i];
       }
     }
   }
@@ -161,7 +170,11 @@ void RowIo::for_held_rows(int table, std::span<const int64_t> rows,
 
 void RowIo::read_rows(int table, std::span<const int64_t> ids, std::span<float> values) {
   check_values(table, ids.size(), values.size());
-  const std::vector<int64_t> rows = rows_of(table, ids);
+  const std::vector<int64_t> rows = locate(table, ids);
+  const std::size_t columns = context_.plan.tables[table].table->embedding_dim;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    if (rows[i] == kRowless) std::ranges::fill(values.subspan(i * columns, columns), 0);
+  }
   std::vector<std::size_t> indices(ids.size());
   std::iota(indices.begin(), indices.end(), 0);
   for_held_rows(table, rows, indices, [&](const StagedRows& staged, const auto& listed) {
@@ -178,14 +191,19 @@ void RowIo::read_rows(int table, std::span<const int64_t> ids, std::span<float> 
 
 void RowIo::write_rows(int table, std::span<const int64_t> ids, std::span<const float> values) {
   check_values(table, ids.size(), values.size());
-  const std::vector<int64_t> rows = rows_of(table, ids);
+  const std::vector<int64_t> rows = locate(table, ids);
+  const TableGrid& grid = context_.plan.tables[table];
+  if (const auto rowless = std::ranges::find(rows, kRowless); rowless != rows.end()) {
+    throw InputError(fmt::format("key {} has no row in table {}, so its weights would be lost",
+                                 ids[rowless - rows.begin()], grid.name),
+                     "give the table its keys first, with set_keys");
+  }
   // The last index of each row.
   std::vector<std::size_t> indices(ids.size());
   std::iota(indices.rbegin(), indices.rend(), 0);
   const auto row_at = [&](std::size_t index) { return rows[index]; };
   std::ranges::stable_sort(indices, {}, row_at);
   const auto same_row = [&](auto one, auto other) { return row_at(one) == row_at(other); };
-  const TableGrid& grid = context_.plan.tables[table];
   const auto shared = std::ranges::adjacent_find(indices, [&](auto one, auto other) {
     return same_row(one, other) && rows[one] >= 0 && ids[one] != ids[other];
   });

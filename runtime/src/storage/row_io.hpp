@@ -3,6 +3,7 @@
 #include <span>
 
 #include "id_map/remap_tables.hpp"
+#include "storage/key_io.hpp"
 
 namespace rowstow::runtime {
 
@@ -37,7 +38,9 @@ void check_finite(std::span<const float> row, DataType type, std::int64_t index,
 /// settled.
 class RowIo {
  public:
-  RowIo(Context& context, const Shards& shards, const RemapTables& remaps);
+  RowIo(Context& context, const Shards& shards, const RemapTables& remaps, KeyIo& keys);
+
+  KeyIo& keys() { return keys_; }
 
   /// An empty list in the buffer, which ends any earlier one.
   StagedRows stage(int shard, int first_column, int columns, bool with_state) const;
@@ -57,6 +60,10 @@ class RowIo {
   std::uint64_t checksum();
 
  private:
+  /// For a key that this rank would hold, but that has no row.
+  static constexpr std::int64_t kRowless = -2;
+  /// As `rows_of`, but with `kRowless`.
+  std::vector<std::int64_t> locate(int table, std::span<const std::int64_t> ids);
   void transfer(const StagedRows& staged, bool write);
   /// Calls `move(staged, indices)` for lists of those of `rows[indices]` that each shard holds.
   template <class Move>
@@ -67,6 +74,7 @@ class RowIo {
   Context& context_;
   const Shards& shards_;
   const RemapTables& remaps_;
+  KeyIo& keys_;
   std::byte* buffer_;
   std::uint64_t* sum_;
 };

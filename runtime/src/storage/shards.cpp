@@ -58,6 +58,7 @@ Shards::Shards(Context& context, const Shards* base) : context_(context) {
     summary_.any_sequence |= grid.sent_sequence_bags() > 0;
     summary_.any_scaled |= view.scaled;
     summary_.optimizers |= 1U << static_cast<int>(grid.optimizer);
+    if (view.hashed) add_hashed(count() - 1);
     if (!grid.cached) continue;
     summary_.cached_shards = count();
     summary_.cached_keys = summary_.keys;
@@ -66,6 +67,8 @@ Shards::Shards(Context& context, const Shards* base) : context_(context) {
   checked_count(summary_.id_capacity, "ids");
   if (context.plan.world_size > 1) allocate_replica_gradients();
   device_views_ = context.upload(views_);
+  hashed_.replicas.list = context.upload(key_replicas_);
+  checked_count(hashed_.id_capacity, "ids");
   for (int shard = 0; base == nullptr && shard < count(); ++shard) initialise(shard);
 }
 
@@ -84,7 +87,7 @@ ops::ShardView Shards::describe(int shard) const {
           : -1;
   const bool accumulates =
       optimizer.type == OptimizerType::kAdagrad || optimizer.type == OptimizerType::kRowwiseAdagrad;
-  return {.map = table.pruning ? RowMap() : routes.tables[id.table].map,
+  return {.map = maps_ids(table) ? RowMap() : routes.tables[id.table].map,
           .table_key = table_key(grid.name, context_.options.seed),
           .rows = grid.rows_of(id.block),
           .first_row = grid.row_starts[id.block],
@@ -111,6 +114,7 @@ ops::ShardView Shards::describe(int shard) const {
               optimizer.type != OptimizerType::kNone && !options_of(table, context_.options).frozen,
           .scaled = grid.deduplicated() && grid.layout->row_format().scaled,
           .counted = grid.deduplicated() && grid.layout->row_format().counted,
+          .hashed = table.hashing.has_value(),
           .first_recv_split = routes.first_recv_splits[shard],
           .sources = routes.first_recv_splits[shard + 1] - routes.first_recv_splits[shard],
           .column_part = id.part,
@@ -149,6 +153,22 @@ void Shards::allocate_sums(ops::ShardView& view, const TableGrid& grid) {
   if (grid.shares_squares()) {
     view.squares = context_.zeroed<float>(&TierBytes::exchange, view.column_parts * ids);
   }
+}
+
+void Shards::add_hashed(int shard) {
+  const ops::ShardView& view = views_[shard];
+  const RankPlan& plan = context_.plan;
+  ++hashed_.count;
+  hashed_.id_capacity += view.id_capacity;
+  if (!table_of(shard).replicated || plan.world_size == 1) return;
+  const ops::RecvSplit& split = context_.routes.recv_splits[view.first_recv_split];
+  ops::KeyReplicas& replicas = hashed_.replicas;
+  key_replicas_.push_back({shard, split.first_bag, split.bags, replicas.share});
+  // An even number of words, since NCCL copies fast only what is aligned to 16 bytes.
+  replicas = {nullptr, replicas.count + 1, plan.rank,
+              (replicas.share + view.id_capacity + 2) / 2 * 2};
+  hashed_.id_capacity += std::int64_t{view.id_capacity} * (plan.world_size - 1);
+  hashed_.max_replica_ids = std::max<std::int64_t>({hashed_.max_replica_ids, view.id_capacity, 1});
 }
 
 void Shards::allocate_replica_gradients() {

@@ -53,10 +53,19 @@ class Shards {
   };
   const Replicas& replicas() const { return replicas_; }
 
+  struct Hashed {
+    int count = 0;
+    /// The most ids that these shards hear of in a step, with those of other ranks' replicas.
+    std::int64_t id_capacity = 0, max_replica_ids = 0;
+    ops::KeyReplicas replicas{};
+  };
+  const Hashed& hashed() const { return hashed_; }
+
  private:
   ops::ShardView describe(int shard) const;
   void allocate_rows(ops::ShardView& view, const TableGrid& grid);
   void allocate_sums(ops::ShardView& view, const TableGrid& grid);
+  void add_hashed(int shard);
   void allocate_replica_gradients();
   void initialise(int shard);
   void upload_views();
@@ -66,6 +75,8 @@ class Shards {
   ops::ShardView* device_views_ = nullptr;
   Summary summary_;
   Replicas replicas_;
+  Hashed hashed_;
+  std::vector<ops::KeyReplica> key_replicas_;
 };
 
 }  // namespace rowstow::runtime

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "id_map/remap_check.hpp"
 
@@ -13,11 +14,14 @@ namespace {
 using std::int64_t;
 using std::uint32_t;
 
-constexpr int kRemapWords = 4;
+constexpr int kRemapWords = 4, kKeyWords = sizeof(runtime::StoredKey) / 4;
 
 }  // namespace
 
 Extent extent_of(const Spec& spec, const Table& table, TablePart part) {
+  if (part == TablePart::kLedger && table.hashing) {
+    return {table.num_embeddings * (table.hashing->has_candidates() ? 2 : 1), kKeyWords};
+  }
   if (part == TablePart::kLedger) return {table.num_embeddings, table.pruning ? kRemapWords : 0};
   return {physical_rows(table),
           part == TablePart::kWeights
@@ -92,7 +96,9 @@ void PartIo::for_values(const StagedRows& staged, std::span<const int64_t> indic
 
 void PartIo::read(std::span<uint32_t> words) {
   if (part_ == TablePart::kLedger) {
-    for (const int shard : held_) read_remap(shard, words);
+    for (const int shard : held_) {
+      grid_.table->hashing ? read_keys(shard, words) : read_remap(shard, words);
+    }
     return;
   }
   for_held_rows([&](const StagedRows& staged, const auto& indices) {
@@ -106,6 +112,10 @@ void PartIo::write(std::span<const uint32_t> words) {
   if (part_ == TablePart::kLedger) {
     if (count_ != extent_.rows) {
       throw InputError(fmt::format("the ledger of table {} must be written whole", grid_.name));
+    }
+    if (grid_.table->hashing) {
+      for (const bool apply : {false, true}) write_keys(words, apply);
+      return;
     }
     for (const int shard : held_) check_remap(shard, words);
     for (const int shard : held_) write_remap(shard, words);
@@ -124,6 +134,42 @@ void PartIo::write(std::span<const uint32_t> words) {
     });
     rows_.write(staged);
   });
+}
+
+void PartIo::read_keys(int shard, std::span<uint32_t> words) {
+  const ops::ShardView& view = shards_[shard];
+  for (const bool waits : {false, true}) {
+    const int64_t start = view.first_row + (waits ? grid_.table->num_embeddings : 0);
+    const int64_t end = std::min(first_ + count_, start + view.rows);
+    for (int64_t row = std::max(first_, start); row < end; row += KeyIo::kWindowRows) {
+      const std::vector<StoredKey> keys =
+          rows_.keys().read(shard, row - start, std::min(KeyIo::kWindowRows, end - row), waits);
+      std::memcpy(&words[(row - first_) * kKeyWords], keys.data(), std::span(keys).size_bytes());
+    }
+  }
+}
+
+void PartIo::write_keys(std::span<const uint32_t> words, bool apply) {
+  const int64_t capacity = grid_.table->num_embeddings;
+  for (const int shard : held_) {
+    for (int64_t start = 0; start < extent_.rows; start += capacity) {
+      for (int64_t first = 0; first < shards_[shard].rows; first += KeyIo::kWindowRows) {
+        KeyWindow window = rows_.keys().window(shard, first);
+        for (int64_t row = 0; row < window.view().rows; ++row) {
+          const uint32_t* entry = &words[(start + window.view().first_row + row) * kKeyWords];
+          window.put(row, {static_cast<int64_t>(entry[0] | std::uint64_t{entry[1]} << 32), entry[2],
+                           entry[3]});
+        }
+        if (!window.is_sound()) {
+          throw InputError(
+              fmt::format("the ledger of table {} has keys in rows that they cannot have",
+                          grid_.name),
+              "it may be of a table with another name or other bucket_rows");
+        }
+        if (apply) rows_.keys().write(shard, window, /*waits=*/start > 0, /*renews=*/false);
+      }
+    }
+  }
 }
 
 void PartIo::read_remap(int shard, std::span<uint32_t> words) {

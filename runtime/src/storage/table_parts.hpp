@@ -25,6 +25,8 @@ class PartIo {
   template <class Visit>
   void for_values(const StagedRows& staged, std::span<const std::int64_t> indices,
                   Visit visit) const;
+  void read_keys(int shard, std::span<std::uint32_t> words);
+  void write_keys(std::span<const std::uint32_t> words, bool apply);
   void read_remap(int shard, std::span<std::uint32_t> words);
   void check_remap(int shard, std::span<const std::uint32_t> words) const;
   void write_remap(int shard, std::span<const std::uint32_t> words);

@@ -70,6 +70,11 @@ Pruning random_pruning(Dice& dice, int64_t ids) {
           dice.pick({2, 5, 16, 256})};
 }
 
+void make_hashed(Dice& dice, Table& table) {
+  table.hashing = {dice.pick({1, 1, 2, 3}), static_cast<KeyEviction>(dice.below(2)),
+                   dice.pick({1, 3, 10000}), dice.pick({32, 64, 128})};
+}
+
 /// Cut points from 0 to `size`.
 std::vector<int64_t> random_cuts(Dice& dice, int64_t size, int parts, bool may_be_empty) {
   std::vector<int64_t> cuts{0, size};
@@ -96,7 +101,7 @@ TablePlan random_placement(Dice& dice, const Topology& topology, const Table& ta
   if (plan.compute_kernel == ComputeKernel::kFusedUvmCaching) {
     plan.cache_load_factor = dice.pick({0.001, 0.2, 0.9});
   }
-  if (dice.one_in(2) && !table.pruning) plan.row_order = RowOrder::kScrambled;
+  if (dice.one_in(2) && !maps_ids(table)) plan.row_order = RowOrder::kScrambled;
   const bool by_row = type == kRowWise || type == kTableRowWise || type == kGridShard;
   const bool by_column = type == kColumnWise || type == kTableColumnWise || type == kGridShard;
   const bool one_host = type == kTableRowWise || type == kTableColumnWise;
@@ -104,7 +109,7 @@ TablePlan random_placement(Dice& dice, const Topology& topology, const Table& ta
   const int first = one_host ? dice.below(topology.host_count()) * ranks : 0;
   auto rows = random_cuts(dice, physical_rows(table), by_row ? 2 + dice.below(ranks) : 1, true);
   for (int64_t& cut : rows) {
-    if (table.pruning && cut < rows.back()) cut -= cut % table.pruning->bucket_rows;
+    if (cut < rows.back()) cut -= cut % row_unit(table);
   }
   const auto columns =
       random_cuts(dice, table.embedding_dim, by_column ? 2 + dice.below(2) : 1, false);
@@ -182,6 +187,9 @@ Spec random_runtime_spec(std::uint64_t seed, int ranks) {
   for (Table& table : spec.tables) {
     if (dice.one_in(4)) table.pruning = random_pruning(dice, table.num_embeddings);
   }
+  for (Table& table : spec.tables) {
+    if (!table.pruning && dice.one_in(3)) make_hashed(dice, table);
+  }
   return spec;
 }
 
@@ -208,6 +216,12 @@ bool keeps_scores(const Spec& spec) {
       spec.tables, [](const Table& table) { return table.pruning && table.pruning->has_scores(); });
 }
 
+int64_t key_of(int64_t id) {
+  constexpr int64_t kEdges[]{0, -1, INT64_MIN, INT64_MAX};
+  // The others differ only in their upper halves.
+  return id < 4 ? kEdges[id] : static_cast<int64_t>(id * 0x9E3779B1ULL << 32);
+}
+
 HostBatch batch_of(const std::vector<std::vector<int64_t>>& bags) {
   HostBatch batch{.samples = {std::ssize(bags)}};
   for (const std::vector<int64_t>& bag : bags) {
@@ -230,9 +244,9 @@ HostBatch random_batch(const Spec& spec, std::uint64_t seed, bool is_short) {
       batch.samples.push_back(is_short ? dice.below(full + 1) : full);
       for (int64_t sample = 0; sample < batch.samples.back(); ++sample) {
         for (int length = dice.below(longest + 1); length > 0; --length) {
-          int64_t id = dice.below(table.num_embeddings);
+          int64_t id = dice.below(table.num_embeddings * (table.hashing ? 3 : 1));
           if (table.max_pooling_factor && dice.one_in(2)) id = dice.below(1 + id / 8);
-          batch.ids.push_back(id);
+          batch.ids.push_back(table.hashing ? key_of(id) : id);
           if (weighted) batch.weights.push_back(0.25F * static_cast<float>(1 + dice.below(7)));
         }
         batch.offsets.push_back(std::ssize(batch.ids));

@@ -35,6 +35,8 @@ Case random_case(std::uint64_t seed, int ranks);
 
 bool keeps_scores(const Spec& spec);
 
+/// A different 64-bit key for each id below 2^31.
+std::int64_t key_of(std::int64_t id);
 /// A batch of one feature.
 HostBatch batch_of(const std::vector<std::vector<std::int64_t>>& bags);
 /// Ragged bags, some empty; skewed ids where the table's buffers allow for them.

@@ -54,6 +54,12 @@ HostMatrix gradient_of(const BatchLayout& layout, const Step& step, std::size_t 
   return driver::made_up_gradient(layout, step.gradient_seed + rank);
 }
 
+void admit(Reference& reference, const Step& step) {
+  const bool admits = step.action == Action::kTrain || step.action == Action::kSkipAfterForward ||
+                      (step.action == Action::kSkipBeforeForward && step.prepended);
+  if (admits) reference.admit(step.batches);
+}
+
 void follow(Reference& reference, const BatchLayout& layout, const Step& step) {
   if (step.action != Action::kTrain) return;
   for (std::size_t rank = 0; rank < step.batches.size(); ++rank) {
@@ -143,7 +149,8 @@ class Caller {
         script_(script),
         rank_(rank),
         seed_(setup.seed),
-        by_feature_(setup.by_feature) {
+        by_feature_(setup.by_feature),
+        settles_(setup.settles) {
     const BatchLayout& layout = layout_;
     HostMatrix rubbish(layout);
     std::memset(rubbish.data(), 0x7F, rubbish.size());
@@ -188,6 +195,8 @@ class Caller {
       if (step.prepended) hand_over(runtime, i);
       if (step.action != Action::kSkipBeforeForward) forward(runtime, i);
       if (prefetch_after_forward) fill();
+      // By the rank's own choice: a call that is local must not put the ranks out of step.
+      if (settles_ && chooses(i + rank_, 10) == 1) runtime.progress();
       if (step.action == Action::kTrain) {
         backward(runtime, i);
       } else if (step.action != Action::kEvaluate) {
@@ -204,6 +213,7 @@ class Caller {
       check_scores(reference, outcome);
       const Step& step = script_[i];
       const HostBatch& batch = step.batches[rank_];
+      admit(reference, step);
       if (step.action == Action::kSkipBeforeForward) continue;
       HostMatrix output = downloaded(device_, layout_, steps_[i].output);
       outcome.outputs = runtime::hash_of(output.data(), output.size(), outcome.outputs);
@@ -296,7 +306,7 @@ class Caller {
   const Script& script_;
   int rank_;
   std::uint64_t seed_;
-  bool by_feature_;
+  bool by_feature_, settles_;
   std::vector<Buffers> steps_;
   /// By step, each with a copy of its rows.
   std::map<int64_t, std::pair<ScoreBlock, std::vector<RowScore>>> scores_;
@@ -369,7 +379,10 @@ RankOutcome train_rank(const Case& problem, const Script& script, const Setup& s
 
   RankOutcome outcome{.counters = runtime.counters(), .step = runtime.step()};
   Reference reference(problem.spec, options);
-  for (const Step& step : setup.earlier) follow(reference, layout, step);
+  for (const Step& step : setup.earlier) {
+    admit(reference, step);
+    follow(reference, layout, step);
+  }
   caller.check(reference, outcome);
   outcome.deviation.merge(reference.compare_weights(runtime));
   outcome.weights = runtime.weights_checksum();

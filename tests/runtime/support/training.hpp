@@ -48,6 +48,8 @@ struct Setup {
   bool prefetch_after_forward = false;
   /// Gives some batches, outputs and gradients by feature, as a prepended step always does.
   bool by_feature = false;
+  /// Waits for all enqueued work between some forward and backward passes.
+  bool settles = false;
   /// The spec that the runtime is made for, if it expects smaller batches than it gets.
   std::optional<Spec> planned_for;
   std::function<std::shared_ptr<Device>(std::shared_ptr<Device>)> wrap_device;

@@ -73,6 +73,8 @@ struct Batch {
   std::span<const FeatureIds> features;
   /// Stands in for a batch that this rank cannot give, so that all ranks refuse it and none waits.
   bool withheld = false;
+  /// Its ids were looked up before, so hashed tables neither count nor admit its keys.
+  bool repeats = false;
 };
 
 /// Where a feature's embeddings lie in the output, and their gradients in the gradient.

@@ -30,6 +30,11 @@ struct TableCounters {
   /// Weights that an update left as they were, since they or their state would not have been
   /// finite.
   std::int64_t rejected_values = 0;
+  /// Of a hashed table: keys that got a row, keys that lost theirs, and the distinct keys of each
+  /// batch that had none.
+  std::int64_t admitted_keys = 0;
+  std::int64_t evicted_keys = 0;
+  std::int64_t rowless_keys = 0;
 
   TableCounters& operator+=(const TableCounters& other) { return add(other, 1); }
   TableCounters& operator-=(const TableCounters& other) { return add(other, -1); }
@@ -40,7 +45,8 @@ struct TableCounters {
     using Self = TableCounters;
     for (auto count : {&Self::lookups, &Self::unique_lookups, &Self::misses, &Self::evictions,
                        &Self::overflows, &Self::bytes_from_host, &Self::bytes_to_host,
-                       &Self::shared_lookups, &Self::reassigned_rows, &Self::rejected_values}) {
+                       &Self::shared_lookups, &Self::reassigned_rows, &Self::rejected_values,
+                       &Self::admitted_keys, &Self::evicted_keys, &Self::rowless_keys}) {
       this->*count += times * other.*count;
     }
     return *this;
@@ -48,7 +54,7 @@ struct TableCounters {
 };
 
 enum class Stage {
-  /// Copying in, checking, routing, de-duplicating and pruning.
+  /// Copying in, checking, routing, de-duplicating, pruning and hashing.
   kRoute,
   /// Probing, evicting and filling caches.
   kFetch,

@@ -96,13 +96,19 @@ class Runtime {
 
   /// Local. `values` is host memory with a whole row for each id. Only the rows and columns that
   /// this rank holds are filled in or taken. A write is refused if two different ids share a row,
-  /// or a value is not finite in the table's type.
+  /// or a value is not finite in the table's type. A key without a row reads zeros, and writing it
+  /// is refused.
   void read_rows(const std::string& table, std::span<const std::int64_t> ids,
                  std::span<float> values);
   void write_rows(const std::string& table, std::span<const std::int64_t> ids,
                   std::span<const float> values);
   /// Local. Each id's row in the plan's order, or -1 if this rank holds none of it.
   std::vector<std::int64_t> rows_of(const std::string& table, std::span<const std::int64_t> ids);
+  /// Local. The keys of a hashed table that have a row on this rank, in rising order.
+  std::vector<std::int64_t> keys(const std::string& table);
+  /// Makes a hashed table forget its keys, and gives each of these a row with first values. All
+  /// ranks give all keys. Nothing changes if they repeat or do not fit.
+  void set_keys(const std::string& table, std::span<const std::int64_t> keys);
   /// Local. Whole rows of a part from row `first`, of which this rank fills in or takes what it
   /// holds. A ledger is written in one piece.
   void read_part(const std::string& table, TablePart part, std::int64_t first,
@@ -121,8 +127,8 @@ class Runtime {
   /// Every rank's bytes, by rank: for a trainer's small metrics.
   std::vector<std::string> all_gather(const std::string& bytes);
 
-  /// Writes weights, optimizer state, step and pruning state into a folder that all ranks share,
-  /// and replaces the checkpoint there whole or not at all.
+  /// Writes weights, optimizer state, step, keys and pruning state into a folder that all ranks
+  /// share, and replaces the checkpoint there whole or not at all.
   void save(const std::filesystem::path& folder, const Metadata& metadata = {},
             const SaveOptions& options = {});
   /// Throws what `save` would be refused for, so that a trainer can ask before its first step.

@@ -13,11 +13,12 @@ namespace rowstow {
 
 /// Each is a matrix of 32-bit words.
 enum class TablePart {
-  /// Floats: a row for each id, or for each physical row of a pruned table.
+  /// Floats: a row for each id, or for each physical row of a pruned or hashed table.
   kWeights,
   /// Floats, in the same rows. Adam's row is all first moments, and then all second.
   kOptimizerState,
   /// Of a pruned table, by position: its row in its bucket, its utility and its score's two halves.
+  /// Of a hashed table, by row and then by candidate: the key's two halves, its age and its count.
   kLedger
 };
 constexpr auto names_of(TablePart) { return name_list("weight", "optimizer_state", "ledger"); }

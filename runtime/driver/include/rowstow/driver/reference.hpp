@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "rowstow/driver/host_batch.hpp"
+#include "rowstow/driver/reference_keys.hpp"
 #include "rowstow/driver/reference_remap.hpp"
 #include "rowstow/runtime/runtime.hpp"
 
@@ -49,6 +50,8 @@ class Reference {
   /// After the last step: reads what `compare_weights` still needs, and lets go of the files.
   void release_checkpoint();
 
+  /// Before a training step's lookups: gives hashed tables the keys of all ranks' batches.
+  void admit(std::span<const HostBatch> batches);
   std::vector<Expected> forward(const HostBatch& batch);
   /// One for each id, with the id's position as its row.
   std::vector<Expected> weight_gradients(const HostBatch& batch, const HostMatrix& gradient);
@@ -102,7 +105,10 @@ class Reference {
   /// By table: if it is pruned, its remap table and the ids that were looked up.
   std::vector<std::optional<ReferenceRemap>> remaps_;
   std::vector<std::set<std::int64_t>> used_;
-  /// By table and row.
+  /// By table: if it is hashed, its keys, and the saved rows of those that have kept theirs.
+  std::vector<std::optional<ReferenceKeys>> keys_;
+  std::vector<std::unordered_map<std::int64_t, std::int64_t>> saved_rows_;
+  /// By table, and by row or key.
   std::vector<std::unordered_map<std::int64_t, Row>> rows_;
   std::vector<std::unordered_map<std::int64_t, std::vector<double>>> gradients_;
 };

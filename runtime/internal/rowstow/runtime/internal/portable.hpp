@@ -64,7 +64,65 @@ ROWSTOW_HOST_DEVICE int bit_width(uint64_t value) {
 #endif
 }
 
+ROWSTOW_HOST_DEVICE int set_bits(uint32_t bits) {
+#if defined(__CUDA_ARCH__)
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
+/// The index of the lowest set bit, of bits that are not all 0.
+ROWSTOW_HOST_DEVICE int first_bit(uint32_t bits) { return bit_width(bits & (0U - bits)) - 1; }
+
+/// The upper half of the product: a hash scaled to a range.
+ROWSTOW_HOST_DEVICE uint64_t high_product(uint64_t a, uint64_t b) {
+#if defined(__CUDA_ARCH__)
+  return __umul64hi(a, b);
+#else
+  return static_cast<uint64_t>(static_cast<__uint128_t>(a) * b >> 64);
+#endif
+}
+
+/// For a word that several threads may set to the same value.
+template <class Word>
+ROWSTOW_HOST_DEVICE Word load_shared(const Word* word) {
+#if defined(__CUDA_ARCH__)
+  return *word;
+#else
+  return __atomic_load_n(word, __ATOMIC_RELAXED);
+#endif
+}
+
+template <class Word>
+ROWSTOW_HOST_DEVICE void store_shared(Word* word, Word value) {
+#if defined(__CUDA_ARCH__)
+  *word = value;
+#else
+  __atomic_store_n(word, value, __ATOMIC_RELAXED);
+#endif
+}
+
 // Relaxed atomics, which return the old value.
+
+ROWSTOW_HOST_DEVICE uint32_t atomic_exchange(uint32_t* target, uint32_t value) {
+#if defined(__CUDA_ARCH__)
+  return atomicExch(target, value);
+#else
+  return __atomic_exchange_n(target, value, __ATOMIC_RELAXED);
+#endif
+}
+
+/// Changes the target only if it is 0.
+ROWSTOW_HOST_DEVICE uint32_t atomic_claim(uint32_t* target, uint32_t value) {
+#if defined(__CUDA_ARCH__)
+  return atomicCAS(target, 0U, value);
+#else
+  uint32_t seen = 0;
+  __atomic_compare_exchange_n(target, &seen, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return seen;
+#endif
+}
 
 ROWSTOW_HOST_DEVICE uint32_t atomic_add(uint32_t* target, uint32_t value) {
 #if defined(__CUDA_ARCH__)

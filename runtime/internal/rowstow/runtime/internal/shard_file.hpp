@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "rowstow/runtime/internal/key_window.hpp"
 #include "rowstow/runtime/internal/manifest.hpp"
 
 namespace rowstow::runtime {
@@ -28,6 +29,19 @@ Tensors remap_tensors(const SavedPruning& pruning);
 /// A hashed table's `keys`, `ages` and `counts`, by row. A row without an owner has count 0.
 inline constexpr Tensors kKeyTensors{
     {{"keys", "I64", 8}, {"ages", "U32", 4}, {"counts", "U32", 4}}};
+
+/// Calls `visit(tensors, file)` for each file of a Manifest.
+void for_files(auto& manifest, auto visit) {
+  for (auto& table : manifest.tables) {
+    for (auto& file : table.shards) visit(row_tensors(table, file), file);
+    if (table.pruning) {
+      for (auto& file : table.pruning->remaps) visit(remap_tensors(*table.pruning), file);
+    }
+    if (!table.hashing) continue;
+    for (auto& file : table.hashing->keys) visit(kKeyTensors, file);
+    for (auto& file : table.hashing->candidates) visit(kKeyTensors, file);
+  }
+}
 
 /// The bytes of one block in each tensor.
 using Block = std::array<const void*, 3>;
@@ -105,5 +119,10 @@ class ShardReader {
   std::vector<std::uint64_t> checksums_;
   std::array<std::vector<std::uint64_t>, 3> buffers_;
 };
+
+/// The rows from `first` up to `end` of a hashed table's `keys` or `candidates`.
+std::vector<StoredKey> read_keys(const std::filesystem::path& folder,
+                                 const std::vector<SavedShard>& files, std::int64_t first,
+                                 std::int64_t end);
 
 }  // namespace rowstow::runtime
