@@ -277,12 +277,12 @@ TEST_CASE("a checkpoint loads into another capacity with every key, or not at al
   Trainer smaller(hashed_case(2900), machine);
   smaller.step(batch_of({{-5}}));
   CHECK_THROWS_WITH(smaller->load(folder.path()),
-                    Catch::Matchers::ContainsSubstring("2900 rows of table t have no room"));
+                    mentions("2900 rows of table t have no room"));
   CHECK(smaller->keys("t") == Keys{-5});
   Case plain = hashed_case(3000);
   plain.spec.tables[0].hashing.reset();
   CHECK_THROWS_WITH(Trainer(plain, machine)->load(folder.path()),
-                    Catch::Matchers::ContainsSubstring("was saved with keys"));
+                    mentions("was saved with keys"));
 }
 
 TEST_CASE("keys can be given, and what would lose weights or break the table is refused") {
@@ -291,15 +291,14 @@ TEST_CASE("keys can be given, and what would lose weights or break the table is 
   Trainer trainer(problem, GENERATE(from_range(machines())));
   trainer.step(batch_of({{-1, -9}}));
   const std::vector<float> ones(4, 1);
-  using Catch::Matchers::ContainsSubstring;
-  CHECK_THROWS_WITH(trainer->write_rows("t", Keys{8}, ones), ContainsSubstring("key 8 has no row"));
-  CHECK_THROWS_WITH(trainer->set_keys("t", Keys{3, 4, 3}), ContainsSubstring("twice"));
-  CHECK_THROWS_WITH(trainer->set_keys("t", Keys{-1}), ContainsSubstring("padding"));
-  CHECK_THROWS_WITH(trainer->set_keys("t", keys_from(0, 2001)), ContainsSubstring("no room"));
+  CHECK_THROWS_WITH(trainer->write_rows("t", Keys{8}, ones), mentions("key 8 has no row"));
+  CHECK_THROWS_WITH(trainer->set_keys("t", Keys{3, 4, 3}), mentions("twice"));
+  CHECK_THROWS_WITH(trainer->set_keys("t", Keys{-1}), mentions("padding"));
+  CHECK_THROWS_WITH(trainer->set_keys("t", keys_from(0, 2001)), mentions("no room"));
   std::vector<std::uint32_t> ledger = ledger_of(trainer, problem);
   std::rotate(ledger.begin(), ledger.begin() + 4000, ledger.end());
   CHECK_THROWS_WITH(trainer->write_part("t", TablePart::kLedger, 0, ledger),
-                    ContainsSubstring("rows that they cannot have"));
+                    mentions("rows that they cannot have"));
   CHECK(trainer->keys("t") == Keys{-9});
 
   // A batch that is already in flight finds them.
