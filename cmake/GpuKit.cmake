@@ -1,7 +1,13 @@
 # What scripts/gpu-kit/build installs: the programs that scripts/gpu-kit/run starts, and their files.
 
-set(programs rowstow benchmark_pruning benchmark_tbe_workload test_runtime
-             test_runtime_features test_runtime_footprint test_runtime_ranks)
+# Each program carries the runtime, its kernels and the emulator, so three test programs become one.
+add_executable(test_runtime_all $<TARGET_OBJECTS:test_runtime> $<TARGET_OBJECTS:test_runtime_features>
+                                $<TARGET_OBJECTS:test_runtime_ranks>)
+target_link_libraries(test_runtime_all PRIVATE rowstow_test_support rowstow_runtime_support
+                                               rowstow_file_calls)
+set_target_properties(test_runtime_all PROPERTIES LINKER_LANGUAGE CXX)
+
+set(programs rowstow benchmark_pruning benchmark_tbe_workload test_runtime_all test_runtime_footprint)
 add_custom_target(gpu_kit)
 add_dependencies(gpu_kit ${programs} rowstow_python)
 set_target_properties(${programs} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")

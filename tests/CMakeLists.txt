@@ -12,9 +12,13 @@ function(rowstow_test name)
                      LIBRARIES rowstow_test_support ${ARG_LIBRARIES})
   target_include_directories(test_${name} PRIVATE ${ARG_INCLUDES})
   target_compile_definitions(test_${name} PRIVATE CATCH_CONFIG_FAST_COMPILE)
-  add_test(NAME ${name} COMMAND test_${name})
+  # A test tagged [long] only repeats, many times, the code that shorter ones run under a sanitizer.
+  if(ROWSTOW_SANITIZERS)
+    set(filter "~[long]")
+  endif()
+  add_test(NAME ${name} COMMAND test_${name} ${filter})
   # Tests find their files through the environment, so that objects do not depend on the checkout.
-  set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" TIMEOUT 900 ENVIRONMENT
+  set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" TIMEOUT 1800 ENVIRONMENT
     "ROWSTOW_SOURCE_DIR=${PROJECT_SOURCE_DIR};ROWSTOW_COMMAND=${PROJECT_BINARY_DIR}/bin/rowstow")
 endfunction()
 

@@ -46,7 +46,12 @@ def stages(device: str, results: Path) -> list[Stage]:
     """Most valuable first. Only tests use managed memory, for tables of a few kilobytes."""
     on_gpu = device == "cuda"
     python, rowstow = sys.executable, KIT / "bin/rowstow"
-    ranks = KIT / "bin/test_runtime_ranks"
+    tests = KIT / "bin/test_runtime_all"
+    # With -#, each test has its file's name as a tag.
+    files = "device", "exchange", "ordering", "processes", "random_plans"
+    of_ranks = [f"[#{name}_test]" for name in files]
+    several = ",".join(f"{tag}~[no-gpu]" for tag in of_ranks)
+    others = "".join(f"~{tag}" for tag in (*of_ranks, "[no-gpu]"))
     quick = ["--device", device, "--quick"]
     shrink = [] if on_gpu else ["--shrink", "100"]
     torch_step = KIT / "benchmarks/runtime/torch_step.py"
@@ -65,11 +70,8 @@ def stages(device: str, results: Path) -> list[Stage]:
     return [
         Stage("a first step", 10, [rowstow, "run", *profiled, "--steps", "1"]),
         Stage("the machine", 15, [python, "-c", DESCRIBE_MACHINE]),
-        Stage("tests: one rank", 30, [KIT / "bin/test_runtime", "~[no-gpu]"]),
-        Stage(
-            "tests: batches, guards and keys", 20, [KIT / "bin/test_runtime_features", "~[no-gpu]"]
-        ),
-        Stage("tests: several ranks, and NCCL alone", 35, [ranks, "~[no-gpu]"]),
+        Stage("tests: caches, guards, keys and files", 50, [tests, "-#", others]),
+        Stage("tests: several ranks, and NCCL alone", 35, [tests, "-#", several]),
         Stage("tests: allocations and large tables", 15, [KIT / "bin/test_runtime_footprint"]),
         Stage(
             "tests: PyTorch",
@@ -84,8 +86,8 @@ def stages(device: str, results: Path) -> list[Stage]:
         ),
         Stage("benchmark: FBGEMM's workload", 70, [KIT / "bin/benchmark_tbe_workload", *shrink]),
         Stage("benchmark: pruning", 20, [KIT / "bin/benchmark_pruning", *shrink]),
-        Stage("memcheck", 20, [ranks, "[sanitize]"], [*sanitizer, "--tool", "memcheck"], 0.1),
-        Stage("synccheck", 15, [ranks, "[sanitize]"], [*sanitizer, "--tool", "synccheck"], 0.1),
+        Stage("memcheck", 20, [tests, "[sanitize]"], [*sanitizer, "--tool", "memcheck"], 0.1),
+        Stage("synccheck", 15, [tests, "[sanitize]"], [*sanitizer, "--tool", "synccheck"], 0.1),
         Stage("calibrate", 35, [rowstow, *calibrate, "--output", results / "calibrated.json"]),
         Stage(
             "kernel profile",

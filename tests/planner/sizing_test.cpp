@@ -50,7 +50,7 @@ Sensitivity sensitivity_to(Assumption assumption, const Confidence& confidence) 
 
 }  // namespace
 
-TEST_CASE("one cluster has one answer, however it is reached") {
+TEST_CASE("one cluster has one answer, however it is reached", "[long]") {
   const bool sized = GENERATE(false, true);
   const SpecSource source = sized ? ranker(kSizedDense) : ranker();
   const Scenario set = alone(with(source, {"topology.world_size=3"}));
@@ -129,7 +129,7 @@ TEST_CASE("the planner leaves the host's reserve free") {
              mentions("host memory"));
 }
 
-TEST_CASE("more memory or a faster link never gives a slower step") {
+TEST_CASE("more memory or a faster link never gives a slower step", "[long]") {
   // The greedy proposer often does worse with more.
   const PlanOptions options{.proposer = make_proposer("greedy")};
   int borrowed = 0;
