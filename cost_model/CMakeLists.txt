@@ -1,6 +1,7 @@
 rowstow_library(cost_model
   SOURCES
     src/cost_model.cpp
+    src/id_maps.cpp
     src/memory_slowdown.cpp
     src/miss_curve.cpp
     src/native_model.cpp

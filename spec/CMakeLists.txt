@@ -10,6 +10,7 @@ configure_file(src/presets.cpp.in presets.cpp @ONLY)
 rowstow_library(spec
   SOURCES
     ${CMAKE_CURRENT_BINARY_DIR}/presets.cpp
+    src/capacity.cpp
     src/json.cpp
     src/json_node.cpp
     src/layout.cpp

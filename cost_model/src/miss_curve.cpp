@@ -7,6 +7,7 @@
 
 #include "models.hpp"
 #include "rowstow/spec/buckets.hpp"
+#include "rowstow/spec/capacity.hpp"
 #include "rowstow/spec/internal/simplify_curve.hpp"
 #include "rowstow/spec/zipf.hpp"
 
@@ -119,6 +120,22 @@ MissCurve rederived(const MissCurve& known, std::int64_t known_rows, double know
   return {rows, std::min(unique, static_cast<double>(rows)), simplified(points)};
 }
 
+/// The same caches as shares of a hashed table's rows. None holds more keys than have rows.
+MissCurve over_capacity(const MissCurve& of_keys, const Table& table) {
+  const auto rows = static_cast<double>(table.num_embeddings);
+  const double load = static_cast<double>(id_count(table)) / rows;
+  const double lost = lost_key_share(table);
+  const double kept = lost > kNegligibleKeyLoss ? 1 - lost : 1;
+  const double full = std::min(kept * load, 1.0);
+  std::vector<MissPoint> points;
+  for (const auto& [size, share] : of_keys.points()) {
+    if (size * load < full) points.push_back({size * load, share});
+  }
+  points.push_back({full, of_keys.miss_share(kept)});
+  if (full < 1) points.push_back({1, points.back().miss_share});
+  return {table.num_embeddings, std::min(of_keys.unique_lookups(), rows), std::move(points)};
+}
+
 }  // namespace
 
 MissCurve::MissCurve(std::int64_t rows, double unique_lookups, std::vector<MissPoint> points)
@@ -150,6 +167,7 @@ MissCurve zipf_miss_curve(std::int64_t rows, double lookups, double exponent) {
 }
 
 MissCurve miss_curve(const Spec& spec, const Table& table) {
+  if (table.hashing) return over_capacity(miss_curve(spec, with_a_row_for_each_key(table)), table);
   const double lookups = ids_per_rank(spec, table) * spec.topology.world_size;
   if (lookups == 0) return {physical_rows(table), 0, {{0, 1}, {1, 0}}};
   if (!table.access || table.access->zipf) {

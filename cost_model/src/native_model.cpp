@@ -3,6 +3,7 @@
 #include <cmath>
 #include <mutex>
 
+#include "id_maps.hpp"
 #include "models.hpp"
 #include "row_exchange.hpp"
 #include "rowstow/cost_model/internal/memory_slowdown.hpp"
@@ -40,6 +41,7 @@ class NativeModel final : public CostModel {
     for (std::size_t i = 0; i < spec.tables.size(); ++i) {
       tables_.push_back(facts_of(spec, spec.tables[i], layout_.table(i)));
       any_trained_ = any_trained_ || tables_.back().trained();
+      any_hashed_ = any_hashed_ || tables_.back().hashed;
     }
   }
 
@@ -88,8 +90,12 @@ class NativeModel final : public CostModel {
       least.hottest_ms = cost[kInput] + cost[kLookup] + cost[kUpdate];
     }
     const auto& pruning = tables_[whole.table].pruning;
-    set_least_bytes(layout, whole, pruning ? pruning->bucket_rows : 1, domain_size_,
-                    cache_rounding_bytes(whole.table), least);
+    const Bytes rounding =
+        (split.compute_kernel == kFusedUvmCaching ? cache_rounding_bytes(whole.table) : 0) +
+        (tables_[whole.table].hashed ? kKeyRoundingBytes : 0);
+    // A hashed table's last bucket may have a single row.
+    set_least_bytes(layout, whole, pruning ? pruning->bucket_rows : 1, domain_size_, rounding,
+                    least);
     return least;
   }
 
@@ -124,7 +130,7 @@ class NativeModel final : public CostModel {
 
   Cost fixed_cost(int /*rank*/) const override {
     Cost cost{.memory = layout_.fixed_bytes()};
-    cost[kInput] = timing_.step_us * kMsPerMicrosecond;
+    cost[kInput] = timing_.step_us * kMsPerMicrosecond * (any_hashed_ ? 1 + kHashingStepShare : 1);
     if (world_ == 1) return cost;
     const double collective = (timing_.collective_us + timing_.message_us * (world_ - 1) +
                                (world_ > domain_size_ ? timing_.network_us : 0)) *
@@ -274,7 +280,9 @@ class NativeModel final : public CostModel {
     const TableFacts& table = tables_[shard.table];
     add_forward(work, per_byte, cost);
     if (shard.split.compute_kernel == kFusedUvmCaching) add_cache(shard, work, per_byte, cost);
-    if (table.pruning) add_pruning(shard, *table.pruning, work, per_byte, cost);
+    if (table.pruning)
+      cost[kInput] += per_byte.memory * pruning_bytes(timing_, table, *table.pruning, work);
+    if (table.hashed) add_hashing(shard, work, per_byte, cost);
     if (table.trained()) add_update(shard, work, per_byte, cost);
     if (world_ == 1) return;
     if (shard.split.sharding_type == ShardingType::kDataParallel) {
@@ -313,19 +321,22 @@ class NativeModel final : public CostModel {
         per_byte.host * passages * misses * work.line_bytes;
   }
 
-  /// Scattered reads of the map, the counters that a batch adds to, and a step's share of the pass
-  /// over all ids that reassigns rows.
-  void add_pruning(const ShardQuery& shard, const Pruning& pruning, const Work& work,
-                   const MsPerByte& per_byte, Cost& cost) const {
-    const double scores = pruning.has_scores() ? 1 : 0;
-    const double counters = scores + 1 / static_cast<double>(pruning.sample_interval);
-    const double batch = work.ids * (timing_.routed_id_bytes + kSectorBytes * (1 + 2 * counters)) +
-                         work.distinct * kSectorBytes;
-    // Four reads of the map and of what decides, and then the decay of each counter.
-    const double deciding = pruning.evict_by == EvictBy::kScores ? 8 : 4;
-    const double pass =
-        work.rows * tables_[shard.table].ids_per_row * (4 * (1 + deciding) + 2 * (4 + 8 * scores));
-    cost[kInput] += per_byte.memory * (batch + pass / static_cast<double>(pruning.interval));
+  /// In the steady state, the keys that are admitted are those that had lost their rows.
+  void add_hashing(const ShardQuery& shard, const Work& work, const MsPerByte& per_byte,
+                   Cost& cost) const {
+    const TableFacts& table = tables_[shard.table];
+    const MissCurve& curve = table.traffic.curve();
+    // A replica admits the keys of all ranks.
+    const bool told = shard.split.sharding_type == ShardingType::kDataParallel && world_ > 1;
+    const double ids = told ? work.ids * world_ : work.ids;
+    const double distinct = told ? std::min(ids, curve.unique_lookups()) : work.distinct;
+    const double admitted = table.trained() ? distinct * curve.miss_share(1) : 0;
+    const double per_row_byte = shard.split.compute_kernel == kFusedUvm
+                                    ? per_byte.host * timing_.host_write
+                                    : per_byte.memory * timing_.output;
+    cost[kInput] += per_byte.memory * hashing_bytes(timing_, ids, distinct, admitted) +
+                    per_row_byte * admitted * work.line_bytes;
+    if (told) cost[kInput] += per_byte.all_peers * told_key_bytes(layout_.table(shard.table));
   }
 
   /// Device-memory bytes for updating these rows from gradients that are already added up.
@@ -411,6 +422,7 @@ class NativeModel final : public CostModel {
   bool routes_ahead_;
   bool overlaps_;
   bool any_trained_ = false;
+  bool any_hashed_ = false;
   std::vector<MsPerByte> ms_per_byte_;
   std::vector<double MsPerByte::*> unequal_rates_;
   std::vector<TableFacts> tables_;

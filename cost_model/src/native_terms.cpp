@@ -61,17 +61,17 @@ TableFacts facts_of(const Spec& spec, const Table& table, const TableLayout& lay
           .pinned_factor = pinned,
           .cache_sizes = std::move(sizes),
           .pruning = table.pruning,
-          .ids_per_row = static_cast<double>(table.num_embeddings) /
-                         static_cast<double>(physical_rows(table))};
+          .ids_per_row =
+              static_cast<double>(table.num_embeddings) / static_cast<double>(physical_rows(table)),
+          .hashed = table.hashing.has_value()};
 }
 
 void set_least_bytes(const TableLayout& layout, const ShardQuery& whole, std::int64_t row_unit,
-                     double domain_size, Bytes cache_rounding, LeastCost& least) {
+                     double domain_size, Bytes rounding, LeastCost& least) {
   const Bytes parts = whole.split.column_parts;
   const Bytes narrow = whole.size.columns / parts;
   const Bytes wide_parts = whole.size.columns % parts;
-  const bool cached = whole.split.compute_kernel == ComputeKernel::kFusedUvmCaching;
-  const Bytes slack = kShardPadding + (cached ? cache_rounding : 0);
+  const Bytes slack = kShardPadding + rounding;
   std::vector<Split> variants{whole.split};
   if (whole.split.row_parts > 1) {
     variants = {whole.split, whole.split};

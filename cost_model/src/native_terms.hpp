@@ -36,6 +36,7 @@ struct TableFacts {
   CacheSizes cache_sizes;
   std::optional<Pruning> pruning;
   double ids_per_row;
+  bool hashed;
 
   bool trained() const { return optimizer != OptimizerType::kNone; }
 };
@@ -44,9 +45,14 @@ struct TableFacts {
 TableFacts facts_of(const Spec& spec, const Table& table, const TableLayout& layout);
 
 /// The memory of `CostModel::least_cost`, as one item in each tier. Rows are cut at multiples of
-/// `row_unit`.
+/// `row_unit`, and a shard may take `rounding` bytes more than its rows and its usual padding.
 void set_least_bytes(const TableLayout& layout, const ShardQuery& whole, std::int64_t row_unit,
-                     double domain_size, Bytes cache_rounding, LeastCost& least);
+                     double domain_size, Bytes rounding, LeastCost& least);
+
+/// The bytes that a replica of a hashed table sends to each other one: its batch's keys, counted.
+inline double told_key_bytes(const TableLayout& layout) {
+  return 8 * static_cast<double>(layout.id_capacity() + 2);
+}
 
 struct MsPerByte {
   double memory;

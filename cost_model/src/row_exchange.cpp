@@ -5,8 +5,10 @@
 namespace rowstow::internal {
 
 double RowExchange::sort_ms(double ids, double distinct, double bags) const {
+  // Keys are too wide to sort as they are, so a hash set numbers them: a cell is cleared and taken.
+  const double numbering = table.hashed ? 2 * kSectorBytes : 0;
   return timing.shard_us * kMsPerMicrosecond +
-         per_byte.memory * ((timing.routed_id_bytes + timing.sorted_id_bytes) * ids +
+         per_byte.memory * ((timing.routed_id_bytes + timing.sorted_id_bytes + numbering) * ids +
                             timing.sorted_row_bytes * distinct + timing.bag_bytes * bags);
 }
 

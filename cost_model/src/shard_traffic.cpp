@@ -21,13 +21,14 @@ TableTraffic::TableTraffic(const Spec& spec, const Table& table, const TableLayo
       ids_(ids_per_rank_ * spec.topology.world_size),
       domain_size_(spec.topology.domain_size()),
       domain_count_(spec.topology.domain_count()),
-      pruned_(table.pruning.has_value()) {
+      maps_ids_(maps_ids(table)) {
+  // For a hashed table, this order stands in for the hashes of keys that the spec does not give.
   const RowMap map(RowOrder::kScrambled, table.num_embeddings, qualified_name(table));
   const double even = 1 / static_cast<double>(table.num_embeddings);
   const auto leading = [&](std::int64_t ids) {
     return ids == 0 ? 0 : layout.zipf().top_share(static_cast<double>(ids));
   };
-  for (std::int64_t id = 0; id < std::min(kMaxHotRows, rows_ - 1); ++id) {
+  for (std::int64_t id = 0; id < std::min({kMaxHotRows, rows_ - 1, id_count(table)}); ++id) {
     const double share = leading(id + 1) - leading(id);
     if (share - even < kHotExcess / spec.topology.world_size) break;
     std::int64_t position = map.position_of(id);

@@ -45,7 +45,7 @@ class TableTraffic {
 
   /// The shard's part of these lookups and of their distinct ids, if the most frequent lie first.
   ShardTraffic in_order(const ShardQuery& shard, ShardTraffic whole) const;
-  bool is_in_order(RowOrder order) const { return order == RowOrder::kIdentity && !pruned_; }
+  bool is_in_order(RowOrder order) const { return order == RowOrder::kIdentity && !maps_ids_; }
 
   const TableLayout* layout_;
   MissCurve curve_;
@@ -57,8 +57,8 @@ class TableTraffic {
   /// Under the scrambled order.
   std::vector<HotRow> hot_;
   double cold_share_ = 1;
-  /// A pruned table's ids are scrambled whatever the order of its rows.
-  bool pruned_;
+  /// Such a table's ids are scrambled whatever the order of its rows.
+  bool maps_ids_;
 };
 
 }  // namespace rowstow::internal

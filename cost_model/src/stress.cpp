@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "models.hpp"
+#include "rowstow/spec/capacity.hpp"
 #include "rowstow/spec/zipf.hpp"
 
 namespace rowstow {
@@ -42,7 +43,7 @@ Spec under_stress(const Spec& spec) {
   for (DeviceOverride& device : stressed.topology.devices)
     device.bandwidth.host_link *= Stress::kHostLink;
   for (Table& table : stressed.tables) {
-    if (table.access) table.access = flatter_access(spec, table);
+    if (table.access) table.access = flatter_access(spec, with_a_row_for_each_key(table));
     table.pooling_factor *= Stress::kBags;
     for (Feature& feature : table.features) feature.pooling_factor *= Stress::kBags;
   }

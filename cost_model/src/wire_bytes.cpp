@@ -31,7 +31,7 @@ class TableWire {
   }
 
   void add() {
-    if (split_.sharding_type == ShardingType::kDataParallel) return add_all_reduce();
+    if (split_.sharding_type == ShardingType::kDataParallel) return add_replicas();
     for (const auto& [first_row, block] : row_blocks_) {
       const double ids = layout_.deduplicates(split_) ? add_requests(block) : add_ids(block);
       if (table_.optimizer != OptimizerType::kRowwiseAdagrad) continue;
@@ -65,12 +65,14 @@ class TableWire {
     return {index_, split_, shard.offset.rows, shard.size};
   }
 
-  void add_all_reduce() {
-    if (!table_.trained()) return;
+  /// The all-reduce, and a hashed table's keys.
+  void add_replicas() {
     const auto rows = static_cast<double>(row_blocks_[0].front().size.rows);
     const double slice = rows * (table_.width + 1) * kFloatBytes / topology_.world_size;
+    const double bytes =
+        (table_.trained() ? 2 * slice : 0) + (table_.hashed ? told_key_bytes(layout_) : 0);
     for (int from = 0; from < topology_.world_size; ++from) {
-      for (int to = 0; to < topology_.world_size; ++to) send(from, to, 2 * slice);
+      for (int to = 0; to < topology_.world_size; ++to) send(from, to, bytes);
     }
   }
 

@@ -9,6 +9,7 @@
 
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/cost_model/step_time.hpp"
+#include "rowstow/spec/capacity.hpp"
 #include "rowstow/spec/internal/placement_check.hpp"
 #include "rowstow/spec/internal/sharding_rules.hpp"
 #include "torchrec_groups.hpp"
@@ -59,6 +60,7 @@ class Rater {
   Evaluation run() {
     rate();
     count_misses();
+    count_keys();
     if (const CostModel* stressed = model_.stressed()) {
       result_.stressed_cost_ms = Rater(spec_, plan_, *stressed).cost_ms();
     }
@@ -100,6 +102,18 @@ class Rater {
       const MissCurve curve = miss_curve(spec_, spec_.tables[tables_[i].index]);
       result_.tables[i].unique_lookups = curve.unique_lookups();
       result_.tables[i].misses = curve.misses(*factor);
+    }
+  }
+
+  void count_keys() {
+    for (std::size_t i = 0; i < tables_.size(); ++i) {
+      const Table& table = spec_.tables[tables_[i].index];
+      if (!table.hashing) continue;
+      const double lost = lost_key_share(table);
+      result_.tables[i].keys = {
+          table.num_embeddings, id_count(table), lost,
+          miss_curve(spec_, with_a_row_for_each_key(table)).miss_share(1 - lost),
+          suggested_capacity(id_count(table), table.hashing->bucket_rows)};
     }
   }
 
@@ -244,7 +258,11 @@ class Rater {
       const Table& described = spec_.tables[table.index];
       const double cached = table.plan->cache_load_factor.value_or(0);
       if (!described.access || cached >= 1) continue;
-      const double measured = described.access->measured_up_to.value_or(1);
+      double measured = described.access->measured_up_to.value_or(1);
+      if (measured == 1) continue;
+      // A hashed table's curve is of its keys.
+      measured *=
+          static_cast<double>(id_count(described)) / static_cast<double>(described.num_embeddings);
       if (cached <= measured) continue;
       beyond.push_back(fmt::format("{} ({:.3g}, measured to {:.3g})", qualified_name(described),
                                    cached, measured));
@@ -254,6 +272,23 @@ class Rater {
         fmt::format("These caches go beyond the load factor that the profile measured, so the cost "
                     "and its bound rest on an extrapolated curve: {}.",
                     internal::listed(beyond)));
+  }
+
+  void note_lost_keys() {
+    std::vector<std::string> losses;
+    for (const TableEstimate& table : result_.tables) {
+      if (!table.keys || table.keys->lost_share <= kNegligibleKeyLoss) continue;
+      const KeyEstimate& keys = *table.keys;
+      losses.push_back(fmt::format(
+          "{} ({:.3g}% of {} keys in {} rows, and {:.3g}% of those in a batch; {} rows "
+          "would hold them)",
+          qualified_name(table.module, table.name), 100 * keys.lost_share, keys.expected_keys,
+          keys.capacity, 100 * keys.lost_share_of_batch, keys.suggested_capacity));
+    }
+    if (losses.empty()) return;
+    result_.notes.push_back(
+        fmt::format("Keys lose their rows, and what they have learnt, in these hashed tables: {}.",
+                    internal::listed(losses)));
   }
 
   void note_assumptions() {
@@ -271,6 +306,7 @@ class Rater {
                       "accessed: {}.",
                       internal::listed(unprofiled)));
     }
+    note_lost_keys();
     note_fitted_curves();
     const auto kept =
         std::ranges::max(result_.ranks, {}, [](const auto& rank) { return rank.cost.hbm_margin; });

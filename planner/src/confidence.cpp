@@ -49,7 +49,7 @@ void shift_skew(const Spec& spec, Table& table, double change) {
   }
   Access& access = *table.access;
   const double lookups = profiled_lookups(spec, table);
-  const std::int64_t rows = access.num_embeddings.value_or(table.num_embeddings);
+  const std::int64_t rows = access.num_embeddings.value_or(id_count(table));
   const MissCurve before = zipf_miss_curve(rows, lookups, exponent);
   const MissCurve after = zipf_miss_curve(rows, lookups, shifted);
   access.unique_lookups =

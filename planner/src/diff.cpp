@@ -26,7 +26,8 @@ std::int64_t end_of(std::int64_t offset, std::int64_t size) {
 }  // namespace
 
 OldPlacement::OldPlacement(const Spec& spec, const Table& table, const TablePlan* old_plan)
-    : rows_(physical_rows(table)),
+    : hashed_(table.hashing.has_value()),
+      rows_(physical_rows(table)),
       element_bytes_(size_of(table.data_type)),
       optimizer_(optimizer_of(spec, table).type) {
   if (old_plan == nullptr) return;
@@ -55,19 +56,24 @@ Movement OldPlacement::movement_to(const std::vector<Shard>& shards, ComputeKern
       order == old_order_ && (order == RowOrder::kIdentity || rows_ == old_size_.rows);
   const auto old_rows = static_cast<double>(old_size_.rows);
   const auto rows = static_cast<double>(rows_);
+  // A key lies as far down a hashed table whatever the capacity, so the rows stretch evenly.
+  const double stretch = hashed_ && old_rows > 0 ? old_rows / rows : 1;
+  const auto rows_within = [&](const Shard& shard, double first, double count) {
+    return overlap(stretch * shard.offset.rows, stretch * shard.size.rows, first, count) /
+           std::max(stretch, 1.0);
+  };
   Movement movement;
   for (const Shard& shard : shards) {
     if (shard.size.rows == 0) continue;
     const double rows_before = order == RowOrder::kIdentity || same_order
-                                   ? overlap(shard.offset.rows, shard.size.rows, 0, old_rows)
+                                   ? rows_within(shard, 0, old_rows)
                                    : shard.size.rows * std::min(1.0, old_rows / rows);
     const double existed =
         rows_before * overlap(shard.offset.columns, shard.size.columns, 0, old_size_.columns);
     double stayed = 0;
     for (auto held = std::ranges::lower_bound(held_, shard.rank, {}, &Shard::rank);
          held != held_.end() && held->rank == shard.rank && existed > 0; ++held) {
-      const double shared_rows = same_order ? overlap(shard.offset.rows, shard.size.rows,
-                                                      held->offset.rows, held->size.rows)
+      const double shared_rows = same_order ? rows_within(shard, held->offset.rows, held->size.rows)
                                             : rows_before * held->size.rows / old_rows;
       stayed += shared_rows * overlap(shard.offset.columns, shard.size.columns,
                                       held->offset.columns, held->size.columns);

@@ -296,21 +296,24 @@ class Finder {
     }
   }
 
-  /// A smaller batch is no cure for too few samples a second, so that limit is applied last.
+  /// A smaller batch is no cure for too few samples a second, nor a smaller capacity for lost keys,
+  /// so those limits are applied last.
   bool is_on_easy_side(const Scenario& scenario) const {
+    if (scenario.fails_by_keys)
+      return question_.find != Goal::kMaxGrowth || !question_.grow.ends_with("expected_keys");
     if (question_.find != Goal::kLargestBatch) return scenario.passes();
     return scenario.feasible() &&
            scenario.result.evaluation.cost_ms <= question_.max_cost_ms.value_or(HUGE_VAL);
   }
 
   /// The passing value nearest to `hardest`, starting from `present`.
-  template <class SettingFor>
+  template <class SettingsFor>
   std::optional<std::int64_t> bisect(std::int64_t easiest, std::int64_t present,
-                                     std::int64_t hardest, SettingFor setting_for) {
+                                     std::int64_t hardest, SettingsFor settings_for) {
     std::map<std::int64_t, std::size_t> tried;
     const Boundary boundary = find_boundary(
         easiest, present, hardest, retrial_ == nullptr ? kLookPast : 0, [&](std::int64_t value) {
-          tried[value] = attempt({setting_for(value)}, static_cast<double>(value));
+          tried[value] = attempt(settings_for(value), static_cast<double>(value));
           const Scenario& scenario = scenarios_.back();
           return is_on_easy_side(scenario) ? Verdict::kPasses
                  : scenario.failure_proved ? Verdict::kImpossible
@@ -335,7 +338,7 @@ class Finder {
     const auto moved = [&](std::int64_t towards, std::int64_t least) {
       const std::int64_t step =
           std::max<std::int64_t>(least, std::llround(kNotableMove * static_cast<double>(*works)));
-      return candidate({setting_for(std::clamp(towards, *works - step, *works + step))});
+      return candidate(settings_for(std::clamp(towards, *works - step, *works + step)));
     };
     least_move_ = kNotableMove;
     holder_ = moved(easiest, 0);
@@ -353,7 +356,7 @@ class Finder {
     const char* owner = topology.ddr_per_host ? "host" : "rank";
     const Bytes present = topology.ddr_per_host.value_or(topology.ddr_per_rank.value_or(0));
     const auto gib = bisect(kMaxHostGib, present / kGiB, 0, [&](std::int64_t value) {
-      return fmt::format("topology.ddr_per_{}={}GiB", owner, value);
+      return Settings{fmt::format("topology.ddr_per_{}={}GiB", owner, value)};
     });
     answer_.summary =
         gib ? fmt::format("{} GiB of host memory per {}", *gib, owner) : "no amount of host memory";
@@ -363,8 +366,9 @@ class Finder {
     const Spec& spec = start_.spec;
     const std::int64_t world = spec.topology.world_size;
     const auto batch = bisect(1, batch_per_rank(spec), kMaxBatch, [&](std::int64_t value) {
-      return spec.training.batch_size ? fmt::format("training.batch_size={}", value)
-                                      : fmt::format("training.global_batch_size={}", value * world);
+      return Settings{spec.training.batch_size
+                          ? fmt::format("training.batch_size={}", value)
+                          : fmt::format("training.global_batch_size={}", value * world)};
     });
     answer_.summary = batch ? fmt::format("{} per rank, {} in all{}", counted(*batch, "sample"),
                                           *batch * world, or_more())
@@ -376,7 +380,7 @@ class Finder {
       return static_cast<double>(steps) / kGrowthSteps;
     };
     const auto steps = bisect(1, kGrowthSteps, kMaxGrowth, [&](std::int64_t value) {
-      return fmt::format("{}=x{}", question_.grow, factor(value));
+      return growth_settings(question_, start_.spec, fmt::to_string(factor(value)));
     });
     if (steps) answer_.value = factor(*steps);
     if (steps)

@@ -9,6 +9,7 @@
 #include "diagnosis.hpp"
 #include "problem.hpp"
 #include "rowstow/base/internal/text.hpp"
+#include "rowstow/spec/capacity.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -39,9 +40,9 @@ class FixFinder {
     const bool narrowed = (options_.proposer && options_.proposer->name() != "auto") ||
                           !options_.search.disabled.empty();
     if (narrowed && failure_.status == Status::kNotFound) offer("use the default search", {});
-    for (auto kind :
-         {&FixFinder::lift_a_constraint, &FixFinder::add_host_memory, &FixFinder::add_devices,
-          &FixFinder::shrink_optimizer, &FixFinder::shrink_type, &FixFinder::add_hbm}) {
+    for (auto kind : {&FixFinder::lift_a_constraint, &FixFinder::drop_spare_capacity,
+                      &FixFinder::add_host_memory, &FixFinder::add_devices,
+                      &FixFinder::shrink_optimizer, &FixFinder::shrink_type, &FixFinder::add_hbm}) {
       if (fixes_.size() < kMaxFixes) (this->*kind)();
     }
     if (fixes_.empty()) {
@@ -171,6 +172,23 @@ class FixFinder {
       return;
     }
     offer_constraint("min_partition", "4", "allow narrower column shards");
+  }
+
+  /// Never below what the keys need: that would fit by losing them.
+  void drop_spare_capacity() {
+    Settings settings;
+    std::vector<std::string> changes;
+    for (std::size_t index : table_order(spec_)) {
+      const Table& table = spec_.tables[index];
+      if (!table.hashing) continue;
+      const std::int64_t rows = suggested_capacity(id_count(table), table.hashing->bucket_rows);
+      if (rows >= table.num_embeddings) continue;
+      settings.push_back(fmt::format("tables[{}].num_embeddings={}", qualified_name(table), rows));
+      changes.push_back(fmt::format("{} rows for {}", rows, qualified_name(table)));
+    }
+    if (settings.empty()) return;
+    offer("give hashed tables only the capacity that their keys need: " + listed(changes),
+          settings);
   }
 
   void add_memory(const char* key, Bytes present, std::int64_t max_gib, const char* what) {

@@ -26,6 +26,7 @@ class OldPlacement {
   Extent old_size_;
   RowOrder old_order_ = RowOrder::kIdentity;
   bool was_on_host_ = false;
+  bool hashed_;
   std::int64_t rows_;
   int element_bytes_;
   OptimizerType optimizer_;

@@ -10,6 +10,7 @@
 #include "problem.hpp"
 #include "rowstow/cost_model/step_time.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
+#include "rowstow/spec/capacity.hpp"
 
 namespace rowstow {
 namespace internal {
@@ -25,9 +26,7 @@ std::string apart_from(double limit, double value) {
   return fmt::format("{:.{}g}", value, digits);
 }
 
-}  // namespace
-
-void judge(Scenario& scenario, const Question& question) {
+void judge_plan(Scenario& scenario, const Question& question) {
   const PlanResult& result = scenario.result;
   scenario.failure = result.diagnosis.reason;
   scenario.failure_proved = result.status == Status::kInfeasible;
@@ -52,6 +51,21 @@ void judge(Scenario& scenario, const Question& question) {
     scenario.failure_proved = most < *least;
     if (scenario.failure_proved) scenario.failure += ", and none exceeds " + millions(most) + " M";
   }
+}
+
+}  // namespace
+
+void judge(Scenario& scenario, const Question& question) {
+  judge_plan(scenario, question);
+  const double lost = 100 * scenario.lost_key_share().value_or(0);
+  const double limit = question.max_lost_keys.value_or(100);
+  scenario.fails_by_keys = scenario.passes() && lost > limit;
+  if (!scenario.fails_by_keys) return;
+  const auto worst = std::ranges::max_element(
+      scenario.spec.tables, {}, [](const Table& table) { return lost_key_share(table); });
+  scenario.failure = fmt::format("{}% of the keys of {} lose their rows, over the limit of {}%",
+                                 apart_from(limit, lost), qualified_name(*worst), limit);
+  scenario.failure_proved = true;
 }
 
 void plan_scenario(Scenario& scenario, const Question& question, const PlanOptions& options) {
@@ -125,6 +139,14 @@ void plan_each(std::size_t count, std::string_view items, const PlanOptions& opt
 double Scenario::samples_per_s() const {
   if (!feasible()) return 0;
   return 1e3 * static_cast<double>(global_batch(spec)) / result.evaluation.step_ms;
+}
+
+std::optional<double> Scenario::lost_key_share() const {
+  std::optional<double> most;
+  for (const Table& table : spec.tables) {
+    if (table.hashing) most = std::max(most.value_or(0), rowstow::lost_key_share(table));
+  }
+  return most;
 }
 
 double Scenario::devices_paid_for() const {

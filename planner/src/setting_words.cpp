@@ -19,8 +19,9 @@ struct Wording {
   const char* given;
 };
 
-constexpr std::array<Wording, 17> kWordings{{
+constexpr std::array<Wording, 18> kWordings{{
     {"num_embeddings", "tables", "large", "{} rows a table"},
+    {"expected_keys", "keys", "many", "{} keys a table"},
     {"embedding_dim", "embeddings", "wide", "embeddings {} wide"},
     {"pooling_factor", "id lists", "long", "{} ids a sample"},
     {"data_type", "", "", "{} weights"},

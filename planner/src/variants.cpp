@@ -112,16 +112,27 @@ std::vector<Variant> combinations(const std::vector<Variant>& variants,
   return all;
 }
 
-std::vector<Variant> variants_by_year(const Question& question) {
+std::vector<std::string> growth_settings(const Question& question, const Spec& spec,
+                                         const std::string& factor) {
+  std::vector<std::string> settings{question.grow + "=x" + factor};
+  const auto is_hashed = [](const Table& table) { return table.hashing.has_value(); };
+  if (question.grow == Question().grow && std::ranges::any_of(spec.tables, is_hashed))
+    settings.push_back("tables[*].hashing.expected_keys=x" + factor);
+  return settings;
+}
+
+std::vector<Variant> variants_by_year(const Question& question, const SpecMaker& maker) {
   if (!question.yearly_growth) return question.variants;
   std::vector<Variant> all;
   for (const Variant& variant : combinations(question.variants, {})) {
+    const Spec today = maker.make(variant.settings);
     for (int year = 0; year <= question.years; ++year) {
       Variant& grown = all.emplace_back(variant);
       grown.name += variant.name.empty() ? "" : ", ";
       grown.name += year == 0 ? "today" : "in " + counted(year, "year");
-      grown.settings.push_back(fmt::format("{}=x{:.4g}", question.grow,
-                                           std::pow(1 + *question.yearly_growth / 100, year)));
+      const double factor = std::pow(1 + *question.yearly_growth / 100, year);
+      for (std::string& setting : growth_settings(question, today, fmt::format("{:.4g}", factor)))
+        grown.settings.push_back(std::move(setting));
     }
   }
   return all;

@@ -15,8 +15,13 @@ std::vector<std::string> settings_of_variation(const std::string& variation);
 std::vector<Variant> combinations(const std::vector<Variant>& variants,
                                   const std::vector<std::string>& variations);
 
+class SpecMaker;
+
+/// The settings that make the question's `grow` this many times as large in the spec.
+std::vector<std::string> growth_settings(const Question& question, const Spec& spec,
+                                         const std::string& factor);
 /// The question's variants, each for every year if it has a yearly growth.
-std::vector<Variant> variants_by_year(const Question& question);
+std::vector<Variant> variants_by_year(const Question& question, const SpecMaker& maker);
 
 /// Makes the specs of one question. It refers to the source.
 class SpecMaker {

@@ -27,6 +27,8 @@ void validate_question(const Question& question, const SearchOptions& search) {
   require(limit > 0 && std::isfinite(limit), "max cost", limit, "above 0 ms");
   const double rate = question.min_samples_per_s.value_or(1);
   require(rate > 0 && std::isfinite(rate), "min samples per s", rate, "above 0");
+  const double lost = question.max_lost_keys.value_or(1);
+  require(lost > 0 && lost < 100, "max lost keys", lost, "a percentage above 0 and below 100");
   const double growth = question.yearly_growth.value_or(1);
   require(growth > -100 && growth != 0 && growth <= 1e4, "yearly growth", growth,
           "a percentage above -100 and up to 10000, and not 0");
@@ -136,8 +138,10 @@ bool changes_a_figure(const Scenario& scenario, const Spec& other, const PlanOpt
   const auto rank_figures = [](const RankEstimate& rank) {
     return std::tie(rank.cost.ms, rank.cost.memory, rank.usable_hbm);
   };
-  return own.cost_ms != rated.cost_ms || global_batch(spec) != global_batch(other) ||
-         own.step_ms != rated.step_ms ||
+  const auto keys = [](const Table& table) { return id_count(table); };
+  return own.cost_ms != rated.cost_ms ||
+         !std::ranges::equal(spec.tables, other.tables, {}, keys, keys) ||
+         global_batch(spec) != global_batch(other) || own.step_ms != rated.step_ms ||
          spec.topology.price_per_device_hour != other.topology.price_per_device_hour ||
          !std::ranges::equal(spec.tables, other.tables, {}, &Table::constraints,
                              &Table::constraints) ||
@@ -219,8 +223,8 @@ void find_all(Study& study, const std::vector<Scenario>& starts, const SpecMaker
 
 void mark_pareto_front(Study& study) {
   const auto size_of_table = [](const Table& table) {
-    return std::tuple(table.num_embeddings, physical_rows(table), table.embedding_dim,
-                      total_pooling_factor(table));
+    return std::tuple(table.num_embeddings, physical_rows(table), id_count(table),
+                      table.embedding_dim, total_pooling_factor(table));
   };
   std::vector<const Spec*> models;
   for (Scenario& scenario : study.scenarios) {
@@ -281,10 +285,15 @@ Study whatif(const SpecSource& source, const Question& question, const PlanOptio
   validate_question(question, options.search);
   const SpecMaker maker(source, question.prices);
   const std::vector<std::string> variations = variations_of(question, maker);
-  std::vector<Scenario> scenarios =
-      make_scenarios(internal::combinations(internal::variants_by_year(question), variations),
-                     maker, options.search.threads);
+  std::vector<Scenario> scenarios = make_scenarios(
+      internal::combinations(internal::variants_by_year(question, maker), variations), maker,
+      options.search.threads);
   refuse_overridden(variations, scenarios, maker);
+  if (question.max_lost_keys && std::ranges::none_of(scenarios, [](const Scenario& scenario) {
+        return scenario.lost_key_share().has_value();
+      })) {
+    throw InputError("--max-lost-keys would have no effect: no table is hashed", "leave it out");
+  }
   internal::require_searchable(question, maker, scenarios);
   const std::set<std::string> varied = paths_in(scenarios);
 

@@ -34,6 +34,7 @@ class Scenario:
     samples_per_s: float | None
     usd_per_hour: float | None
     pareto: bool
+    lost_key_share: float | None
     _study: _core.Study = field(repr=False, compare=False)
     _index: int = field(repr=False, compare=False)
 
@@ -86,6 +87,7 @@ class Study(Printable):
             samples_per_s=entry["samples_per_s"],
             usd_per_hour=entry["usd_per_hour"],
             pareto=entry["pareto"],
+            lost_key_share=entry.get("lost_key_share"),
             _study=self._handle,
             _index=entry["scenario"] - 1,
         )
@@ -137,6 +139,7 @@ def whatif(
     find: Goal | None = None,
     max_cost_ms: float | None = None,
     min_samples_per_s: float | None = None,
+    max_lost_keys: float | None = None,
     yearly_growth: float | None = None,
     years: int | None = None,
     confidence: bool = True,
@@ -160,6 +163,7 @@ def whatif(
     question.prices = dict(prices or {})
     question.max_cost_ms = max_cost_ms
     question.min_samples_per_s = min_samples_per_s
+    question.max_lost_keys = max_lost_keys
     question.yearly_growth = yearly_growth
     question.confidence = confidence
     question.effort = effort

@@ -77,6 +77,7 @@ void bind_question(nb::module_& module) {
       .def_rw("vary", &Question::vary)
       .def_rw("max_cost_ms", &Question::max_cost_ms)
       .def_rw("min_samples_per_s", &Question::min_samples_per_s)
+      .def_rw("max_lost_keys", &Question::max_lost_keys)
       .def_rw("yearly_growth", &Question::yearly_growth)
       .def_rw("years", &Question::years)
       .def_rw("confidence", &Question::confidence)

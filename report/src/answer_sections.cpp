@@ -10,7 +10,8 @@
 #include "chart.hpp"
 #include "figures.hpp"
 #include "page.hpp"
-#include "summary_text.hpp"
+#include "rowstow/spec/capacity.hpp"
+#include "sheets.hpp"
 
 namespace rowstow::internal {
 namespace {
@@ -42,6 +43,10 @@ std::string answer_card(const Study& study, const Answer& answer, bool titled) {
       {"Throughput", format_count(best.samples_per_s()) + " samples/s",
        format_ms(rated.step_ms) +
            (rated.step_ms > rated.cost_ms ? " a step" : " a step, without a dense model")});
+  if (const double lost = best.lost_key_share().value_or(0); lost > kNegligibleKeyLoss) {
+    figures.push_back(
+        {"Keys lost", fmt::format("{:.3g}%", 100 * lost), "of a hashed table's keys have no row"});
+  }
   if (const auto& sure = answer.confidence) {
     figures.push_back(
         {"Confidence", capitalized(std::string(name_of(sure->level))), weakest_sentence(*sure)});

@@ -29,6 +29,18 @@ Json times_value(const Cost& cost) {
   return value;
 }
 
+void put_hashed_tables(Json& object, const Evaluation& evaluation) {
+  for (const TableEstimate& table : evaluation.tables) {
+    if (!table.keys) continue;
+    object["hashed_tables"].push_back({{"name", qualified_name(table.module, table.name)},
+                                       {"capacity", table.keys->capacity},
+                                       {"expected_keys", table.keys->expected_keys},
+                                       {"lost_key_share", table.keys->lost_share},
+                                       {"lost_share_of_batch", table.keys->lost_share_of_batch},
+                                       {"suggested_capacity", table.keys->suggested_capacity}});
+  }
+}
+
 Json evaluation_document(const Evaluation& evaluation) {
   Json document{{"valid", evaluation.valid()},
                 {"faults", evaluation.faults},
@@ -60,6 +72,7 @@ Json evaluation_document(const Evaluation& evaluation) {
                                        {"capacity_bytes", pool.capacity},
                                        {"ddr", items_value(pool.used)}});
   }
+  put_hashed_tables(document, evaluation);
   return document;
 }
 
@@ -118,6 +131,7 @@ void put_totals(Json& object, const Evaluation& evaluation) {
   object["ddr_bytes"] = memory.host;
   object["basis"] = evaluation.basis;
   object["notes"] = evaluation.notes;
+  put_hashed_tables(object, evaluation);
 }
 
 Json totals_value(const Evaluation& evaluation) {
@@ -223,6 +237,7 @@ Json scenario_value(const Study& study, std::size_t index) {
   value["usd_per_hour"] = or_null(scenario.usd_per_hour());
   value["usd_per_billion_samples"] = or_null(scenario.usd_per_billion_samples());
   value["pareto"] = scenario.pareto;
+  if (const auto lost = scenario.lost_key_share()) value["lost_key_share"] = *lost;
   if (result.plan.estimate) {
     value["lower_bound_ms"] = result.plan.estimate->lower_bound_ms;
     put_totals(value, result.evaluation);
@@ -303,6 +318,7 @@ std::string to_json(const Study& study) {
   Json document{{"find", question.find ? Json(name_of(*question.find)) : Json()},
                 {"max_cost_ms", or_null(question.max_cost_ms)},
                 {"min_samples_per_s", or_null(question.min_samples_per_s)},
+                {"max_lost_keys", or_null(question.max_lost_keys)},
                 {"effort", study.effort},
                 {"premises", premise_sentences(study)},
                 {"warnings", study.warnings},

@@ -97,11 +97,15 @@ std::string memory_figure(const std::vector<std::pair<TierBytes, Bytes>>& holder
                    {{"solid c1", "optimizer state"}},
                    {{"solid c3", "caches"}},
                    {{"solid c6", "buffers"}}}};
+  const auto maps = [](const TierBytes& used) { return used.pruning + used.keys; };
+  if (std::ranges::any_of(holders, [&](const auto& holder) { return maps(holder.first) > 0; }))
+    columns.stacked.push_back({{"solid c2", "keys and id maps"}});
   for (const auto& [used, capacity] : holders) {
     const std::array parts{used.weights, used.optimizer_state,
                            used.cache_lines + used.cache_metadata,
-                           used.pipeline + used.exchange + used.workspace};
-    for (std::size_t i = 0; i < parts.size(); ++i) columns.stacked[i].values.push_back(parts[i]);
+                           used.pipeline + used.exchange + used.workspace, maps(used)};
+    for (std::size_t i = 0; i < columns.stacked.size(); ++i)
+      columns.stacked[i].values.push_back(parts[i]);
     columns.limits.push_back(static_cast<double>(capacity));
     columns.tooltips.push_back(usage(used.total(), capacity));
   }

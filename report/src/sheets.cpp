@@ -5,6 +5,7 @@
 #include <map>
 
 #include "rowstow/report/data.hpp"
+#include "rowstow/spec/capacity.hpp"
 #include "rowstow/spec/internal/settings.hpp"
 #include "summary_text.hpp"
 
@@ -16,6 +17,10 @@ Cell whole_cell(std::int64_t number) { return {fmt::to_string(number), number}; 
 Cell bytes_cell(Bytes bytes) { return {bytes == 0 ? "" : format_bytes(bytes), bytes}; }
 Cell share_cell(std::optional<double> share) {
   return {share ? fmt::format("{:.3g}%", 100 * *share) : "", share};
+}
+
+Cell loss_cell(std::optional<double> share) {
+  return {share ? fmt::format("{:.2f}%", 100 * *share) : "", share};
 }
 
 /// The path without what every reader can guess.
@@ -39,6 +44,7 @@ std::vector<std::string> paths_of(const Study& study) {
 
 std::string outcome_of(const Study& study, std::size_t index) {
   const Scenario& scenario = study.scenarios[index];
+  if (scenario.fails_by_keys) return "loses too many keys";
   if (scenario.feasible() && !scenario.passes()) {
     const double bound = scenario.result.plan.estimate.value_or(Estimate{}).lower_bound_ms;
     return bound > study.question.max_cost_ms.value_or(bound)
@@ -49,9 +55,12 @@ std::string outcome_of(const Study& study, std::size_t index) {
   if (!scenario.passes()) {
     return (scenario.failure_proved ? "does not fit: " : "no plan found: ") + scenario.failure;
   }
+  const bool loses = scenario.lost_key_share() > kNegligibleKeyLoss;
   if (std::ranges::count(study.answers, std::optional(index), &Answer::best) > 0)
-    return "the answer";
-  return (scenario.pareto && !study.question.find ? "fits, Pareto front" : "fits") +
+    return loses ? "the answer, but loses keys" : "the answer";
+  return (loses                                     ? "fits, but loses keys"
+          : scenario.pareto && !study.question.find ? "fits, Pareto front"
+                                                    : "fits") +
          (scenario.plan_from ? fmt::format(", with the plan of #{}", *scenario.plan_from + 1) : "");
 }
 
@@ -104,6 +113,12 @@ Sheet table_sheet(const Spec& spec, const Plan& plan, const Evaluation& evaluati
                {"host memory", "ddr_bytes", true},
                {"work", "work_ms", true},
                {"", "exchange"}}};
+  const bool hashed =
+      std::ranges::any_of(spec.tables, [](const Table& t) { return t.hashing.has_value(); });
+  if (hashed) {
+    sheet.columns.insert(sheet.columns.end(),
+                         {{"keys", "expected_keys", true}, {"keys lost", "lost_key_share", true}});
+  }
   const std::vector<std::size_t> order = table_order(spec);
   std::map<std::pair<std::string_view, std::string_view>, const TablePlan*> by_name;
   for (const TablePlan& table : plan.tables) by_name[{table.module, table.name}] = &table;
@@ -130,6 +145,12 @@ Sheet table_sheet(const Spec& spec, const Plan& plan, const Evaluation& evaluati
                           bytes_cell(rated.cost.memory.host.total()),
                           {format_ms(work(rated)), work(rated)},
                           {std::string(name_of(planned.exchange))}});
+    std::vector<Cell>& row = sheet.rows.back();
+    if (const auto& keys = rated.keys) {
+      row.push_back({format_count(keys->expected_keys), keys->expected_keys});
+      row.push_back(loss_cell(keys->lost_share));
+    }
+    row.resize(sheet.columns.size());
   }
   return sheet;
 }
@@ -154,6 +175,9 @@ Sheet scenario_sheet(const Study& study) {
                                              {"host memory", "ddr_bytes", true},
                                              {"result", "result"},
                                              {"", "basis"}});
+  const bool hashed = std::ranges::any_of(
+      study.scenarios, [](const Scenario& s) { return s.lost_key_share().has_value(); });
+  if (hashed) sheet.columns.insert(sheet.columns.end() - 2, {"keys lost", "lost_key_share", true});
   for (std::size_t index = 0; index < study.scenarios.size(); ++index) {
     const Scenario& scenario = study.scenarios[index];
     const Evaluation& evaluation = scenario.result.evaluation;
@@ -180,6 +204,7 @@ Sheet scenario_sheet(const Study& study) {
                 if_planned({percent(memory.fullest_hbm, 1), memory.fullest_hbm}),
                 if_planned(bytes_cell(memory.host)), Cell{outcome_of(study, index)},
                 Cell{evaluation.basis}});
+    if (hashed) row.insert(row.end() - 2, loss_cell(scenario.lost_key_share()));
     sheet.rows.push_back(std::move(row));
   }
   return sheet;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "rowstow/cost_model/stress.hpp"
+#include "rowstow/spec/capacity.hpp"
 #include "rowstow/spec/internal/settings.hpp"
 
 namespace rowstow::internal {
@@ -67,7 +68,8 @@ std::string variant_in_words(const std::string& name, const std::vector<std::str
 bool sizes_the_model(const std::string& setting) {
   const std::string path = setting_path(setting);
   return path.ends_with("num_embeddings") || path.ends_with("embedding_dim") ||
-         path.ends_with("pooling_factor") || path.ends_with("physical_rows");
+         path.ends_with("pooling_factor") || path.ends_with("physical_rows") ||
+         path.ends_with("expected_keys");
 }
 
 std::string model_in_words(const Scenario& scenario) {
@@ -168,6 +170,8 @@ std::string limits_in_words(const Question& question) {
   if (const auto ms = question.max_cost_ms) words += fmt::format(" within {} ms", *ms);
   if (const auto rate = question.min_samples_per_s)
     words += " at " + format_count(*rate) + " samples/s or more";
+  if (const auto lost = question.max_lost_keys)
+    words += fmt::format(" losing at most {}% of a table's keys", *lost);
   return words;
 }
 
@@ -190,12 +194,18 @@ std::string sweep_verdict(const Study& study) {
   return verdict;
 }
 
+std::string loss_in_words(const Scenario& scenario) {
+  const double lost = scenario.lost_key_share().value_or(0);
+  if (lost <= kNegligibleKeyLoss) return {};
+  return fmt::format(", but {:.3g}% of a table's keys lose their rows", 100 * lost);
+}
+
 std::string scenario_figures(const Scenario& scenario) {
   const Evaluation& rated = scenario.result.evaluation;
   const std::string part =
       rated.step_ms > rated.cost_ms ? " (" + format_ms(rated.cost_ms) + " of embedding work)" : "";
-  return fmt::format("{} per step{}, {} samples/s", format_ms(rated.step_ms), part,
-                     format_count(scenario.samples_per_s()));
+  return fmt::format("{} per step{}, {} samples/s{}", format_ms(rated.step_ms), part,
+                     format_count(scenario.samples_per_s()), loss_in_words(scenario));
 }
 
 std::vector<Highlight> highlights(const Study& study) {
@@ -208,7 +218,7 @@ std::vector<Highlight> highlights(const Study& study) {
     });
     const auto index = static_cast<std::size_t>(best - study.scenarios.begin());
     if (std::ranges::count(found, index, &Highlight::scenario) == 0) {
-      found.push_back({label, index, words(badness(*best))});
+      found.push_back({label, index, words(badness(*best)) + loss_in_words(*best)});
     }
   };
   add(

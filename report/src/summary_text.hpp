@@ -68,6 +68,8 @@ std::string limits_in_words(const Question& question);
 std::string goal_in_words(const Question& question);
 /// "3 of 4 scenarios fit".
 std::string sweep_verdict(const Study& study);
+/// ", but 40% of a table's keys lose their rows", or nothing.
+std::string loss_in_words(const Scenario& scenario);
 /// "4.1 ms per step, 2 M samples/s".
 std::string scenario_figures(const Scenario& scenario);
 

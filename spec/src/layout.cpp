@@ -227,7 +227,9 @@ double TableLayout::busiest_share(const Split& split, std::int64_t shard_rows) c
   if (shard_rows >= rows_) return 1;
   if (shard_rows == 0) return 0;
   const auto rows = static_cast<double>(shard_rows);
-  const double even = even_share(shard_rows);
+  double even = even_share(shard_rows);
+  // The number of keys that hash into a block is binomial: four deviations.
+  if (hashing_) even = std::min(even + 4 * std::sqrt(even / zipf_.rows()), 1.0);
   if (zipf_.exponent() == 0) return even;
   if (!spreads(split)) return std::min(zipf_.top_share(rows), 1.0);
   return std::min(hot_share_ + (1 - hot_share_) * even, 1.0);

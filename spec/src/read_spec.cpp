@@ -196,6 +196,7 @@ Spec parse_spec(std::string_view text, const SpecOptions& options,
   SpecFiles own_files;
   internal::ReadContext context{options.files != nullptr ? *options.files : own_files,
                                 source.parent_path()};
+  context.pins_keys = options.pins_keys;
   const std::string edits =
       options.settings.empty() ? "" : " with " + internal::listed(options.settings);
   Spec spec = internal::naming_source(

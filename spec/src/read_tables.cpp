@@ -80,11 +80,12 @@ Pruning read_pruning(const Node& node, Pruning pruning) {
 }
 
 Hashing read_hashing(const Node& node, Hashing hashing) {
-  node.allow_only({"admit_after", "evict_by", "half_life", "bucket_rows"});
+  node.allow_only({"admit_after", "evict_by", "half_life", "bucket_rows", "expected_keys"});
   node.read("admit_after", hashing.admit_after);
   node.read("evict_by", hashing.evict_by);
   node.read("half_life", hashing.half_life);
   node.read("bucket_rows", hashing.bucket_rows);
+  node.read("expected_keys", hashing.expected_keys);
   return hashing;
 }
 

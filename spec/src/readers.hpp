@@ -23,6 +23,8 @@ struct ReadContext {
   /// The preset that was read from a file, with its name; else null.
   Json preset_file;
   bool has_sheet = false;
+  /// As in SpecOptions.
+  bool pins_keys = true;
 };
 
 /// Reads, lets `amend` change the result, and validates. Errors have a path but no file name.

@@ -156,8 +156,18 @@ Json current_figures(const Spec& spec) {
   figures["training"]["optimizer"] = spelled_out(spec.training.optimizer);
   for (std::size_t i = 0; i < spec.tables.size(); ++i) {
     figures["tables"][i]["optimizer"] = spelled_out(optimizer_of(spec, spec.tables[i]));
+    if (spec.tables[i].hashing)
+      figures["tables"][i]["hashing"]["expected_keys"] = id_count(spec.tables[i]);
   }
   return figures;
+}
+
+Keys expected_keys_path() { return {"hashing", "expected_keys"}; }
+
+/// Another capacity does not change a hashed table's keys, so they are written down first.
+void pin_keys(Json& table, const Json& current) {
+  if (Json keys = value_at(current, expected_keys_path()); !keys.is_null())
+    assign(table, expected_keys_path(), std::move(keys));
 }
 
 void apply_to(Json& object, const Json& current, const Setting& setting) {
@@ -186,7 +196,7 @@ void apply_to(Json& object, const Json& current, const Setting& setting) {
 }
 
 void apply_to_tables(Json& document, const Json& current, const Setting& setting,
-                     const std::string& pattern) {
+                     const std::string& pattern, bool pins_keys) {
   std::vector<std::string> names;
   std::vector<std::size_t> chosen;
   for (const Node& table : Node(current).require("tables").elements()) {
@@ -203,11 +213,18 @@ void apply_to_tables(Json& document, const Json& current, const Setting& setting
   }
   if (chosen.empty())
     throw FieldError(setting.path, "", "matches no table", suggestion(pattern, names));
+  // Plain tables have no keys to multiply.
+  const auto is_plain = [&](std::size_t i) { return !current["tables"][i].contains("hashing"); };
+  if (setting.factor && setting.keys == expected_keys_path() &&
+      !std::ranges::all_of(chosen, is_plain)) {
+    std::erase_if(chosen, is_plain);
+  }
   const bool scales_torchrec_width =
       setting.factor && setting.keys == Keys{"embedding_dim"} &&
       current.value("cost_model", Json()) == name_of(CostModelKind::kTorchRec);
   for (std::size_t i : chosen) {
     Json& table = document["tables"][i];
+    if (pins_keys && setting.keys == Keys{"num_embeddings"}) pin_keys(table, current["tables"][i]);
     apply_to(table, current["tables"][i], setting);
     if (!scales_torchrec_width || !table["embedding_dim"].is_number()) continue;
     const double steps = table["embedding_dim"].get<double>() / kTorchRecWidthStep;
@@ -275,7 +292,7 @@ void pin_miss_curves(const Spec& before, Spec& after) {
       if (!pinned && old_value != value) pinned = old_value;
     };
     if (!access.zipf) pin(access.global_batch_size, global_batch(before), global_batch(after));
-    pin(access.num_embeddings, old_table.num_embeddings, table.num_embeddings);
+    pin(access.num_embeddings, id_count(old_table), id_count(table));
     if (const double factor = total_pooling_factor(old_table); factor > 0) {
       pin(access.pooling_factor, factor, total_pooling_factor(table));
     }
@@ -312,12 +329,17 @@ Json edited_document(const Json& document, const std::vector<std::string>& setti
   for (const Setting& setting : parsed) {
     note_optimizer_keys(setting, context);
     Json current;
-    if (setting.factor || setting.tables) {
+    const bool resizes_all =
+        context.pins_keys && setting.keys == Keys{"defaults", "num_embeddings"};
+    if (setting.factor || setting.tables || resizes_all) {
       const auto spec = &setting == parsed.data() ? before : read_if_valid(edited, context);
       current = spec ? current_figures(*spec) : edited;
+      for (std::size_t i = 0; resizes_all && spec && i < spec->tables.size(); ++i) {
+        if (spec->tables[i].hashing) pin_keys(edited["tables"][i], current["tables"][i]);
+      }
     }
     if (setting.tables) {
-      apply_to_tables(edited, current, setting, *setting.tables);
+      apply_to_tables(edited, current, setting, *setting.tables, context.pins_keys);
     } else {
       apply_to(edited, setting.keys[0] == "defaults" ? Json(edited) : current, setting);
     }

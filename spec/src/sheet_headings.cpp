@@ -16,7 +16,7 @@
 namespace rowstow::internal {
 namespace {
 
-constexpr std::array<SheetField, 26> kSheetFields{{
+constexpr std::array<SheetField, 28> kSheetFields{{
     {"name", CellKind::kText, "", " table table_name ",
      " feature feature_name embedding_table embedding_name emb_table tablename "},
     {"module", CellKind::kText},
@@ -39,6 +39,8 @@ constexpr std::array<SheetField, 26> kSheetFields{{
     {"optimizer", CellKind::kText, "", "", " optimiser "},
     {"zipf", CellKind::kNumber, "access", "", " zipf_exponent zipf_alpha zipf_s "},
     {"physical_rows", CellKind::kCount, "pruning"},
+    {"hashing", CellKind::kFlag, "hashing"},
+    {"expected_keys", CellKind::kCount, "hashing"},
     {"sharding_types", CellKind::kList, "constraints", " sharding_type "},
     {"compute_kernels", CellKind::kList, "constraints", " compute_kernel "},
     {"exchanges", CellKind::kList, "constraints", " exchange "},
@@ -166,11 +168,10 @@ Heading read_heading(std::string_view text) {
   });
   const SheetField* field = words.empty() ? nullptr : exact_heading(words).field;
   if (field == nullptr) return {};
-  const bool counts = field->key == "num_embeddings" || field->key == "physical_rows";
   // '#' may mean "number of", or set a column aside.
   const bool set_aside = trimmed(text).starts_with('#') && words.size() > 1 &&
                          fmt::to_string(fmt::join(words, "_")) == field->key;
-  if (!field->is_numeric() || set_aside || (!unit.empty() && !counts) ||
+  if (!field->is_numeric() || set_aside || (!unit.empty() && !field->counts_rows()) ||
       (trimmed(text).starts_with('#') && field->key == "zipf")) {
     return {};
   }

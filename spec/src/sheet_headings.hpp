@@ -20,6 +20,10 @@ struct SheetField {
   std::string_view synonyms;
 
   bool is_numeric() const { return kind == CellKind::kCount || kind == CellKind::kNumber; }
+  /// Such a figure may be in thousands or millions.
+  bool counts_rows() const {
+    return key == "num_embeddings" || key == "physical_rows" || key == "expected_keys";
+  }
 };
 
 struct Heading {

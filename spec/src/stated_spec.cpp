@@ -28,7 +28,14 @@ void carry_changes(const Json& before, const Json& after, Json& stated) {
     if (!after.contains(member.key())) stated.erase(member.key());
   }
   for (const auto& member : after.items()) {
-    if (before.value(member.key(), Json()) != member.value()) stated[member.key()] = member.value();
+    const Json old = before.value(member.key(), Json());
+    if (old == member.value()) continue;
+    // A profile adds one key to this block, which may come from `defaults`.
+    if (member.key() == "hashing" && old.is_object()) {
+      carry_changes(old, member.value(), stated.emplace("hashing", Json::object()).first.value());
+    } else {
+      stated[member.key()] = member.value();
+    }
   }
 }
 

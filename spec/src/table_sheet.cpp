@@ -195,7 +195,7 @@ void apply_units(std::string_view text, const Rows& header, const SheetOptions& 
       const std::string_view name = header.record.cells[i];
       Heading& heading = headings[i];
       if (!heading.is_read() || !heading.unit.empty() || options.columns.contains(name) ||
-          (heading.field->key != "num_embeddings" && heading.field->key != "physical_rows")) {
+          !heading.field->counts_rows()) {
         continue;
       }
       const auto has_unit = [](const std::string& cell) {
@@ -336,6 +336,20 @@ bool may_be_spilled(const Rows& row, const Headings& columns, std::size_t i) {
          is_digits(cells[i]) && cells[i - 1].data() + cells[i - 1].size() + 1 == cells[i].data();
 }
 
+/// The column `hashing` says whether the table has the block of that name.
+void settle_hashing(Json& table, std::size_t line) {
+  if (!table.contains("hashing")) return;
+  Json& block = table["hashing"];
+  const bool hashed = block.value("hashing", true);
+  block.erase("hashing");
+  if (hashed) return;
+  if (!block.empty()) {
+    throw InputError(fmt::format("line {}: has expected_keys, but is not hashed", line),
+                     "leave that cell empty, or set hashing to true");
+  }
+  block = nullptr;
+}
+
 Json read_row(const Rows& row, const Headings& columns, DecimalMark mark) {
   if (row.record.unclosed_quote) {
     throw InputError(fmt::format("line {}: a quote is never closed", row.line));
@@ -373,6 +387,7 @@ Json read_row(const Rows& row, const Headings& columns, DecimalMark mark) {
                        error.what(), error.hint());
     }
   }
+  settle_hashing(table, row.line);
   return table;
 }
 

@@ -87,7 +87,14 @@ void validate_access(const Access& access, const Table& table, const Fields& fie
   fields.within("num_embeddings", access.num_embeddings, 1, kMaxRows);
   fields.within("pooling_factor", access.pooling_factor, 1e-9, 1e12);
   fields.within("measured_up_to", access.measured_up_to, 0, 1);
-  const std::int64_t rows = access.num_embeddings.value_or(table.num_embeddings);
+  const std::int64_t rows = access.num_embeddings.value_or(id_count(table));
+  const double most_distinct = std::max(
+      access.unique_lookups, access.distinct_ids.empty() ? 0 : access.distinct_ids.back().distinct);
+  if (table.hashing && !access.num_embeddings && most_distinct > static_cast<double>(rows)) {
+    fields.fail(most_distinct == access.unique_lookups ? "unique_lookups" : "distinct_ids", "",
+                fmt::format("more distinct keys than the {} that the table expects", rows),
+                "set hashing.expected_keys to the number of keys that training brings");
+  }
   validate_distinct_ids(access.distinct_ids, rows, fields);
   if (access.zipf) {
     fields.within("zipf", access.zipf, 0, 10);
@@ -154,6 +161,7 @@ void validate_hashing(const Spec& spec, const Table& table, const Fields& of_tab
   const Hashing& hashing = *table.hashing;
   const Fields fields = of_table.inside("hashing");
   fields.within("admit_after", hashing.admit_after, 1, 1 << 20);
+  fields.within("expected_keys", hashing.expected_keys, 1, kMaxRows);
   fields.within("half_life", hashing.half_life, 1, 1 << 30);
   fields.within("bucket_rows", hashing.bucket_rows, kKeyWays, kMaxKeyBucketRows);
   if (!std::has_single_bit(static_cast<std::uint64_t>(hashing.bucket_rows))) {

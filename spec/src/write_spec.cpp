@@ -173,10 +173,12 @@ Json pruning_value(const Pruning& pruning) {
 }
 
 Json hashing_value(const Hashing& hashing) {
-  return {{"admit_after", hashing.admit_after},
-          {"evict_by", name_of(hashing.evict_by)},
-          {"half_life", hashing.half_life},
-          {"bucket_rows", hashing.bucket_rows}};
+  Json value{{"admit_after", hashing.admit_after},
+             {"evict_by", name_of(hashing.evict_by)},
+             {"half_life", hashing.half_life},
+             {"bucket_rows", hashing.bucket_rows}};
+  put(value, "expected_keys", hashing.expected_keys);
+  return value;
 }
 
 Json torchrec_value(const TorchRecSettings& settings) {

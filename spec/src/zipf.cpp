@@ -63,10 +63,10 @@ std::vector<PopularityGroup> Zipf::groups(double draws) const {
 }
 
 Zipf zipf_of(const Spec& spec, const Table& table) {
-  const auto ids = static_cast<double>(table.num_embeddings);
+  const auto ids = static_cast<double>(id_count(table));
   if (!table.access || table.access->zipf) return {ids, table.access ? *table.access->zipf : 0};
   const Access& access = *table.access;
-  const auto rows = static_cast<double>(access.num_embeddings.value_or(table.num_embeddings));
+  const auto rows = static_cast<double>(access.num_embeddings.value_or(id_count(table)));
   return {
       ids,
       Zipf::fit_distinct(rows, profiled_lookups(spec, table), access.unique_lookups).exponent()};
@@ -75,7 +75,7 @@ Zipf zipf_of(const Spec& spec, const Table& table) {
 double distinct_ids(const Table& table, const Zipf& law, double lookups) {
   if (lookups <= 0) return 0;
   const double by_law = law.distinct_rows(lookups);
-  const double most = std::min(lookups, static_cast<double>(table.num_embeddings));
+  const double most = std::min(lookups, static_cast<double>(id_count(table)));
   if (!table.access || table.access->distinct_ids.empty()) return std::min(by_law, most);
   // The measurement is read at as many samples, and then moved as the law moves.
   const Access& access = *table.access;
@@ -90,7 +90,7 @@ double distinct_ids(const Table& table, const Zipf& law, double lookups) {
     const double share = std::log(at / below.lookups) / std::log(above->lookups / below.lookups);
     measured = below.distinct * std::pow(above->distinct / below.distinct, share);
   }
-  const Zipf then(static_cast<double>(access.num_embeddings.value_or(table.num_embeddings)),
+  const Zipf then(static_cast<double>(access.num_embeddings.value_or(id_count(table))),
                   law.exponent());
   return std::min(measured * (by_law / then.distinct_rows(at)), most);
 }

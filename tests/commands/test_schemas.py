@@ -45,6 +45,7 @@ def test_the_cases_conform_unless_they_are_misspelt():
         ("access", "defaults.access"),
         ("constraints", "defaults.constraints"),
         ("pruning", "defaults.pruning"),
+        ("hashing", "defaults.hashing"),
     ],
 )
 def test_the_schema_and_the_reader_know_the_same_keys(rowstow_json, block, path):

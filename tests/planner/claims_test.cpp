@@ -12,7 +12,8 @@ using namespace rowstow::testing;
 
 namespace {
 
-/// Changes a table's plan blindly. It knows no rule but that blocks tile the table.
+/// Changes a table's plan blindly. It knows no rule but that blocks tile the table, and that a
+/// hashed one is cut between buckets.
 class Mutator {
  public:
   Mutator(const Spec& spec, std::uint64_t seed) : spec_(spec), engine_(seed) {}
@@ -38,7 +39,7 @@ class Mutator {
           *planned.cache_load_factor *= below(2) == 0 ? 1 + any_share(8) : 1 - any_share(8);
         break;
       case 6:
-        move_cut(planned, shard.offset, below(2) == 0 ? &Extent::rows : &Extent::columns);
+        move_cut(table, planned, shard.offset, below(2) == 0 ? &Extent::rows : &Extent::columns);
         break;
       case 7: planned.shards.push_back({any_rank(), shard.offset, {0, shard.size.columns}}); break;
       default: recut(table, planned);
@@ -56,9 +57,13 @@ class Mutator {
     return all_values<Enum>()[below(names_of(Enum{}).size())];
   }
 
-  void move_cut(TablePlan& planned, Extent at, std::int64_t Extent::*axis) {
+  static std::int64_t unit_of(const Table& table) { return table.hashing ? row_unit(table) : 1; }
+
+  void move_cut(const Table& table, TablePlan& planned, Extent at, std::int64_t Extent::*axis) {
     const std::int64_t cut = at.*axis;
-    const auto step = (below(2) == 0 ? 1 : -1) * static_cast<std::int64_t>(1 + any_share(10) * cut);
+    const std::int64_t unit = axis == &Extent::rows ? unit_of(table) : 1;
+    const auto step =
+        (below(2) == 0 ? unit : -unit) * static_cast<std::int64_t>(1 + any_share(10) * cut / unit);
     for (Shard& shard : planned.shards) {
       if (shard.offset.*axis == cut) {
         shard.offset.*axis += step;
@@ -69,12 +74,13 @@ class Mutator {
     }
   }
 
-  std::vector<std::int64_t> cuts(std::int64_t length, std::int64_t parts) {
+  std::vector<std::int64_t> cuts(std::int64_t length, std::int64_t parts, std::int64_t unit = 1) {
     std::vector<std::int64_t> found{0, length};
     const bool even = below(2) == 0;
     for (std::int64_t i = 1; i < parts; ++i)
       found.push_back(even ? length * i / parts
                            : static_cast<std::int64_t>(any_share(20) * length));
+    for (std::int64_t& cut : found) cut -= cut < length ? cut % unit : 0;
     std::ranges::sort(found);
     found.erase(std::unique(found.begin(), found.end()), found.end());
     return found;
@@ -82,7 +88,8 @@ class Mutator {
 
   void recut(const Table& table, TablePlan& planned) {
     const int world = spec_.topology.world_size;
-    const auto rows = cuts(physical_rows(table), below(2) == 0 ? 1 : 1 + below(world + 1));
+    const auto rows =
+        cuts(physical_rows(table), below(2) == 0 ? 1 : 1 + below(world + 1), unit_of(table));
     const auto columns = cuts(table.embedding_dim, below(2) == 0 ? 1 : 1 + below(world + 1));
     planned.sharding_type = rows.size() == 2      ? ShardingType::kColumnWise
                             : columns.size() == 2 ? ShardingType::kRowWise
@@ -132,6 +139,18 @@ Evaluation best_mutant(const Spec& spec, Plan plan, std::uint64_t seed, int& acc
   return best;
 }
 
+/// With a tenth to ten times as many keys as rows.
+void hash_tables(Spec& spec, std::uint64_t seed) {
+  std::mt19937_64 engine(seed);
+  for (Table& table : spec.tables) {
+    if (table.pruning) continue;
+    const std::int64_t keys = table.num_embeddings * std::array{1, 9, 20, 100}[engine() % 4] / 10;
+    table.hashing = Hashing{.admit_after = engine() % 3 == 0 ? 2 : 1,
+                            .bucket_rows = 32 << (5 * (engine() % 3)),
+                            .expected_keys = std::max<std::int64_t>(keys, 200)};
+  }
+}
+
 PlanResult quick_plan(const Spec& spec, double effort = 0.1, std::uint64_t seed = 0) {
   return plan(spec, {.search = {.effort = effort, .seed = seed}, .suggest_fixes = false});
 }
@@ -159,6 +178,7 @@ TEST_CASE("no mutant of a plan beats the bound, or fits where nothing was proved
       spec.tables[0].pruning =
           Pruning{.physical_rows = spec.tables[0].num_embeddings / 3, .bucket_rows = 2};
     }
+    if (model == CostModelKind::kNative && seed % 4 == 1) hash_tables(spec, seed);
     const PlanResult result = quick_plan(spec, 0);
     if (result.found()) {
       const Evaluation best = best_mutant(spec, result.plan, seed, accepted);

@@ -137,3 +137,15 @@ TEST_CASE("a setting can name the sheet, and later ones edit its tables") {
                                {.settings = {"tables=" + sheet, "tables[a].num_embeddings=x2"}});
   CHECK(spec.tables.at(0).num_embeddings == 18);
 }
+
+TEST_CASE("a sheet says which tables are hashed, and how many keys they expect") {
+  const Spec spec = from_sheet(
+      "name,rows,dim,Expected keys (M),hashing\na,9,8,,yes\nb,9,8,,no\nc,9,8,,\nd,9,8,1.5,\n");
+  CHECK(spec.tables[0].hashing == Hashing{});
+  CHECK(!spec.tables[1].hashing);
+  CHECK(!spec.tables[2].hashing);
+  CHECK(spec.tables[3].hashing == Hashing{.expected_keys = 1'500'000});
+  CHECK(parse_spec(to_stated_json(spec)) == spec);
+  CHECK_THROWS_WITH(from_sheet("name,rows,dim,hashing,expected_keys\na,9,8,no,5\n"),
+                    mentions("line 2: has expected_keys, but is not hashed"));
+}

@@ -176,10 +176,14 @@ Spec Observer::observed_spec() {
       scale_pooling(table, lookups / static_cast<double>(sums[t].bags) / stated);
       // Each replica de-duplicates its own rank's batch.
       const double lists = batches * (grid.replicated ? plan.world_size : 1);
+      if (const double distinct = static_cast<double>(sums[t].distinct) / lists;
+          table.hashing && distinct > static_cast<double>(id_count(table))) {
+        table.hashing->expected_keys = std::llround(std::ceil(distinct));
+      }
       if (!table.pruning) {
-        exponent = in_thousandths(
-            Zipf::fit_distinct(static_cast<double>(table.num_embeddings), lookups / lists,
-                               static_cast<double>(sums[t].distinct) / lists));
+        exponent =
+            in_thousandths(Zipf::fit_distinct(static_cast<double>(id_count(table)), lookups / lists,
+                                              static_cast<double>(sums[t].distinct) / lists));
       }
     }
     if (exponent)

@@ -34,7 +34,8 @@ MissCurve zipf_miss_curve(std::int64_t rows, double lookups, double exponent);
 
 /// The table's curve at the spec's global batch. One that was taken at another size is
 /// re-derived; a table without `access` is taken to be uniformly accessed. A pruned table's
-/// curve is of its physical rows, which the most frequent ids are taken to hold.
+/// curve is of its physical rows, which the most frequent ids are taken to hold. So is a hashed
+/// table's, where a key that has lost its row misses at every size.
 MissCurve miss_curve(const Spec& spec, const Table& table);
 
 }  // namespace rowstow

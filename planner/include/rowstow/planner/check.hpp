@@ -29,6 +29,17 @@ struct PoolEstimate {
   Bytes margin = 0;
 };
 
+/// How a hashed table's capacity suits its keys, under any plan.
+struct KeyEstimate {
+  std::int64_t capacity = 0;
+  std::int64_t expected_keys = 0;
+  /// The share of those that have no row at any one time.
+  double lost_share = 0;
+  /// The share of a batch's distinct keys that are among them, and so start from fresh weights.
+  double lost_share_of_batch = 0;
+  std::int64_t suggested_capacity = 0;
+};
+
 struct TableEstimate {
   std::string name;
   std::string module;
@@ -38,6 +49,7 @@ struct TableEstimate {
   /// For a cached table, per step: distinct rows, and how many of them miss.
   std::optional<double> unique_lookups;
   std::optional<double> misses;
+  std::optional<KeyEstimate> keys;
 };
 
 /// Whether a plan is valid, and what it is predicted to cost.

@@ -57,7 +57,8 @@ struct Question {
   std::optional<double> max_cost_ms;
   /// US dollars per device and hour, by preset.
   std::map<std::string, double> prices;
-  /// What `kMaxGrowth` and `yearly_growth` multiply.
+  /// What `kMaxGrowth` and `yearly_growth` multiply. With this default, the keys of hashed tables
+  /// grow too.
   std::string grow = "tables[*].num_embeddings";
   /// Where `kFewestDevices` and `kCheapest` stop looking.
   int max_devices = 1024;
@@ -71,6 +72,8 @@ struct Question {
   int years = 3;
   /// Whether each answer gets its `Confidence`, which takes most of the time.
   bool confidence = true;
+  /// A scenario fails if a hashed table loses more than this many percent of its keys.
+  std::optional<double> max_lost_keys;
 };
 
 /// One variant, planned.
@@ -96,11 +99,15 @@ struct Scenario {
   std::optional<std::size_t> plan_from;
   /// Whether its host memory is a preset's figure, and not the user's.
   bool host_memory_guessed = false;
+  /// Whether `max_lost_keys` is the only limit that it misses.
+  bool fails_by_keys = false;
 
   bool feasible() const { return result.found(); }
   bool passes() const { return failure.empty(); }
   /// Of embedding and dense work together; 0 without a plan.
   double samples_per_s() const;
+  /// The largest share of its keys that a table loses; absent if none is hashed.
+  std::optional<double> lost_key_share() const;
   /// On part of a host, the devices that go with its share of the host's memory, if those are more.
   double devices_paid_for() const;
   std::optional<double> usd_per_hour() const;

@@ -24,6 +24,8 @@ struct SpecOptions {
   std::vector<UsedDefault>* defaults_used = nullptr;
   /// If set, the files that the spec names are read through it.
   SpecFiles* files = nullptr;
+  /// Whether a setting of a hashed table's capacity first writes down its `expected_keys`.
+  bool pins_keys = true;
 };
 
 // Readers validate, and throw InputError with the file, JSON path, value and rule. The path "-"

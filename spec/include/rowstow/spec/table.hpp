@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -38,7 +39,7 @@ struct Feature {
 };
 
 struct MissPoint {
-  /// Cache size as a share of the table's rows.
+  /// Cache size as a share of the table's rows; in a hashed table's `access`, of its keys.
   double load_factor = 0;
   /// Share of a batch's distinct rows that miss under LRU.
   double miss_share = 0;
@@ -136,6 +137,9 @@ struct Hashing {
   std::int64_t half_life = 10000;
   /// A power of two. A key only uses rows of its bucket, and shards are cut between buckets.
   std::int64_t bucket_rows = 1024;
+  /// The distinct keys that all of training brings, which `access` describes. It sizes buffers and
+  /// caches, and changes no result.
+  std::optional<std::int64_t> expected_keys;
 
   /// Whether keys wait for a row, in a second table as large as the first.
   bool has_candidates() const { return admit_after > 1; }
@@ -200,6 +204,13 @@ struct Table {
 /// The rows that a plan places: one for each id, unless the table is pruned.
 inline std::int64_t physical_rows(const Table& table) {
   return table.pruning ? table.pruning->physical_rows : table.num_embeddings;
+}
+
+/// How many different ids there are. Unless it says, a hashed table is taken to get 90% full.
+inline std::int64_t id_count(const Table& table) {
+  if (!table.hashing) return table.num_embeddings;
+  return table.hashing->expected_keys.value_or(
+      std::max<std::int64_t>(1, table.num_embeddings * 9 / 10));
 }
 
 /// Whether the table spreads its ids over its rows by itself, so that a plan does not reorder them.

@@ -26,6 +26,7 @@ class Zipf {
   /// The law under which the `top` most frequent rows get this share of the draws.
   static Zipf fit_top_share(double rows, double top, double share);
 
+  double rows() const { return rows_; }
   double exponent() const { return exponent_; }
   /// The share of draws that hit this many of the most frequent rows; at least one.
   double top_share(double top) const;
@@ -39,7 +40,7 @@ class Zipf {
 };
 
 /// The law of the table's ids: the one that `access` states, the one that fits its
-/// `unique_lookups`, or the uniform one. Pruning is not applied.
+/// `unique_lookups`, or the uniform one. It is over all `id_count` ids, however few rows they have.
 Zipf zipf_of(const Spec& spec, const Table& table);
 
 /// How many distinct ids there are among this many neighbouring lookups. It follows the table's

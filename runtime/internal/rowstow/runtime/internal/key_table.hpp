@@ -7,14 +7,9 @@
 // Shards are cut between buckets, so a key has the same row under every plan.
 
 #include "rowstow/runtime/internal/numbers.hpp"
-#include "rowstow/spec/table.hpp"
+#include "rowstow/spec/capacity.hpp"
 
 namespace rowstow::ops {
-
-/// `salt` is that of the table's scrambled order.
-ROWSTOW_HOST_DEVICE uint64_t hash_key(int64_t key, uint64_t salt) {
-  return mix(static_cast<uint64_t>(key) * 0x9E3779B97F4A7C15 + salt);
-}
 
 /// How a key has been sighted. One word, so that threads can read and write it whole.
 struct Sightings {
