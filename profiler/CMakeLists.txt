@@ -11,7 +11,8 @@ endforeach()
 rowstow_library(profiler
   SOURCES src/array_header.cpp src/array_source.cpp src/batch_peaks.cpp src/cell_reader.cpp
           src/columns.cpp src/converted_source.cpp src/feature_columns.cpp src/id_tokens.cpp
-          src/ids.cpp src/input.cpp src/json_lines_source.cpp src/ordered_trace.cpp
+          src/ids.cpp src/input.cpp src/json_lines_source.cpp src/key_growth.cpp
+          src/ordered_trace.cpp
           src/profile_trace.cpp src/profiler.cpp src/record_sorter.cpp src/reuse_counter.cpp
           src/row_table.cpp src/spec_profiler.cpp src/tail_fit.cpp src/text_layout.cpp
           src/text_source.cpp src/trace_files.cpp src/trace_reader.cpp src/trace_words.cpp

@@ -18,7 +18,8 @@ namespace rowstow::cli {
 namespace {
 
 constexpr const char* kForms =
-    "give --rows N --lookups-per-batch K for one table, or --spec SPEC -o NEW_SPEC for a spec";
+    "give --rows N --lookups-per-batch K for one table, with --hashing in place of --rows if its "
+    "ids are raw keys; or --spec SPEC -o NEW_SPEC for a spec";
 
 /// Counts are taken as text, so that "40M" and "4e7" work as they do in a spec.
 std::int64_t count_from(const std::string& option, const std::string& text) {
@@ -43,6 +44,8 @@ class ProfileCommand final : public Command {
           "for stdin",
           &trace_paths_, "", true},
          {"--rows", "Without --spec: the rows of the one table", &rows_, "N"},
+         {"--hashing", "In place of --rows: the ids are any 64-bit keys; suggests a capacity",
+          &hashing_},
          {"--lookups-per-batch", "Without --spec: the table's ids in a global batch",
           &lookups_per_batch_, "K"},
          {"--spec", "Fill in this spec's tables; each line of the trace is a sample", &spec_.path,
@@ -64,6 +67,9 @@ class ProfileCommand final : public Command {
          {"--keep",
           "With --group-by: whether a sample has a feature's first line, or all its lines", &keep_,
           "FEATURE=first|all"},
+         {"--horizon",
+          "For hashed tables: training is this many times as long as the trace (default: 10)",
+          &horizon_, "TIMES"},
          {"--cold-misses",
           "Whether misses while a cache first fills are excluded (default) or counted",
           &cold_misses_,
@@ -106,12 +112,16 @@ class ProfileCommand final : public Command {
   }
 
   TraceProfile profile_one_table() const {
-    require(!rows_.empty(), "--rows is missing");
+    require(hashing_ || !rows_.empty(), "--rows is missing");
+    require(!hashing_ || rows_.empty(), "--hashing suggests the rows, so it excludes --rows");
+    require(hashing_ || !horizon_, "--horizon needs --hashing");
     require(!lookups_per_batch_.empty(), "--lookups-per-batch is missing");
     require(spec_.settings.empty(), "--set needs --spec");
     require(samples_per_batch_.empty(), "--samples-per-batch needs --spec");
     require(columns_.size() <= 1, "more than one --column needs --spec");
-    const TraceColumn column{columns_.empty() ? "" : columns_[0], count_from("--rows", rows_)};
+    const TraceColumn column{.name = columns_.empty() ? "" : columns_[0],
+                             .num_embeddings = hashing_ ? 0 : count_from("--rows", rows_),
+                             .raw_keys = hashing_};
     ProgressBar bar;
     return profile_trace(paths(), column, count_from("--lookups-per-batch", lookups_per_batch_),
                          options(bar));
@@ -120,6 +130,10 @@ class ProfileCommand final : public Command {
   SpecProfile profile_whole_spec() {
     require(rows_.empty() && lookups_per_batch_.empty(),
             "--spec gives the rows and the batch, so it excludes --rows and --lookups-per-batch");
+    if (hashing_) {
+      throw InputError("--spec says which tables are hashed, so it excludes --hashing",
+                       "give --set 'tables[NAME].hashing={}'");
+    }
     require(!output_.empty(), "-o is missing");
     std::vector<FeatureColumn> pairs;
     pairs.reserve(columns_.size());
@@ -127,7 +141,8 @@ class ProfileCommand final : public Command {
     std::optional<std::int64_t> batch;
     if (!samples_per_batch_.empty()) batch = count_from("--samples-per-batch", samples_per_batch_);
     ProgressBar bar;
-    return profile_spec(paths(), spec_.load(), pairs, batch, options(bar));
+    // A guess at the keys would pass for a stated number, and overrule the trace.
+    return profile_spec(paths(), spec_.load(/*pins_keys=*/false), pairs, batch, options(bar));
   }
 
   TraceProfileOptions options(ProgressBar& bar) const {
@@ -135,6 +150,7 @@ class ProfileCommand final : public Command {
     if (seed_ && !order_.shuffle) throw InputError("--seed needs --shuffle", "leave it out");
     result.order.seed = static_cast<std::uint64_t>(seed_.value_or(0));
     profiler::read_keep(keep_, result.order);
+    result.profile.horizon = horizon_;
     if (cold_misses_ == "count") result.profile.cold_misses = ColdMisses::kCount;
     if (exact_ && !tracked_rows_.empty()) {
       throw InputError("--exact excludes --tracked-rows", "keep one of the two");
@@ -164,7 +180,9 @@ class ProfileCommand final : public Command {
   std::string output_;
   std::string cold_misses_;
   std::string tracked_rows_;
+  std::optional<double> horizon_;
   bool exact_ = false;
+  bool hashing_ = false;
 };
 
 }  // namespace

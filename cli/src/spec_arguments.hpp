@@ -28,7 +28,9 @@ struct SpecArguments {
             "'tables[user*].num_embeddings=x2'",
             &settings, "PATH=VALUE"};
   }
-  Spec load() { return load_spec(path, {settings, &defaults_used, &files}); }
+  Spec load(bool pins_keys = true) {
+    return load_spec(path, {settings, &defaults_used, &files, pins_keys});
+  }
 };
 
 /// PLAN, or another name for a plan that is read.

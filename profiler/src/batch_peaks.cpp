@@ -6,6 +6,8 @@
 #include <numeric>
 #include <utility>
 
+#include "rowstow/spec/capacity.hpp"
+
 namespace rowstow::profiler {
 
 BatchPeaks::BatchPeaks(const Spec& spec, const Table& table)
@@ -14,6 +16,7 @@ BatchPeaks::BatchPeaks(const Spec& spec, const Table& table)
             static_cast<std::int64_t>(
                 std::bit_ceil(static_cast<std::uint64_t>(table.num_embeddings))),
             qualified_name(table)),
+      hashed_(table.hashing.has_value()),
       rows_(table.num_embeddings),
       batch_samples_(global_batch(spec)) {
   blocks_.resize((batch_per_rank(spec) + 2 * block_samples_ - 2) / block_samples_);
@@ -44,6 +47,11 @@ void BatchPeaks::add(std::span<const std::int64_t> ids, std::span<const std::int
 
 /// A turn at a time for many ids, because whether one needs another turn cannot be predicted.
 void BatchPeaks::count_in_bins(std::span<const std::int64_t> ids) {
+  if (hashed_) {
+    for (const std::int64_t key : ids)
+      ++bins_[(hash_key(key, turn_.salt()) >> 32U) * bins_.size() >> 32U];
+    return;
+  }
   // Just under the true ratio, so that the last row falls in the last bin.
   const double bins_per_row =
       static_cast<double>(bins_.size()) / static_cast<double>(rows_) * (1 - 1e-14);

@@ -43,6 +43,7 @@ class BatchPeaks {
   std::vector<Span> spans_;
   /// One turn of the table's order, which permutes the next power of two.
   RowMap turn_;
+  bool hashed_;
   std::int64_t rows_, batch_samples_, samples_in_batch_ = 0;
 };
 

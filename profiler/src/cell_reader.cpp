@@ -46,7 +46,7 @@ CellReader::CellReader(const TraceColumn& column, const ColumnOptions& options)
     : encoding(options.ids.value_or(IdEncoding::kAuto)),
       lists(options.id_separator.has_value()),
       label_(column.name),
-      rows_(column.num_embeddings),
+      rows_(column.raw_keys ? RowCount() : column.num_embeddings),
       id_separator_(options.id_separator),
       no_id_(options.no_id) {
   for (const std::string& value : no_id_) {
@@ -58,25 +58,32 @@ bool CellReader::means_no_id(std::string_view token) const {
   if (no_id_.empty()) return false;
   if (std::ranges::count(no_id_, token) > 0) return true;
   const auto number = encoding == IdEncoding::kHex ? std::nullopt : parse_whole(token);
-  return number && std::ranges::count(no_id_numbers_, *number) > 0;
+  return number && means_no_id(*number);
+}
+
+/// As a key, -1 and 2^64 - 1 are the same.
+bool CellReader::means_no_id(Whole id) const {
+  return std::ranges::any_of(
+      no_id_numbers_, [&](Whole none) { return rows_ ? none == id : none.bits() == id.bits(); });
 }
 
 void CellReader::add_id(std::string_view token, Ids& ids) const {
   if (token.empty() || means_no_id(token)) return;
-  ids.push_back(row_of(token, encoding, rows_));
-  if (ids.back() < 0 || (encoding == IdEncoding::kHash && is_rounded(token))) throw bad_id(token);
+  const auto row = row_of(token, encoding, rows_);
+  if (!row || (encoding == IdEncoding::kHash && is_rounded(token))) throw bad_id(token);
+  ids.push_back(*row);
 }
 
 std::optional<std::int64_t> CellReader::row_for(Whole id) const {
-  if (std::ranges::count(no_id_numbers_, id) > 0) return std::nullopt;
-  if (const std::int64_t row = row_of(id, encoding, rows_); row >= 0) return row;
+  if (means_no_id(id)) return std::nullopt;
+  if (const auto row = row_of(id, encoding, rows_)) return row;
   throw bad_id(fmt::format("{}{}", id.negative ? "-" : "", id.magnitude));
 }
 
 std::uint64_t CellReader::direct_limit() const {
-  auto limit = static_cast<std::uint64_t>(encoding == IdEncoding::kHash ? 0 : rows_);
+  auto limit = static_cast<std::uint64_t>(encoding == IdEncoding::kHash ? 0 : rows_.value_or(-1));
   for (const Whole id : no_id_numbers_) {
-    if (!id.negative) limit = std::min(limit, id.magnitude);
+    if (!id.negative || !rows_) limit = std::min(limit, id.bits());
   }
   return limit;
 }
@@ -152,17 +159,21 @@ InputError CellReader::bad_id(std::string_view token) const {
                 : fmt::format("correct the line, or give {} to take any text as an id",
                               option("--ids", "hash")));
   }
+  if (number && !rows_) {
+    return InputError(fmt::format("key {} has more than 64 bits, or may have lost digits", token),
+                      "write each key as an integer from -2^63 to 2^64 - 1, and not as a float");
+  }
   if (number) {
     const bool just_past =
-        !number->negative && number->magnitude == static_cast<std::uint64_t>(rows_);
+        !number->negative && number->magnitude == static_cast<std::uint64_t>(*rows_);
     return InputError(
-        fmt::format("id {} is outside the table's rows, 0 to {}", token, rows_ - 1),
+        fmt::format("id {} is outside the table's rows, 0 to {}", token, *rows_ - 1),
         padding ? no_id
         : just_past
             ? "if ids count from 1, give the table one more row; " + no_id
-            : fmt::format("check the number of rows; only if training takes these ids modulo "
+            : fmt::format("check the number of rows; {}; only if training takes these ids modulo "
                           "the rows, give {}",
-                          option("--ids", "modulo")));
+                          kRawKeysHint, option("--ids", "modulo")));
   }
   const bool numeric = token.find_first_not_of("0123456789.eE+-") == token.npos;
   const bool joined = token.find_first_of(":/^\x01\x02\x03") != token.npos;
@@ -192,14 +203,14 @@ std::vector<std::string> CellReader::infer(
         seen.hash_shaped += has_hash_shape(token);
         seen.with_letters += token.find_first_not_of("0123456789.+-") != token.npos &&
                              token.find_first_of(".+") == token.npos;
-        seen.valid_rows += row_of(token, IdEncoding::kIndex, readers[c].rows_) >= 0;
+        seen.valid_rows += row_of(token, IdEncoding::kIndex, readers[c].rows_).has_value();
       }
       seen.clear_lists += count > 1 && !may_be_one_number(cell);
     }
   }
   // A column that is empty so far, or whose few hashes lack a letter, follows its neighbours.
   const bool any_hex = std::ranges::any_of(evidence, &Evidence::clearly_hex);
-  std::size_t hex_columns = 0;
+  std::size_t hex_columns = 0, folded = 0;
   for (std::size_t c = 0; c < readers.size(); ++c) {
     CellReader& reader = readers[c];
     const Evidence& seen = evidence[c];
@@ -208,14 +219,18 @@ std::vector<std::string> CellReader::infer(
                                               seen.mostly_hash_shaped() && seen.valid_rows == 0);
       reader.encoding = hex ? IdEncoding::kHex : IdEncoding::kIndex;
       hex_columns += hex;
+      folded += hex && reader.rows_;
     }
     // Among lines of one id each, a rare line with two is a fault.
     const std::size_t enough = reader.alone ? std::max<std::size_t>(2, cells[c].size() / 10) : 1;
     reader.lists = reader.lists || seen.clear_lists >= enough;
   }
   if (hex_columns == 0) return {};
-  return {fmt::format("the ids of {} are read as hexadecimal, modulo the table's rows",
-                      internal::counted(hex_columns, "column"))};
+  return {fmt::format("the ids of {} are read as hexadecimal{}",
+                      internal::counted(hex_columns, "column"),
+                      folded == 0             ? " keys"
+                      : folded == hex_columns ? ", modulo the table's rows"
+                                              : ", modulo the rows of tables that are not hashed")};
 }
 
 std::vector<CellReader> cell_readers(const std::vector<TraceColumn>& columns,

@@ -13,7 +13,7 @@ namespace rowstow::profiler {
 
 using Ids = std::vector<std::int64_t>;
 
-/// Turns one column's cells into rows, alike for every format. Its errors lack the place.
+/// Turns one column's cells into rows or keys, alike for every format. Its errors lack the place.
 class CellReader {
  public:
   CellReader(const TraceColumn& column, const ColumnOptions& options);
@@ -41,13 +41,14 @@ class CellReader {
 
  private:
   bool means_no_id(std::string_view token) const;
+  bool means_no_id(Whole id) const;
   std::optional<char> separator_for_text(std::string_view text) const;
   /// As in "--ids user=hash".
   std::string option(std::string_view name, std::string_view value) const;
   InputError bad_id(std::string_view token) const;
 
   std::string label_;
-  std::int64_t rows_;
+  RowCount rows_;
   std::optional<char> id_separator_;
   std::vector<std::string> no_id_;
   std::vector<Whole> no_id_numbers_;

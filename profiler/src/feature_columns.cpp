@@ -38,7 +38,11 @@ std::vector<TraceColumn> columns_for(const Spec& spec, const std::vector<Feature
       by_name.emplace(qualified_name(table) + (table.features.empty() ? "" : "." + feature.name),
                       columns.size());
       names.push_back(feature.name);
-      columns.push_back({feature.name, table.num_embeddings, false, feature.name});
+      columns.push_back({.name = feature.name,
+                         .num_embeddings = table.num_embeddings,
+                         .required = false,
+                         .feature = feature.name,
+                         .raw_keys = table.hashing.has_value()});
     }
   }
 

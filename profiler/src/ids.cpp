@@ -45,8 +45,8 @@ bool has_hex_prefix(std::string_view token) {
   return token.starts_with("0x") || token.starts_with("0X");
 }
 
-std::int64_t modulo(std::uint64_t value, std::int64_t rows) {
-  return static_cast<std::int64_t>(value % static_cast<std::uint64_t>(rows));
+std::int64_t modulo(std::uint64_t value, RowCount rows) {
+  return static_cast<std::int64_t>(rows ? value % static_cast<std::uint64_t>(*rows) : value);
 }
 
 }  // namespace
@@ -68,26 +68,33 @@ bool has_hash_shape(std::string_view token) {
   return (token.size() == 8 || token.size() == 16 || has_hex_prefix(token)) && parse_hex(token);
 }
 
-std::int64_t row_of(Whole id, IdEncoding encoding, std::int64_t rows) {
+std::optional<std::int64_t> row_of(Whole id, IdEncoding encoding, RowCount rows) {
   if (encoding == IdEncoding::kHash) {  // as the same number in a text trace
     return row_of(fmt::format("{}{}", id.negative ? "-" : "", id.magnitude), encoding, rows);
   }
+  if (!rows) {
+    if (id.negative && id.magnitude > std::uint64_t{1} << 63U) return std::nullopt;
+    return static_cast<std::int64_t>(id.bits());
+  }
   if (encoding == IdEncoding::kModulo || encoding == IdEncoding::kHex) {
     const std::int64_t rest = modulo(id.magnitude, rows);
-    return id.negative && rest != 0 ? rows - rest : rest;
+    return id.negative && rest != 0 ? *rows - rest : rest;
   }
-  const bool inside = !id.negative && id.magnitude < static_cast<std::uint64_t>(rows);
-  return inside ? static_cast<std::int64_t>(id.magnitude) : -1;
+  if (id.negative || id.magnitude >= static_cast<std::uint64_t>(*rows)) return std::nullopt;
+  return static_cast<std::int64_t>(id.magnitude);
 }
 
-std::int64_t row_of(std::string_view token, IdEncoding encoding, std::int64_t rows) {
+std::optional<std::int64_t> row_of(std::string_view token, IdEncoding encoding, RowCount rows) {
   if (encoding == IdEncoding::kHash) return modulo(XXH3_64bits(token.data(), token.size()), rows);
   if (encoding == IdEncoding::kHex) {
     const auto value = parse_hex(token);
-    return value ? modulo(*value, rows) : -1;
+    return value ? std::optional(modulo(*value, rows)) : std::nullopt;
   }
   const auto id = parse_whole(token);
-  return id ? row_of(*id, encoding, rows) : -1;
+  // A key that was written as a float has lost digits if a double cannot hold them.
+  if (!id || (!rows && id->magnitude >> 53U != 0 && token.find_first_of(".eE") != token.npos))
+    return std::nullopt;
+  return row_of(*id, encoding, rows);
 }
 
 }  // namespace rowstow::profiler

@@ -10,11 +10,17 @@
 
 namespace rowstow::profiler {
 
+/// For an id outside its table.
+inline constexpr const char* kRawKeysHint =
+    "if the ids are raw keys, give the table \"hashing\": {} (without a spec, --hashing)";
+
 /// Wide enough for both int64 and uint64 ids.
 struct Whole {
   std::uint64_t magnitude = 0;
   bool negative = false;
 
+  /// In two's complement.
+  std::uint64_t bits() const { return negative ? 0 - magnitude : magnitude; }
   bool operator==(const Whole&) const = default;
 };
 
@@ -31,8 +37,11 @@ std::optional<std::uint64_t> parse_hex(std::string_view token);
 /// Eight or sixteen hexadecimal digits, or any number of them after "0x".
 bool has_hash_shape(std::string_view token);
 
-/// The id's row, or a negative number if the encoding gives it none.
-std::int64_t row_of(std::string_view token, IdEncoding encoding, std::int64_t rows);
-std::int64_t row_of(Whole id, IdEncoding encoding, std::int64_t rows);
+/// A table's rows; absent if it takes any 64-bit key.
+using RowCount = std::optional<std::int64_t>;
+
+/// The id's row or key, if the encoding gives it one.
+std::optional<std::int64_t> row_of(std::string_view token, IdEncoding encoding, RowCount rows);
+std::optional<std::int64_t> row_of(Whole id, IdEncoding encoding, RowCount rows);
 
 }  // namespace rowstow::profiler

@@ -11,7 +11,8 @@ namespace rowstow {
 
 TraceProfile profile_trace(const TracePaths& paths, const TraceColumn& column,
                            std::int64_t lookups_per_batch, const TraceProfileOptions& options) {
-  AccessProfiler table(column.num_embeddings, options.profile);
+  AccessProfiler table = column.raw_keys ? AccessProfiler(Hashing{}, options.profile)
+                                         : AccessProfiler(column.num_embeddings, options.profile);
   TraceProfileOptions settled = options;
   settled.trace.counts_samples = false;
   profiler::OrderedTrace trace(paths.all, {column}, settled);

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <limits>
 
+#include "ids.hpp"
+#include "key_growth.hpp"
 #include "reuse_counter.hpp"
 #include "rowstow/spec/error.hpp"
 #include "rowstow/spec/internal/simplify_curve.hpp"
@@ -122,20 +124,40 @@ void judge_length(const ReuseCounter& counter, std::int64_t rows, ColdMisses col
 }  // namespace
 
 struct AccessProfiler::State {
-  std::int64_t rows;
-  ColdMisses cold_misses;
+  explicit State(const ProfileOptions& given)
+      : options(given), counter(static_cast<std::size_t>(given.tracked_rows)) {
+    if (options.tracked_rows < ProfileOptions::kMinTrackedRows ||
+        options.tracked_rows > ProfileOptions::kMaxTrackedRows) {
+      throw InputError(
+          fmt::format("tracked rows = {}: must be from {} to {}", options.tracked_rows,
+                      ProfileOptions::kMinTrackedRows, ProfileOptions::kMaxTrackedRows),
+          "each takes about 30 bytes");
+    }
+    if (const double horizon = options.horizon.value_or(1); !(horizon >= 1 && horizon <= 1e9)) {
+      throw InputError(fmt::format("horizon = {}: must be from 1 to 1e9", horizon),
+                       "it is how many times as long as the trace training is, without repeats");
+    }
+  }
+
+  ProfileOptions options;
+  /// Unless the table is hashed.
+  std::int64_t rows = 0;
+  std::optional<Hashing> hashing;
   ReuseCounter counter;
+  profiler::KeyGrowth growth;
   profiler::WindowCounter windows;
   std::int64_t batches = 0;
   std::int64_t ids = 0;
   std::int64_t ids_in_batch = 0;
 
   void check(std::span<const std::int64_t> added) const {
+    if (hashing) return;
     const auto bad =
         std::ranges::find_if(added, [&](std::int64_t id) { return id < 0 || id >= rows; });
     if (bad == added.end()) return;
     throw InputError(fmt::format("id {}, at index {}, is outside the table's rows, 0 to {}", *bad,
-                                 bad - added.begin(), rows - 1));
+                                 bad - added.begin(), rows - 1),
+                     profiler::kRawKeysHint);
   }
   void add(std::span<const std::int64_t> added) {
     counter.add(added);
@@ -149,15 +171,13 @@ AccessProfiler::AccessProfiler(std::int64_t num_embeddings, const ProfileOptions
     throw InputError(fmt::format("rows = {}: must be from 1 to {}", num_embeddings, kMaxRows),
                      "give the table's number of rows");
   }
-  if (options.tracked_rows < ProfileOptions::kMinTrackedRows ||
-      options.tracked_rows > ProfileOptions::kMaxTrackedRows) {
-    throw InputError(fmt::format("tracked rows = {}: must be from {} to {}", options.tracked_rows,
-                                 ProfileOptions::kMinTrackedRows, ProfileOptions::kMaxTrackedRows),
-                     "each takes about 30 bytes");
-  }
-  state_ =
-      std::make_unique<State>(State{num_embeddings, options.cold_misses,
-                                    ReuseCounter(static_cast<std::size_t>(options.tracked_rows))});
+  state_ = std::make_unique<State>(options);
+  state_->rows = num_embeddings;
+}
+
+AccessProfiler::AccessProfiler(const Hashing& hashing, const ProfileOptions& options)
+    : state_(std::make_unique<State>(options)) {
+  state_->hashing = hashing;
 }
 
 AccessProfiler::AccessProfiler(AccessProfiler&&) noexcept = default;
@@ -175,6 +195,10 @@ void AccessProfiler::end_batch() {
   ++state_->batches;
   state_->ids += state_->ids_in_batch;
   state_->ids_in_batch = 0;
+  if (!state_->hashing) return;
+  state_->growth.add(
+      {static_cast<double>(state_->ids),
+       static_cast<double>(std::min(state_->counter.totals().distinct, state_->ids))});
 }
 
 void AccessProfiler::add_in_batches(std::span<const std::int64_t> ids,
@@ -199,22 +223,31 @@ AccessProfile AccessProfiler::result() const {
   const State& state = *state_;
   if (state.ids == 0) throw InputError("no whole batch holds an id");
   const Totals totals = state.counter.totals();
+  const ColdMisses cold_misses = state.options.cold_misses;
+  const double unique = ratio(std::min(totals.lookups, state.ids), state.batches);
+  std::optional<KeyProfile> keys;
+  if (state.hashing) {
+    keys = state.growth.profile(state.windows.points({ratio(state.ids, state.batches), unique}),
+                                *state.hashing, state.options.horizon);
+  }
+  const std::int64_t rows = keys ? keys->expected_keys : state.rows;
   AccessProfile profile{.batches = state.batches,
                         .ids = state.ids,
                         .exact = state.counter.exact(),
-                        .distinct_rows = std::min(totals.distinct, state.rows),
-                        .cold_miss_share = new_share_after({}, totals)};
-  const double unique = ratio(std::min(totals.lookups, state.ids), state.batches);
+                        .distinct_rows = std::min(totals.distinct, rows),
+                        .cold_miss_share = new_share_after({}, totals),
+                        .keys = keys};
+  if (keys) profile.access.num_embeddings = rows;
   profile.access.unique_lookups =
-      std::min(std::round(unique * 1e4) / 1e4, static_cast<double>(state.rows));
-  std::vector<MissPoint> curve = measured_curve(state.counter, state.rows, state.cold_misses);
+      std::min(std::round(unique * 1e4) / 1e4, static_cast<double>(rows));
+  std::vector<MissPoint> curve = measured_curve(state.counter, rows, cold_misses);
   const MissPoint last = curve.back();
   if (last.load_factor < 1 && last.miss_share > kCurveTolerance) {
     profile.access.measured_up_to = to_six_digits(last.load_factor);
   }
-  if (state.cold_misses == ColdMisses::kExclude) {
+  if (cold_misses == ColdMisses::kExclude) {
     profiler::append_fitted_tail(curve,
-                                 {.table_rows = static_cast<double>(state.rows),
+                                 {.table_rows = static_cast<double>(rows),
                                   .batches = static_cast<double>(state.batches),
                                   .ids = static_cast<double>(state.ids),
                                   .distinct_rows = static_cast<double>(profile.distinct_rows),
@@ -224,8 +257,8 @@ AccessProfile AccessProfiler::result() const {
   }
   profile.access.miss_curve = simplified(curve);
   profile.access.distinct_ids = state.windows.points(
-      {ratio(state.ids, state.batches), std::min(unique, static_cast<double>(state.rows))});
-  judge_length(state.counter, state.rows, state.cold_misses, profile);
+      {ratio(state.ids, state.batches), std::min(unique, static_cast<double>(rows))});
+  judge_length(state.counter, rows, cold_misses, profile);
   return profile;
 }
 

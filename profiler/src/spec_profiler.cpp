@@ -7,8 +7,10 @@
 #include <utility>
 
 #include "batch_peaks.hpp"
+#include "ids.hpp"
 #include "rowstow/base/internal/text.hpp"
 #include "rowstow/profiler/profile_trace.hpp"
+#include "rowstow/spec/capacity.hpp"
 #include "rowstow/spec/error.hpp"
 
 namespace rowstow {
@@ -88,12 +90,17 @@ std::vector<AccessProfiler> make_profilers(const Spec& spec, const std::vector<S
                                            ProfileOptions options) {
   std::vector<std::int64_t> table_rows(subjects.size());
   std::ranges::transform(subjects, table_rows.begin(), [&](const Subject& subject) {
-    return spec.tables[subject.table].num_embeddings;
+    const Table& table = spec.tables[subject.table];
+    return table.hashing ? ProfileOptions::kMaxTrackedRows : table.num_embeddings;
   });
   options.tracked_rows = share_of(options.tracked_rows, table_rows);
   std::vector<AccessProfiler> profilers;
   profilers.reserve(subjects.size());
-  for (const std::int64_t rows : table_rows) profilers.emplace_back(rows, options);
+  for (const Subject& subject : subjects) {
+    const Table& table = spec.tables[subject.table];
+    profilers.push_back(table.hashing ? AccessProfiler(*table.hashing, options)
+                                      : AccessProfiler(table.num_embeddings, options));
+  }
   return profilers;
 }
 
@@ -114,6 +121,25 @@ void raise_stated_limit(Table& table, std::int32_t longest, std::vector<std::str
       fmt::format("max_pooling_factor of \"{}\" is raised from {} to {}, its longest sample",
                   qualified_name(table), *table.max_pooling_factor, longest));
   table.max_pooling_factor = longest;
+}
+
+/// Leaves the capacity as it was stated.
+void expect_keys(Table& table, const AccessProfile& profile, std::vector<std::string>& warnings) {
+  if (!table.hashing || !profile.keys) return;
+  const KeyProfile& keys = *profile.keys;
+  const auto stated = std::exchange(table.hashing->expected_keys, keys.expected_keys);
+  if (stated && *stated < profile.distinct_rows) {
+    warnings.push_back(
+        fmt::format("expected_keys of \"{}\" is raised from {} to {}, since the trace alone has {}",
+                    qualified_name(table), *stated, keys.expected_keys, profile.distinct_rows));
+  }
+  const double lost = lost_key_share(table);
+  if (lost <= kNegligibleKeyLoss) return;
+  warnings.push_back(fmt::format(
+      "{1:.3g}% of the {2} keys that \"{0}\" expects would lose their rows, as it has {3}; to hold "
+      "them, give --set 'tables[{0}].num_embeddings={4}'",
+      qualified_name(table), 100 * lost, keys.expected_keys, table.num_embeddings,
+      keys.suggested_capacity));
 }
 
 /// Ids in a bag that hold the fullest batch, and that leave the buffers no smaller than they were.
@@ -151,8 +177,8 @@ TableSamples by_sample(std::span<const ColumnIds> columns, ColumnIds& merged) {
 
 void check_samples(const ColumnIds& column, std::size_t samples, const Table& table,
                    std::size_t f) {
-  const auto refuse = [&](const std::string& fault) {
-    return InputError(fmt::format("feature {}: {}", features_of(table)[f].name, fault));
+  const auto refuse = [&](const std::string& fault, const std::string& hint = {}) {
+    return InputError(fmt::format("feature {}: {}", features_of(table)[f].name, fault), hint);
   };
   if (column.lengths.size() != samples) {
     throw refuse(fmt::format("has {}, where another has {}",
@@ -163,10 +189,12 @@ void check_samples(const ColumnIds& column, std::size_t samples, const Table& ta
           std::ssize(column.ids)) {
     throw refuse("its samples' lengths do not add up to its ids");
   }
+  if (table.hashing) return;
   for (const std::int64_t id : column.ids) {
     if (id >= 0 && id < table.num_embeddings) continue;
     throw refuse(
-        fmt::format("id {} is outside the table's rows, 0 to {}", id, table.num_embeddings - 1));
+        fmt::format("id {} is outside the table's rows, 0 to {}", id, table.num_embeddings - 1),
+        profiler::kRawKeysHint);
   }
 }
 
@@ -247,6 +275,10 @@ SpecProfiler::SpecProfiler(const Spec& spec, const std::vector<bool>& given,
     throw InputError(fmt::format("samples per batch = {}: must be at least 1", state.batch),
                      "leave it out to use the spec's global batch");
   }
+  if (options.horizon &&
+      std::ranges::none_of(spec.tables, [](const Table& t) { return t.hashing.has_value(); })) {
+    throw InputError("--horizon would have no effect: no table is hashed", "leave it out");
+  }
   state.tallies.resize(given.size());
   state.subjects = find_subjects(spec, given, state.source, state.warnings);
   state.profilers = make_profilers(spec, state.subjects, options);
@@ -302,6 +334,7 @@ SpecProfile SpecProfiler::result() const {
     AccessProfile profile = state.profilers[s].result();
     profile.access.global_batch_size = state.batch;
     table.access = profile.access;
+    expect_keys(table, profile, result.warnings);
     fill_in(table, state.tallies_of(subject), result.samples);
     result.tables.push_back({subject.table, std::move(profile)});
   }

@@ -75,7 +75,7 @@ TraceReader::TraceReader(const std::vector<std::filesystem::path>& paths,
   if (paths.empty()) throw InputError("no trace was named");
   if (columns.empty()) throw InputError("no column of the trace was asked for");
   for (const TraceColumn& column : columns) {
-    if (column.num_embeddings >= 1) continue;
+    if (column.raw_keys || column.num_embeddings >= 1) continue;
     throw InputError(
         fmt::format("a table has {} rows; it needs at least 1", column.num_embeddings));
   }

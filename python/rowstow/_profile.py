@@ -43,6 +43,11 @@ class Profile:
     warnings: list[str]
     order: Literal["stored", "shuffled"] = "stored"
     notes: list[str] = field(default_factory=list, compare=False)
+    # Of a hashed table.
+    expected_keys: int | None = None
+    suggested_capacity: int | None = None
+    horizon: float | None = None
+    key_growth: list[tuple[float, float]] | None = field(default=None, repr=False)
 
     @property
     def access(self) -> Json:
@@ -52,6 +57,7 @@ class Profile:
             "miss_curve": [list(point) for point in self.miss_curve],
             "distinct_ids": [list(point) for point in self.distinct_ids],
             **({"measured_up_to": self.measured_up_to} if self.measured_up_to < 1 else {}),
+            **({"num_embeddings": self.expected_keys} if self.expected_keys else {}),
         }
 
 
@@ -69,6 +75,9 @@ class SpecProfile:
 
 def _profile_of(found: _core.Profile, **more: Any) -> Profile:
     names = (each.name for each in fields(Profile) if hasattr(found, each.name))
+    if keys := found.keys:
+        more |= {"expected_keys": keys.expected_keys, "suggested_capacity": keys.suggested_capacity}
+        more |= {"horizon": keys.horizon, "key_growth": keys.growth}
     return Profile(**{name: getattr(found, name) for name in names}, **more)
 
 
@@ -78,7 +87,7 @@ def _spec_profile(found: _core.SpecProfile, order: Literal["stored", "shuffled"]
     return SpecProfile(spec, tables, found.samples, order, found.notes, found.warnings)
 
 
-def _chunks(ids: Any) -> Iterator[NDArray[np.int64]]:
+def _chunks(ids: Any, raw_keys: bool) -> Iterator[NDArray[np.int64]]:
     import numpy as np  # slower to import than all the rest
 
     array = _batches.integers(ids)
@@ -90,7 +99,7 @@ def _chunks(ids: Any) -> Iterator[NDArray[np.int64]]:
         array = array[~np.broadcast_to(ids.mask, array.shape)]
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     for start in range(0, array.size, _CHUNK):
-        yield _batches.as_int64(flat[start : start + _CHUNK])
+        yield _batches.as_int64(flat[start : start + _CHUNK], raw_keys)
 
 
 def _is_one_array(ids: object) -> bool:
@@ -99,7 +108,7 @@ def _is_one_array(ids: object) -> bool:
     return hasattr(ids, "__array__")
 
 
-def _ids_of(batch: Any, column: str) -> Any:
+def _ids_of(batch: Any, column: str, raw_keys: bool) -> Any:
     if not column:
         if isinstance(batch, Mapping) or hasattr(batch, "length_per_key"):
             raise InputError("a batch has named features", "choose one with column, or give spec")
@@ -107,17 +116,17 @@ def _ids_of(batch: Any, column: str) -> Any:
     found = _batches.features_in(batch, [column])
     if not found:
         raise InputError(f"a batch has no feature {column}")
-    return _batches.jagged(column, found[column])[0]
+    return _batches.jagged(column, found[column], raw_keys)[0]
 
 
 def _from_arrays(
-    batches: Any, rows: int, lookups: int | None, column: str, options: _core.ProfileOptions
+    batches: Any, rows: int | None, lookups: int | None, column: str, options: _core.ProfileOptions
 ) -> Profile:
     profiler = _core.Profiler(rows, options)
     for batch in (
         [batches] if lookups is not None and not column and _is_one_array(batches) else batches
     ):
-        for chunk in _chunks(_ids_of(batch, column)):
+        for chunk in _chunks(_ids_of(batch, column, rows is None), rows is None):
             profiler.add(chunk, lookups)
         if lookups is None:
             profiler.end_batch()
@@ -131,7 +140,9 @@ def _from_batches(
     samples: int | None,
     options: _core.ProfileOptions,
 ) -> _core.SpecProfile:
-    keys = _core.feature_columns(spec._handle, columns)
+    wanted = _core.feature_columns(spec._handle, columns)
+    keys = [name for name, _ in wanted]
+    hashed = {name for name, raw_keys in wanted if raw_keys}
     names = set(keys)
     stream = (_batches.features_in(batch, names) for batch in batches)
     first = next(stream, {})
@@ -146,7 +157,9 @@ def _from_batches(
         try:
             if odd := batch.keys() ^ first.keys():
                 raise InputError(f"feature {min(odd)} is in only one of this batch and the first")
-            arrays = {name: _batches.jagged(name, given) for name, given in batch.items()}
+            arrays = {
+                name: _batches.jagged(name, given, name in hashed) for name, given in batch.items()
+            }
             profiler.add([arrays.get(key) for key in keys])
         except InputError as error:
             raise InputError(f"batch {number}: {error}", error.hint) from None
@@ -186,6 +199,8 @@ def _file_options(given: Mapping[str, Any], options: _core.ProfileOptions) -> _c
 def profile(ids: Any, *, spec: SpecLike, **options: Any) -> SpecProfile: ...
 @overload
 def profile(ids: Any, *, rows: int, **options: Any) -> Profile: ...
+@overload
+def profile(ids: Any, *, hashing: Literal[True], **options: Any) -> Profile: ...
 def profile(
     ids: Any,
     *,
@@ -193,6 +208,8 @@ def profile(
     columns: Mapping[str, str | int] | None = None,
     samples_per_batch: int | None = None,
     rows: int | None = None,
+    hashing: bool = False,
+    horizon: float | None = None,
     column: str | int = "",
     lookups_per_batch: int | None = None,
     cold_misses: Literal["count", "exclude"] = "exclude",
@@ -200,7 +217,7 @@ def profile(
     exact: bool = False,
     **reading: Any,
 ) -> Profile | SpecProfile:
-    """Measures every table of `spec`, or one table of `rows` rows.
+    """Measures every table of `spec`, or one table of `rows` rows, or with `hashing` one of raw keys.
 
     `ids` is a file or a folder, a list of them, or an iterable of batches. With `spec`, batches may
     have any size. With `rows`, each is one global batch, unless `lookups_per_batch` cuts them anew.
@@ -210,13 +227,17 @@ def profile(
         raise TypeError(f"profile() got an unexpected keyword argument {min(unknown)!r}")
     if exact and tracked_rows is not None:
         raise InputError("exact excludes tracked_rows", "keep one of the two")
-    for_table = rows is not None or column != "" or lookups_per_batch is not None
+    if hashing and rows is not None:
+        raise InputError("hashing suggests the rows, so it excludes rows", "keep one of the two")
+    if horizon is not None and rows is not None:
+        raise InputError("horizon needs hashing", "give hashing=True in place of rows")
+    for_table = hashing or rows is not None or column != "" or lookups_per_batch is not None
     if for_table == (spec is not None or columns is not None or samples_per_batch is not None) or (
-        rows is None and spec is None
+        rows is None and spec is None and not hashing
     ):
         raise InputError(
-            "give either spec, with columns and samples_per_batch, or rows, with column and "
-            "lookups_per_batch"
+            "give either spec, with columns and samples_per_batch, or rows or hashing, with column "
+            "and lookups_per_batch"
         )
     reading = {name: value for name, value in reading.items() if value is not None}
     paths = _paths_in(ids)
@@ -224,7 +245,9 @@ def profile(
         raise InputError(f"ids of type {type(ids).__name__}: must be arrays, batches or files")
     if not paths and (idle := [name for name, value in reading.items() if value is not False]):
         raise InputError(f"{idle[0]} is for files", "batches are profiled as they come")
-    options = _core.ProfileOptions(cold_misses, _core.MAX_TRACKED_ROWS if exact else tracked_rows)
+    options = _core.ProfileOptions(
+        cold_misses, _core.MAX_TRACKED_ROWS if exact else tracked_rows, horizon
+    )
     order: Literal["stored", "shuffled"] = "shuffled" if reading.get("shuffle") else "stored"
 
     result: Profile | SpecProfile
@@ -241,13 +264,13 @@ def profile(
             for warning in table.warnings:
                 warnings.warn(f'table "{name}": {warning}', stacklevel=2)
     elif paths:
-        if lookups_per_batch is None or rows is None:
+        if lookups_per_batch is None:
             raise InputError("without spec or lookups_per_batch, ids must be arrays, not files")
         files = _file_options(reading, options)
         one, notes = _core.profile_trace(paths, str(column), rows, lookups_per_batch, files)
         result = _profile_of(one, order=order, notes=notes)
     else:
-        result = _from_arrays(ids, rows or 0, lookups_per_batch, str(column), options)
+        result = _from_arrays(ids, rows, lookups_per_batch, str(column), options)
     for warning in result.warnings:
         warnings.warn(warning, stacklevel=2)
     return result

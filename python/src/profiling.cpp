@@ -75,6 +75,11 @@ auto reading_files(TraceProfileOptions options, Work work) {
 }
 
 void bind_results(nb::module_& module) {
+  nb::class_<KeyProfile>(module, "KeyProfile")
+      .def_prop_ro("growth", [](const KeyProfile& self) { return as_pairs(self.growth); })
+      .def_ro("horizon", &KeyProfile::horizon)
+      .def_ro("expected_keys", &KeyProfile::expected_keys)
+      .def_ro("suggested_capacity", &KeyProfile::suggested_capacity);
   nb::class_<AccessProfile>(module, "Profile")
       .def_prop_ro("unique_lookups",
                    [](const AccessProfile& self) { return self.access.unique_lookups; })
@@ -90,7 +95,8 @@ void bind_results(nb::module_& module) {
       .def_ro("exact", &AccessProfile::exact)
       .def_ro("cold_miss_share", &AccessProfile::cold_miss_share)
       .def_ro("shows_tail", &AccessProfile::shows_tail)
-      .def_ro("warnings", &AccessProfile::warnings);
+      .def_ro("warnings", &AccessProfile::warnings)
+      .def_prop_ro("keys", [](const AccessProfile& self) { return self.keys; });
   nb::class_<SpecProfile>(module, "SpecProfile")
       .def_prop_ro("spec_json", [](const SpecProfile& self) { return to_stated_json(self.spec); })
       .def_prop_ro(
@@ -113,17 +119,24 @@ void bind_profilers(nb::module_& module) {
       .def(
           "__init__",
           [](ProfileOptions* self, const std::string& cold_misses,
-             std::optional<std::int64_t> tracked_rows) {
+             std::optional<std::int64_t> tracked_rows, std::optional<double> horizon) {
             const std::vector<std::string> known{"count", "exclude"};
             if (std::ranges::count(known, cold_misses) == 0)
               refuse_name("cold_misses", cold_misses, known);
             new (self)
                 ProfileOptions{cold_misses == "count" ? ColdMisses::kCount : ColdMisses::kExclude,
-                               tracked_rows.value_or(ProfileOptions().tracked_rows)};
+                               tracked_rows.value_or(ProfileOptions().tracked_rows), horizon};
           },
-          "cold_misses"_a, "tracked_rows"_a.none());
+          "cold_misses"_a, "tracked_rows"_a.none(), "horizon"_a.none());
   nb::class_<AccessProfiler>(module, "Profiler")
-      .def(nb::init<std::int64_t, const ProfileOptions&>(), "rows"_a, "options"_a)
+      .def(
+          "__init__",
+          [](AccessProfiler* self, std::optional<std::int64_t> rows,
+             const ProfileOptions& options) {
+            new (self) AccessProfiler(rows ? AccessProfiler(*rows, options)
+                                           : AccessProfiler(Hashing{}, options));
+          },
+          "rows"_a.none(), "options"_a)
       .def(
           "add",
           [](AccessProfiler& self, const IdArray& ids,
@@ -158,9 +171,9 @@ void bind_profilers(nb::module_& module) {
   module.def(
       "feature_columns",
       [](const SourcedSpec& spec, const Pairs& pairs) {
-        std::vector<std::string> names;
+        std::vector<std::pair<std::string, bool>> names;
         for (const TraceColumn& column : profiler::columns_for(spec.spec, as_columns(pairs))) {
-          names.push_back(column.name);
+          names.emplace_back(column.name, column.raw_keys);
         }
         return names;
       },
@@ -180,14 +193,16 @@ void bind_files(nb::module_& module) {
           "profile"_a, "words"_a, "width"_a, "shuffle"_a, "seed"_a);
   module.def(
       "profile_trace",
-      [](const Paths& paths, const std::string& column, std::int64_t rows, std::int64_t lookups,
-         const TraceProfileOptions& options) {
+      [](const Paths& paths, const std::string& column, std::optional<std::int64_t> rows,
+         std::int64_t lookups, const TraceProfileOptions& options) {
         const TraceProfile found = reading_files(options, [&](const TraceProfileOptions& polled) {
-          return profile_trace(paths, {column, rows}, lookups, polled);
+          return profile_trace(
+              paths, {.name = column, .num_embeddings = rows.value_or(0), .raw_keys = !rows},
+              lookups, polled);
         });
         return std::pair(found.table, found.notes);
       },
-      "paths"_a, "column"_a, "rows"_a, "lookups_per_batch"_a, "options"_a);
+      "paths"_a, "column"_a, "rows"_a.none(), "lookups_per_batch"_a, "options"_a);
   module.def(
       "profile_spec",
       [](const Paths& paths, const SourcedSpec& spec, const Pairs& pairs,

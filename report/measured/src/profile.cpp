@@ -25,6 +25,7 @@ Json access_block(const Access& access) {
   Json block = {{"unique_lookups", access.unique_lookups}, {"miss_curve", std::move(curve)}};
   if (access.measured_up_to) block["measured_up_to"] = *access.measured_up_to;
   block["distinct_ids"] = std::move(points);
+  if (access.num_embeddings) block["num_embeddings"] = *access.num_embeddings;
   return block;
 }
 
@@ -54,7 +55,43 @@ Json document_of(const AccessProfile& profile) {
   document["cold_miss_share"] = profile.cold_miss_share;
   document["shows_tail"] = profile.shows_tail;
   document["warnings"] = profile.warnings;
+  for (const char* key : {"expected_keys", "suggested_capacity", "horizon", "key_growth"})
+    document[key] = nullptr;
+  if (const auto& keys = profile.keys) {
+    document.erase("num_embeddings");
+    document["expected_keys"] = keys->expected_keys;
+    document["suggested_capacity"] = keys->suggested_capacity;
+    document["horizon"] = keys->horizon ? Json(*keys->horizon) : Json();
+    for (const auto& [lookups, distinct] : keys->growth)
+      document["key_growth"].push_back({lookups, distinct});
+  }
   return document;
+}
+
+/// With a row for each of the tables, by name.
+std::string key_table(const std::vector<std::pair<std::string, KeyProfile>>& tables) {
+  if (tables.empty()) return {};
+  TextTable table({"Hashed table", ">Keys seen", ">at 2x", ">at 10x", ">at 100x", ">Expected keys",
+                   "Basis", ">Suggested capacity"});
+  for (const auto& [name, keys] : tables) {
+    std::vector<std::string> cells{name};
+    for (const DistinctPoint& point : keys.growth)
+      cells.push_back(fmt::format("{:.0f}", point.distinct));
+    cells.insert(cells.end(), {fmt::to_string(keys.expected_keys),
+                               keys.horizon ? fmt::format("at {:g}x", *keys.horizon) : "stated",
+                               fmt::to_string(keys.suggested_capacity)});
+    table.add_row(cells);
+  }
+  return "\n" + table.render() +
+         "Keys at 2x the trace's length and beyond are extrapolated; --horizon says how long "
+         "training is.\n";
+}
+
+/// What a table's entry in a spec needs beside its `access`.
+std::string key_lines(const AccessProfile& profile) {
+  if (!profile.keys) return {};
+  return fmt::format("\"num_embeddings\": {},\n\"hashing\": {{\"expected_keys\": {}}},\n",
+                     profile.keys->suggested_capacity, profile.keys->expected_keys);
 }
 
 std::string miss_percent(const Access& access, double load_factor) {
@@ -84,12 +121,14 @@ std::string to_text(const TraceProfile& profile, const TextOptions& options) {
     table.add_row({fmt::to_string(load_factor), miss_percent(found.access, load_factor),
                    is_measured(found.access, load_factor) ? "measured" : "extrapolated"});
   }
+  const char* noun = found.keys ? "key" : "row";
   const std::string headline =
-      fmt::format("{:.1f} distinct rows in a batch", found.access.unique_lookups);
-  return fmt::format("{} (measured, {})\n{} in {} batch{} use {}.\n{}\n{}\n\"access\": {}\n",
+      fmt::format("{:.1f} distinct {}s in a batch", found.access.unique_lookups, noun);
+  return fmt::format("{} (measured, {})\n{} in {} batch{} use {}.\n{}\n{}{}\n{}\"access\": {}\n",
                      toned(headline, Tone::kStrong, options.color), method_of(found),
                      counted(found.ids, "id"), found.batches, found.batches == 1 ? "" : "es",
-                     counted(found.distinct_rows, "row"), order_line(profile.order), table.render(),
+                     counted(found.distinct_rows, noun), order_line(profile.order), table.render(),
+                     found.keys ? key_table({{"-", *found.keys}}) : "", key_lines(found),
                      dump_inline(access_block(found.access)));
 }
 
@@ -97,8 +136,11 @@ std::string to_text(const SpecProfile& profile, const std::string& saved_as,
                     const TextOptions& options) {
   TextTable table({"Table", ">Ids per sample", ">Rows per batch", ">Rows seen", ">Misses at 1%",
                    ">at 10%", ">Measured up to", "Method"});
+  std::vector<std::pair<std::string, KeyProfile>> hashed;
   for (const SpecProfile::Entry& entry : profile.tables) {
     const AccessProfile& found = entry.profile;
+    if (found.keys)
+      hashed.emplace_back(qualified_name(profile.spec.tables[entry.table]), *found.keys);
     table.add_row(
         {qualified_name(profile.spec.tables[entry.table]),
          fmt::format("{:.2f}", pooling_factor_of(profile, entry)),
@@ -111,7 +153,7 @@ std::string to_text(const SpecProfile& profile, const std::string& saved_as,
   return fmt::format("{} over {} (measured); wrote {}\n{}\n{}",
                      toned(headline, Tone::kStrong, options.color),
                      counted(profile.samples, "sample"), printable(saved_as),
-                     order_line(profile.order), table.render());
+                     order_line(profile.order), table.render() + key_table(hashed));
 }
 
 /// A short trace is short for most tables, so only a few say so in full.

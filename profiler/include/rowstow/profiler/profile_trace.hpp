@@ -82,7 +82,8 @@ struct SpecProfile {
   };
 
   /// With `access` and the pooling factors of the profiled tables replaced, and with
-  /// `max_pooling_factor` where the buffers would not hold every batch.
+  /// `max_pooling_factor` where the buffers would not hold every batch. A hashed table gets its
+  /// `expected_keys`, and keeps its capacity.
   Spec spec;
   std::vector<Entry> tables;
   std::int64_t samples = 0;

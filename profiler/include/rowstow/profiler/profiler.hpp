@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -25,6 +26,22 @@ struct ProfileOptions {
   ColdMisses cold_misses = ColdMisses::kExclude;
   /// The curve is exact up to this many distinct rows, and sampled in fixed memory beyond.
   std::int64_t tracked_rows = 1'250'000;
+  /// For a hashed table: training is this many times as long as the trace. If absent, a table's
+  /// own `expected_keys` stand, and `kDefaultHorizon` holds for one without them.
+  std::optional<double> horizon;
+  static constexpr double kDefaultHorizon = 10;
+};
+
+/// How many keys a hashed table should be ready for.
+struct KeyProfile {
+  /// The distinct keys of runs that are 1, 2, 10 and 100 times as long as the trace. The first is
+  /// measured, and the others are extrapolated.
+  std::vector<DistinctPoint> growth;
+  /// What `expected_keys` is extrapolated to; absent if the table stated them.
+  std::optional<double> horizon;
+  /// The profile's load factors are shares of these.
+  std::int64_t expected_keys = 0;
+  std::int64_t suggested_capacity = 0;
 };
 
 /// What the whole batches of a trace show of one table.
@@ -42,6 +59,8 @@ struct AccessProfile {
   /// measured.
   bool shows_tail = true;
   std::vector<std::string> warnings;
+  /// Of a hashed table, for which "rows" above are keys.
+  std::optional<KeyProfile> keys;
 };
 
 /// Measures one table's miss curve from a stream of batches.
@@ -53,6 +72,8 @@ struct AccessProfile {
 class AccessProfiler {
  public:
   explicit AccessProfiler(std::int64_t num_embeddings, const ProfileOptions& options = {});
+  /// For any 64-bit keys.
+  explicit AccessProfiler(const Hashing& hashing, const ProfileOptions& options = {});
   AccessProfiler(AccessProfiler&&) noexcept;
   AccessProfiler& operator=(AccessProfiler&&) noexcept;
   ~AccessProfiler();

@@ -32,7 +32,7 @@ enum class TraceFormat {
   kXlsx
 };
 
-/// How an id becomes a row.
+/// How an id becomes a row. A hashed table gets the 64 bits themselves, with no range or modulo.
 enum class IdEncoding {
   /// `kHex` for a text column of hexadecimal hashes, as in Criteo's logs; otherwise `kIndex`.
   kAuto,
@@ -111,6 +111,8 @@ struct TraceColumn {
   std::string feature;
   /// Each cell is hashed whole, whatever the options say.
   bool is_key = false;
+  /// The table is hashed, so ids are any 64-bit keys, and `num_embeddings` is not read.
+  bool raw_keys = false;
 };
 
 /// One column of some samples: `lengths[s]` consecutive `ids` belong to sample s.
