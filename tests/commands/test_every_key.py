@@ -168,6 +168,9 @@ CACHED = "tables[shared].constraints.compute_kernels=fused_uvm_caching"
 COLUMNS = "tables[shared].constraints.sharding_types=column_wise"
 LARGE = ["tables.num_embeddings=1e7", "tables.embedding_dim=256", "training.batch_size=4096"]
 BY_SCORES = "tables[pruned].pruning.evict_by=scores"
+HASHED = 'tables[shared].hashing={"expected_keys": 50000}'
+CROWDED = [HASHED, "tables[shared].access.zipf=0.6", "training.batch_size=512"]
+BY_FREQUENCY = "tables[shared].hashing.evict_by=frequency"
 CALIBRATED = "topology.timing.calibrated_on=abacus"
 TORCHREC = ["cost_model=torchrec", "tables.pruning=null", "training.pipeline=none"]
 ONE_CACHE = [*TORCHREC, "tables[cached].constraints.compute_kernels=fused_uvm_caching"]
@@ -370,10 +373,18 @@ SPEC_KEYS = {
     "pruning.evict_by": trains_otherwise(BY_SCORES, "tables[pruned].pruning.sample_interval=3"),
     "pruning.keep_scores": rises(Lab.memory, "tables[pruned].pruning.keep_scores=true"),
     "pruning.bucket_rows": trains_otherwise("tables[pruned].pruning.bucket_rows=4"),
+    "hashing.admit_after": trains_otherwise("tables[shared].hashing.admit_after=2", HASHED),
+    "hashing.evict_by": trains_otherwise(BY_FREQUENCY, *CROWDED),
+    "hashing.half_life": trains_otherwise(
+        "tables[shared].hashing.half_life=1", *CROWDED, BY_FREQUENCY
+    ),
+    "hashing.bucket_rows": trains_otherwise("tables[shared].hashing.bucket_rows=32", *CROWDED),
+    "hashing.expected_keys": falls(Lab.time, "tables[shared].hashing.expected_keys=99", HASHED),
 }
 BLOCKS = {"topology", "training", "tables", "topology.devices", "topology.timing"}
 BLOCKS |= {"training.optimizer", "training.comms", "table.features", "table.access"}
 BLOCKS |= {"training.dense", "table.constraints", "table.pruning", "table.torchrec"}
+BLOCKS |= {"table.hashing"}
 NOTES = {"$schema", "description"}
 SHEET_KEYS = {f"tables.{key}" for key in ("file", "decimal_mark", "worksheet", "columns")}
 

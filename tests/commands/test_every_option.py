@@ -33,6 +33,7 @@ LARGE_SWEEP = "whatif large.json --vary=training.dense_ms=0"
 FEWEST = "whatif tiny.json --find=fewest-devices --set=tables.constraints.compute_kernels=fused"
 WHOLE_TABLES = "--proposer=greedy --set=tables.constraints.sharding_types=table_wise"
 GROWTH = "whatif tiny.json --find=max-growth --effort=0"
+CAPACITIES = "whatif tiny.json --set=tables.hashing={} --vary=tables.num_embeddings=x0.5"
 PROFILE = "profile ids.txt --rows=9973 --lookups-per-batch=10"
 RAW = "profile raw.i32 --rows=99 --lookups-per-batch=10 --column=1"
 LISTS = "profile lists.txt --rows=99 --lookups-per-batch=10 --ids=hash"
@@ -71,6 +72,7 @@ CHANGES = [
     ("whatif tiny.json --vary=training.dense_ms=0", "--find=fewest-devices", "answers"),
     (SWEEP, "--max-cost-ms=0.0001", "scenarios.0.passes"),
     (SWEEP, "--min-samples-per-s=900B", "scenarios.0.passes"),
+    (CAPACITIES, "--max-lost-keys=1", "scenarios.0.passes"),
     (SWEEP, "--yearly-growth=60", "scenarios"),
     (f"{SWEEP} --yearly-growth=60", "--years=1", "scenarios"),
     (FEWEST, "--no-confidence", "answers"),
@@ -91,6 +93,8 @@ CHANGES = [
     (f"{LARGE_SWEEP} {WHOLE_TABLES} --save=out", "--partitioner=memory_balanced", "out"),
     ("profile ids.txt --lookups-per-batch=10", "--rows=10000", "miss_curve"),
     ("profile ids.txt --rows=9973", "--lookups-per-batch=7", "batches"),
+    ("profile ids.txt --lookups-per-batch=10", "--hashing", "suggested_capacity"),
+    ("profile raw.i32 --lookups-per-batch=10 --hashing", "--horizon=3", "expected_keys"),
     ("profile t.csv -o out", "--spec=tiny.json", "out"),
     (PROFILE_SPEC, "--set=training.batch_size=8", "out"),
     (PROFILE_SPEC, "--column=item=other", "out"),
@@ -153,10 +157,15 @@ REFUSALS = [
     (SCALEUP, "--without=annealing"),
     (SWEEP, "--grow=training.batch_size"),
     (SWEEP, "--max-devices=4"),
+    (SWEEP, "--max-lost-keys=1"),
     (PROFILE, "--samples-per-batch=4"),
     (PROFILE, "--set=training.batch_size=4"),
     (PROFILE, "--width=2"),
     (PROFILE, "--seed=1"),
+    (PROFILE, "--hashing"),
+    (PROFILE, "--horizon=3"),
+    (PROFILE_SPEC, "--hashing"),
+    (PROFILE_SPEC, "--horizon=3"),
     (PROFILE, "--worksheet=a"),
     (f"{RUN} --trace=t.csv", "--worksheet=a"),
     (RAW, "--header=yes"),

@@ -60,6 +60,9 @@ Json totals_document(const TableCounters& counters) {
           {"bytes_to_host", counters.bytes_to_host},
           {"shared_lookups", counters.shared_lookups},
           {"reassigned_rows", counters.reassigned_rows},
+          {"admitted_keys", counters.admitted_keys},
+          {"evicted_keys", counters.evicted_keys},
+          {"rowless_keys", counters.rowless_keys},
           {"rejected_values", counters.rejected_values}};
 }
 
@@ -179,6 +182,23 @@ std::string pruned_rows(const Spec& spec, const RunReport& report) {
   return count == 0 ? "" : rows.render() + more_than_shown(count) + "\n";
 }
 
+/// Over the whole run, as most keys are admitted while it warms up.
+std::string hashed_rows(const Spec& spec, const RunReport& report) {
+  TextTable rows({"Hashed table, whole run", ">Capacity", ">Keys admitted", ">Evicted",
+                  ">Keys of a batch without a row"});
+  std::size_t count = 0;
+  for (const std::size_t t : table_order(spec)) {
+    const Table& table = spec.tables[t];
+    if (!table.hashing || ++count > kMaxRows) continue;
+    const TableCounters& counts = report.whole.tables[t];
+    const auto keys = static_cast<double>(std::max<std::int64_t>(1, counts.unique_lookups));
+    rows.add_row({qualified_name(table), std::to_string(table.num_embeddings),
+                  std::to_string(counts.admitted_keys), std::to_string(counts.evicted_keys),
+                  fmt::format("{:.1f}%", 100 * static_cast<double>(counts.rowless_keys) / keys)});
+  }
+  return count == 0 ? "" : rows.render() + more_than_shown(count) + "\n";
+}
+
 std::string rank_rows(const RunReport& report, const Prediction& prediction) {
   TextTable rows({">Rank", ">HBM in use", ">Planned", ">Host memory in use", ">Planned"});
   for (std::size_t r = 0; r < std::min(report.ranks.size(), kMaxRows); ++r) {
@@ -228,7 +248,7 @@ std::string to_text(const Spec& spec, const Plan& plan, const RunReport& report,
         fmt::format("Time of each stage on its slowest rank, in ms: {}\n", fmt::join(stages, ", "));
   }
   text += "\n" + table_rows(spec, report, prediction) + "\n" + pruned_rows(spec, report) +
-          rank_rows(report, prediction) + wire_rows(report, prediction);
+          hashed_rows(spec, report) + rank_rows(report, prediction) + wire_rows(report, prediction);
   text += fmt::format("\nWeights checksum {:016x} at step {}\n",
                       report.weights_checksum.value_or(0), report.last_step);
   text += fmt::format(
@@ -255,6 +275,21 @@ std::vector<std::string> warnings_of(const Spec& spec, const RunReport& report) 
   if (!tables.empty()) {
     warnings.push_back("updates that would have been NaN or infinite were skipped: " +
                        listed(tables));
+  }
+  std::vector<std::string> crowded;
+  for (const std::size_t t : table_order(spec)) {
+    const Table& table = spec.tables[t];
+    const std::int64_t count = report.whole.tables[t].rowless_keys;
+    if (count > 0 && !table.hashing.value_or(Hashing{}).has_candidates() &&
+        optimizer_of(spec, table).type != OptimizerType::kNone) {
+      crowded.push_back(fmt::format("{} in {}", count, qualified_name(table)));
+    }
+  }
+  if (!crowded.empty()) {
+    warnings.push_back(fmt::format(
+        "keys read zeros and were not trained, as their own batch took all the rows that they may "
+        "use: {}; raise num_embeddings",
+        listed(crowded)));
   }
   if (const auto spilled = over_ranks(report, &RankReport::spilled_batches); spilled > 0) {
     warnings.push_back(fmt::format(

@@ -108,7 +108,7 @@ BatchSource::BatchSource(const Spec& spec, const SourceOptions& options)
     TableSource source{.first_feature = state.features.size(),
                        .law = make_id_law(spec, table, options.sorted_ids),
                        .seed = name + options.seed,
-                       .key = name + static_cast<std::uint64_t>(table.num_embeddings)};
+                       .key = name + static_cast<std::uint64_t>(id_count(table))};
     for (const Feature& feature : features_of(table)) {
       if (!state.traces.has(state.features.size()) && feature.pooling_factor > 0) {
         drawn.push_back(feature.name);

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "rowstow/cost_model/miss_curve.hpp"
+#include "rowstow/runtime/internal/hash.hpp"
+#include "rowstow/spec/capacity.hpp"
 #include "rowstow/spec/row_order.hpp"
 
 namespace rowstow::driver {
@@ -154,9 +156,32 @@ class CurveLaw final : public IdLaw {
   RecencyStack used_;
 };
 
+/// Turns another law's ids, one to one, into keys from all over the 64-bit range.
+class KeyLaw final : public IdLaw {
+ public:
+  KeyLaw(std::unique_ptr<IdLaw> ids, std::uint64_t salt) : ids_(std::move(ids)), salt_(salt) {}
+
+  void draw(std::span<int64_t> ids, Random& random) override {
+    ids_->draw(ids, random);
+    for (int64_t& id : ids) id = static_cast<int64_t>(ops::mix(salt_ + id));
+  }
+  std::vector<int64_t> memory() const override { return ids_->memory(); }
+  void remember(std::span<const int64_t> memory) override { ids_->remember(memory); }
+
+ private:
+  std::unique_ptr<IdLaw> ids_;
+  std::uint64_t salt_;
+};
+
 }  // namespace
 
 std::unique_ptr<IdLaw> make_id_law(const Spec& spec, const Table& table, bool sorted_ids) {
+  if (table.hashing) {
+    // The k-th most frequent key is the same whatever the capacity and the number of keys.
+    auto law = make_id_law(spec, with_a_row_for_each_key(table), /*sorted_ids=*/true);
+    if (sorted_ids) return law;
+    return std::make_unique<KeyLaw>(std::move(law), runtime::hash_of(qualified_name(table)));
+  }
   const int64_t rows = table.num_embeddings;
   const RowMap spread(sorted_ids ? RowOrder::kIdentity : RowOrder::kScrambled, rows,
                       "ids of " + qualified_name(table));

@@ -36,7 +36,7 @@ class IdLaw {
   virtual ~IdLaw() = default;
   /// One global batch.
   virtual void draw(std::span<std::int64_t> ids, Random& random) = 0;
-  /// What later draws depend on, beside the generator. It is no longer than the table.
+  /// What later draws depend on, beside the generator. It is no longer than the table's ids.
   virtual std::vector<std::int64_t> memory() const { return {}; }
   virtual void remember(std::span<const std::int64_t> /*memory*/) {}
 };

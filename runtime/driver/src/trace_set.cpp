@@ -60,7 +60,7 @@ std::string way_of_reading(const TraceOptions& options, const std::vector<TraceC
                   static_cast<int>(options.ids), separator, options.id_separator.value_or('\0'),
                   options.header ? static_cast<int>(*options.header) : -1, options.width);
   for (const TraceColumn& column : columns) {
-    words += fmt::format("\n{} {}", column.name, column.num_embeddings);
+    words += fmt::format("\n{} {}", column.name, column.raw_keys ? 0 : column.num_embeddings);
   }
   if (options.blank_lines == BlankLines::kSample) words += "\nblank samples";
   for (const std::string& value : options.no_id) words += "\nno id " + value;
@@ -94,7 +94,8 @@ void TraceSet::open(const Spec& spec, const Trace& trace) {
   std::vector<TraceColumn> columns = profiler::columns_for(spec, trace.columns);
   TraceReader reader = open_reader(trace, columns);
   if (columns.size() == 1 && !reader.has_column(0) && trace.path != "-") {
-    columns = {{"", columns[0].num_embeddings, true, columns[0].feature}};
+    columns[0].name.clear();
+    columns[0].required = true;
     reader = open_reader(trace, columns);
   }
   const int index = static_cast<int>(files_.size());

@@ -42,7 +42,7 @@ struct TracePosition {
 
 /// Where the drawing of one table's ids stands.
 struct DrawPlace {
-  /// Of the table's name and rows.
+  /// Of the table's name and its number of ids.
   std::uint64_t table_key = 0;
   std::uint64_t random = 0;
   /// The part of an id that the bags so far are short of their mean.
