@@ -6,6 +6,7 @@ rowstow_executable(rowstow
     src/console.cpp
     src/diff_command.cpp
     src/explain_command.cpp
+    src/export_command.cpp
     src/failure.cpp
     src/interrupts.cpp
     src/main.cpp

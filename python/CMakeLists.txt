@@ -4,8 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir COMMAND_ERR
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(rowstow_python NB_SUPPRESS_WARNINGS
-                    src/answers.cpp src/interrupts.cpp src/module.cpp src/profiling.cpp
-                    src/rank.cpp)
+                    src/answers.cpp src/exports.cpp src/interrupts.cpp src/module.cpp
+                    src/profiling.cpp src/rank.cpp)
 target_link_libraries(rowstow_python PRIVATE rowstow::report rowstow::profiler rowstow::runtime)
 target_compile_definitions(rowstow_python PRIVATE ROWSTOW_VERSION="${PROJECT_VERSION}")
 # The static libraries' symbols stay private, so that they cannot clash with PyTorch's.

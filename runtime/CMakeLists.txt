@@ -24,6 +24,17 @@ set(sources
   src/exchange/peer_collectives.cpp
   src/exchange/rank_agreement.cpp
   src/exchange/shared_library.cpp
+  src/export/apply_deltas.cpp
+  src/export/draft.cpp
+  src/export/export_format.cpp
+  src/export/export_writer.cpp
+  src/export/exporter.cpp
+  src/export/from_checkpoint.cpp
+  src/export/import.cpp
+  src/export/safetensors.cpp
+  src/export/spool.cpp
+  src/export/stored_table.cpp
+  src/export/weights_file.cpp
   src/hash.cpp
   src/id_map/hasher.cpp
   src/id_map/key_tables.cpp

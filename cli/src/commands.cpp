@@ -11,6 +11,7 @@ std::unique_ptr<Command> report_command();
 std::unique_ptr<Command> whatif_command();
 std::unique_ptr<Command> profile_command();
 std::unique_ptr<Command> run_command();
+std::unique_ptr<Command> export_command();
 std::unique_ptr<Command> calibrate_command();
 
 std::vector<std::unique_ptr<Command>> all_commands() {
@@ -23,6 +24,7 @@ std::vector<std::unique_ptr<Command>> all_commands() {
   commands.push_back(whatif_command());
   commands.push_back(profile_command());
   commands.push_back(run_command());
+  commands.push_back(export_command());
   commands.push_back(calibrate_command());
   return commands;
 }

@@ -14,6 +14,7 @@ namespace {
 constexpr std::array kHeldSignals{SIGINT, SIGTERM, SIGHUP};
 
 std::atomic<int> held_signal = 0;
+std::atomic<const char*> held_action = "";
 std::atomic<std::chrono::steady_clock::time_point> held_since;
 
 void end_by(int signal) {
@@ -22,8 +23,6 @@ void end_by(int signal) {
 }
 
 void note_interrupt(int signal) {
-  constexpr std::string_view kNote =
-      "\nnote: saving a checkpoint before stopping; press Ctrl-C again to stop at once\n";
   // A wrapper such as `timeout` may pass one Ctrl-C on twice.
   constexpr std::chrono::milliseconds kEcho(250);
   const auto now = std::chrono::steady_clock::now();
@@ -35,7 +34,10 @@ void note_interrupt(int signal) {
   held_signal = signal;
   // The same Ctrl-C may have ended the reader of stderr, as in `2>&1 | tee`.
   std::signal(SIGPIPE, SIG_IGN);
-  [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, kNote.data(), kNote.size());
+  for (const std::string_view text :
+       {"\nnote: ", held_action.load(), "; press Ctrl-C again to stop at once\n"}) {
+    [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, text.data(), text.size());
+  }
 }
 
 /// Leaves a signal alone that has another handler, such as one that `nohup` has set to be ignored.
@@ -52,7 +54,10 @@ void replace_handlers(void (*present)(int), void (*wanted)(int)) {
 
 }  // namespace
 
-void hold_interrupts() { replace_handlers(SIG_DFL, note_interrupt); }
+void hold_interrupts(const char* action) {
+  held_action = action;
+  replace_handlers(SIG_DFL, note_interrupt);
+}
 
 bool interrupt_is_held() { return held_signal != 0; }
 

@@ -9,6 +9,7 @@
 #include "outputs.hpp"
 #include "rendering.hpp"
 #include "rowstow/report/measured.hpp"
+#include "rowstow/runtime/internal/weights_file.hpp"
 #include "spec_arguments.hpp"
 #include "trace_arguments.hpp"
 
@@ -44,9 +45,14 @@ class RunCommand final : public Command {
          {"--time-stages", "Time each stage on a GPU too, which turns pipelining off",
           &options_.runtime.time_stages},
          {"--timeout", "How long a rank waits for the others (default: 300)", &timeout_, "SECONDS"},
-         {"--load", "Resume from this checkpoint", &load_, "DIR"},
-         {"--load-table", "Load only this table of the checkpoint; may be repeated",
-          &options_.load_options.tables, "NAME"},
+         {"--load",
+          "Resume from this checkpoint, or start from the weights in this safetensors file", &load_,
+          "PATH"},
+         {"--load-table", "Load only this table; may be repeated", &options_.load_options.tables,
+          "NAME"},
+         {"--load-tensor",
+          "A table's tensor in the file, if its name does not tell; may be repeated", &tensors_,
+          "TABLE=TENSOR"},
          {"--weights-only", "Load neither the optimizer state nor the step",
           &options_.load_options.weights_only},
          {"--from-start", "After --load, read the trace from its start again",
@@ -98,6 +104,7 @@ class RunCommand final : public Command {
       throw InputError("a checkpoint is a folder, so it cannot be stdin or stdout",
                        "name a folder");
     }
+    if (!load_.empty()) inputs.push_back(load_);
     std::error_code ignored;
     for (std::filesystem::recursive_directory_iterator file(load_, ignored); file != end(file);
          file.increment(ignored)) {
@@ -112,6 +119,14 @@ class RunCommand final : public Command {
     options_.peers.timeout = Timeout(timeout_);
     options_.runtime.seed = options_.source.seed = static_cast<std::uint64_t>(seed_.value_or(0));
     options_.load_options.keep_seed = seed_.has_value();
+    for (const std::string& text : tensors_) {
+      const std::size_t equals = text.find('=');
+      if (equals == std::string::npos ||
+          !options_.load_options.tensors.emplace(text.substr(0, equals), text.substr(equals + 1))
+               .second) {
+        throw InputError("--load-tensor " + text + ": must be TABLE=TENSOR, once for a table");
+      }
+    }
     options_.load = load_;
     options_.save = save_;
     options_.observe = !observed_path_.empty();
@@ -121,7 +136,7 @@ class RunCommand final : public Command {
       bar.update(fmt::format("step {}", steps), share.value_or(-1));
     };
     if (!save_.empty()) {
-      options_.before_training = hold_interrupts;
+      options_.before_training = [] { hold_interrupts("saving a checkpoint before stopping"); };
       options_.stop_requested = interrupt_is_held;
     }
     const driver::RunReport report = driver::run(spec, plan, options_);
@@ -159,9 +174,11 @@ class RunCommand final : public Command {
     const LoadOptions& loading = options_.load_options;
     require(loading.weights_only || !loading.tables.empty(), !load_.empty(),
             "--load-table and --weights-only need --load DIR");
+    const bool from_file = !load_.empty() && runtime::is_weights_file(load_);
+    require(!tensors_.empty(), from_file, "--load-tensor needs --load FILE.safetensors");
     require(options_.overwrite || options_.save_every, !save_.empty(),
             "--overwrite and --save-every need --save DIR");
-    require(options_.from_start, !load_.empty() && !traces_.empty(),
+    require(options_.from_start, !load_.empty() && !from_file && !traces_.empty(),
             "--from-start needs --load DIR and --trace FILE");
     require(options_.draw_missing, !load_.empty() || !traces_.empty(),
             "--draw-missing needs --trace FILE or --load DIR");
@@ -210,7 +227,7 @@ class RunCommand final : public Command {
   double timeout_ = kDefaultTimeout.count();
   std::optional<std::int64_t> seed_;
   std::string load_, save_, observed_path_;
-  std::vector<std::string> traces_, columns_;
+  std::vector<std::string> traces_, columns_, tensors_;
   TraceArguments trace_;
 };
 

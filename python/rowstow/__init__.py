@@ -4,6 +4,7 @@ from rowstow import _converter, _core
 from rowstow._answers import Diff, Evaluation, Explanation
 from rowstow._core import VERSION, presets
 from rowstow._errors import EnvironmentFailure, Error, Fix, InputError, NoPlanError
+from rowstow._export import ExportInfo, apply_deltas, export
 from rowstow._plan import Plan, Shard, TablePlan
 from rowstow._planning import check, diff, explain, plan
 from rowstow._profile import Profile, SpecProfile, profile
@@ -20,6 +21,7 @@ __all__ = [
     "Error",
     "Evaluation",
     "Explanation",
+    "ExportInfo",
     "Fix",
     "InputError",
     "NoPlanError",
@@ -31,9 +33,11 @@ __all__ = [
     "SpecProfile",
     "Study",
     "TablePlan",
+    "apply_deltas",
     "check",
     "diff",
     "explain",
+    "export",
     "plan",
     "presets",
     "profile",

@@ -1,6 +1,7 @@
 // rowstow._core: the values that the package wraps. Its interface is private to the package.
 
 #include "answers.hpp"
+#include "exports.hpp"
 #include "profiling.hpp"
 #include "rank.hpp"
 #include "rowstow/base/internal/files.hpp"
@@ -117,5 +118,6 @@ NB_MODULE(_core, module) {
   bind_search(module);
   bind_profiling(module);
   bind_answers(module);
+  bind_exports(module);
   bind_rank(module);
 }

@@ -5,6 +5,7 @@
 
 #include <bit>
 
+#include "exports.hpp"
 #include "rowstow/runtime/runtime.hpp"
 
 namespace rowstow::python {
@@ -348,10 +349,23 @@ void bind_state(nb::class_<Rank>& rank) {
       .def(
           "load",
           [](const Rank& self, const Path& folder, const std::vector<std::string>& tables,
-             bool weights_only) {
-            return self->load(folder, {tables, weights_only}).metadata;
+             bool weights_only, const std::map<std::string, std::string>& tensors) {
+            return self
+                ->load(folder, {.tables = tables, .weights_only = weights_only, .tensors = tensors})
+                .metadata;
           },
-          "folder"_a, "tables"_a, "weights_only"_a, WithoutGil());
+          "folder"_a, "tables"_a, "weights_only"_a, "tensors"_a, WithoutGil())
+      .def(
+          "export_weights",
+          [](const Rank& self, const Path& file, const std::optional<std::string>& data_type,
+             bool deltas) {
+            return self->export_weights(file, {export_type(data_type), deltas});
+          },
+          "file"_a, "data_type"_a.none(), "deltas"_a, WithoutGil())
+      .def(
+          "export_delta",
+          [](const Rank& self, const Path& file) { return self->export_delta(file); }, "file"_a,
+          WithoutGil());
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 # For the command, the tests and the benchmarks. It is not installed.
 add_library(rowstow_driver STATIC
   src/batch_source.cpp src/bookmark.cpp src/checkpoint_rows.cpp src/driver.cpp src/feed.cpp
+  src/file_rows.cpp
   src/host_batch.cpp src/host_checks.cpp src/id_laws.cpp src/rank_run.cpp src/reference.cpp
   src/reference_keys.cpp src/reference_remap.cpp src/resumption.cpp src/saver.cpp
   src/trace_set.cpp)

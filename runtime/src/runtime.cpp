@@ -6,6 +6,9 @@
 
 #include "checkpoint/checkpointer.hpp"
 #include "exchange/rank_agreement.hpp"
+#include "export/exporter.hpp"
+#include "export/import.hpp"
+#include "rowstow/runtime/internal/weights_file.hpp"
 #include "stats/observer.hpp"
 #include "step/pipeline.hpp"
 #include "storage/row_io.hpp"
@@ -86,7 +89,19 @@ struct Runtime::Parts {
 
   runtime::SettledRank rank() { return {context, shards, remaps, rows, history}; }
 
+  ExportInfo export_rank(const std::filesystem::path& file,
+                         const std::optional<ExportOptions>& options) {
+    return settled([&] {
+      ExportInfo info = runtime::export_rank(rank(), exported, file, pipeline.step(), options);
+      for (runtime::Shards* views : {&shards, pipeline.side_shards()}) {
+        if (views != nullptr) views->set_marks(exported.shard_marks);
+      }
+      return info;
+    });
+  }
+
   runtime::Context context;
+  runtime::ExportBase exported;
   runtime::Shards shards{context};
   runtime::RemapTables remaps{context, shards};
   runtime::KeyTables key_tables{context, shards};
@@ -315,9 +330,11 @@ CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOpti
   return parts_->settled([&] {
     parts_->require_no_gradient("load");
     try {
-      CheckpointInfo info = runtime::load_checkpoint(parts_->rank(), folder, options);
+      const bool is_file = runtime::is_weights_file(folder);
+      CheckpointInfo info = is_file ? runtime::import_weights(parts_->rank(), folder, options)
+                                    : runtime::load_checkpoint(parts_->rank(), folder, options);
       TrainingProgress progress = parts_->progress();
-      if (!options.weights_only) {
+      if (!options.weights_only && !is_file) {
         progress = {info.step, info.skipped_steps,
                     options.keep_seed ? progress.seed : info.seed.value_or(progress.seed)};
       }
@@ -328,6 +345,15 @@ CheckpointInfo Runtime::load(const std::filesystem::path& folder, const LoadOpti
       throw;
     }
   });
+}
+
+ExportInfo Runtime::export_weights(const std::filesystem::path& file,
+                                   const ExportOptions& options) {
+  return parts_->export_rank(file, options);
+}
+
+ExportInfo Runtime::export_delta(const std::filesystem::path& file) {
+  return parts_->export_rank(file, std::nullopt);
 }
 
 }  // namespace rowstow

@@ -40,6 +40,7 @@ LISTS = "profile lists.txt --rows=99 --lookups-per-batch=10 --ids=hash"
 PROFILE_SPEC = "profile t.csv --spec=tiny.json -o out"
 RUN = "run tiny.json tiny.plan --backend=cpu"
 STEPS = f"{RUN} --steps=3"
+EXPORT = "export saved --output=out"
 CALIBRATE = "calibrate --backend=cpu --scale=0.01"
 QUICK = f"{CALIBRATE} --trials=4"
 SLOW = "--set=topology.hbm_bandwidth=1GB/s"
@@ -124,6 +125,11 @@ CHANGES = [
     (f"{STEPS} --load=saved", "--load-table=user", "weights_checksum"),
     (f"{STEPS} --load=saved", "--weights-only", "last_step"),
     (f"{RUN} --load=saved --trace=t.csv", "--from-start", "steps"),
+    (f"{STEPS} --load=tiny.safetensors", "--load-tensor=user=item", "weights_checksum"),
+    ("export saved", "--output=out", "out"),
+    (EXPORT, "--data-type=int8", "out"),
+    (EXPORT, "--table=user", "tables"),
+    ("export v1/full.safetensors --output=out", "--delta=v1/delta.safetensors", "step"),
     (STEPS, "--save=out", "out"),
     (f"{STEPS} --save=saved", "--overwrite", "last_step"),
     (STEPS, "--write-spec=out", "out"),
@@ -172,6 +178,10 @@ REFUSALS = [
     (STEPS, "--load-table=user"),
     (STEPS, "--weights-only"),
     (STEPS, "--from-start"),
+    (f"{RUN} --load=tiny.safetensors --trace=t.csv", "--from-start"),
+    (f"{STEPS} --load=saved", "--load-tensor=user=item"),
+    (EXPORT, "--delta=v1/delta.safetensors"),
+    ("export v1/full.safetensors --delta=v1/delta.safetensors -o out", "--data-type=int8"),
     (STEPS, "--save-every=2"),
     (STEPS, "--overwrite"),
     (STEPS, "--draw-missing"),
@@ -198,6 +208,7 @@ def inputs(command, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     shutil.copy(EXAMPLES / "small_offload.json", folder / "spec.json")
     shutil.copy(EXAMPLES / "dlrm_dcnv2_offload.json", folder / "large.json")
+    shutil.copytree(EXAMPLES.parents[1] / "tests/data/v1/export", folder / "v1")
     for name, text in FILES.items():
         (folder / name).write_text(text)
     (folder / "raw.i32").write_bytes(struct.pack("<80i", *range(80)))
@@ -207,6 +218,7 @@ def inputs(command, tmp_path_factory):
         f"{PLAN} -o mirrored.json",
         "plan tiny.json -o tiny.plan",
         f"{STEPS} --trace=t.csv --save=saved",
+        "export saved -o tiny.safetensors",
     ]:
         subprocess.run([command, *shlex.split(line)], cwd=folder, capture_output=True, check=True)
     # As good as a fresh plan, but on other ranks.

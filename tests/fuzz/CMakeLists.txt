@@ -21,13 +21,16 @@ rowstow_fuzzer(sheet rowstow::spec)
 rowstow_fuzzer(trace rowstow::profiler)
 rowstow_fuzzer(checkpoint rowstow::runtime nlohmann_json::nlohmann_json)
 target_include_directories(fuzz_checkpoint PRIVATE ${PROJECT_SOURCE_DIR}/runtime/src)
+rowstow_fuzzer(weights rowstow::runtime)
 
 if(ROWSTOW_BUILD_FUZZERS)
   # Coverage guides them through the readers alone, so that the other tests stay fast.
   target_compile_options(rowstow_base PRIVATE -fsanitize=fuzzer-no-link)
   target_compile_options(rowstow_spec PRIVATE -fsanitize=fuzzer-no-link)
   target_compile_options(rowstow_profiler PRIVATE -fsanitize=fuzzer-no-link)
-  set(folder ${PROJECT_SOURCE_DIR}/runtime/src/checkpoint)
-  set_source_files_properties(${folder}/load.cpp ${folder}/manifest.cpp ${folder}/shard_file.cpp
+  set(readers checkpoint/load checkpoint/manifest checkpoint/shard_file export/apply_deltas
+              export/export_format export/import export/safetensors export/weights_file)
+  list(TRANSFORM readers REPLACE .+ ${PROJECT_SOURCE_DIR}/runtime/src/\\0.cpp)
+  set_source_files_properties(${readers}
     TARGET_DIRECTORY rowstow_runtime PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 endif()

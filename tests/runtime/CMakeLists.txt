@@ -27,6 +27,8 @@ rowstow_test(runtime_ranks SOURCES device_test.cpp exchange_test.cpp ordering_te
              LIBRARIES rowstow_runtime_support LABELS runtime)
 rowstow_test(runtime_runs SOURCES resuming_test.cpp saving_test.cpp
              LIBRARIES rowstow_runtime_support LABELS runtime)
+rowstow_test(runtime_export SOURCES export_test.cpp import_test.cpp
+             LIBRARIES rowstow_runtime_support rowstow_file_calls LABELS runtime)
 add_dependencies(test_runtime runtime_child)
 add_dependencies(test_runtime_ranks runtime_child)
 

@@ -2,5 +2,6 @@
 
 from rowstow.torch._counters import Counters, TableCounters
 from rowstow.torch._module import Embeddings
+from rowstow.torch._served import Export
 
-__all__ = ["Counters", "Embeddings", "TableCounters"]
+__all__ = ["Counters", "Embeddings", "Export", "TableCounters"]

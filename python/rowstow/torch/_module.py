@@ -14,6 +14,7 @@ import rowstow
 from rowstow import _core
 from rowstow._documents import FilePath
 from rowstow._errors import InputError
+from rowstow._export import ExportInfo, info_of
 from rowstow._plan import Plan, PlanLike, as_plan
 from rowstow._spec import Spec, SpecLike, as_spec
 from rowstow.torch import _autograd
@@ -241,12 +242,33 @@ class Embeddings(torch.nn.Module):
         self._lanes.rank.save(folder, dict(metadata or {}), overwrite)
 
     def load(
-        self, folder: FilePath, *, tables: Sequence[str] = (), weights_only: bool = False
+        self,
+        folder: FilePath,
+        *,
+        tables: Sequence[str] = (),
+        weights_only: bool = False,
+        tensors: Mapping[str, str] | None = None,
     ) -> dict[str, str]:
-        """From a checkpoint of any plan and world size. Returns its metadata."""
+        """From a checkpoint of any plan and world size, whose metadata it returns. Or takes the
+        weights in a safetensors file; `tensors` names a table's tensor if its name does not."""
         self._state.take_back()
         self._lanes.clear()
-        return self._lanes.rank.load(folder, list(tables), weights_only)
+        return self._lanes.rank.load(folder, list(tables), weights_only, dict(tensors or {}))
+
+    def export(
+        self, file: FilePath, data_type: str | None = None, *, deltas: bool = True
+    ) -> ExportInfo:
+        """Writes all tables as safetensors: in fp32, fp16, bf16, int8, or their own type. Later
+        deltas follow this export, unless `deltas` is false."""
+        self._state.take_back()
+        self._lanes.meet(Errand.STATE)
+        return info_of(self._lanes.rank.export_weights(file, data_type, deltas))
+
+    def export_delta(self, file: FilePath) -> ExportInfo:
+        """Writes only what has changed since the last export, full or not, in that one's type."""
+        self._state.take_back()
+        self._lanes.meet(Errand.STATE)
+        return info_of(self._lanes.rank.export_delta(file))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

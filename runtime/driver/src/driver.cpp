@@ -8,6 +8,7 @@
 #include "rank_run.hpp"
 #include "rowstow/base/internal/cores.hpp"
 #include "rowstow/runtime/internal/preflight.hpp"
+#include "rowstow/runtime/internal/weights_file.hpp"
 
 namespace rowstow::driver {
 namespace {
@@ -38,7 +39,8 @@ RunOptions completed(RunOptions options) {
   for (Trace& trace : options.source.traces) {
     if (!options.mpi) trace.options.cancelled = options.stop_requested;
   }
-  const LoadOptions& loading = options.load_options;
+  LoadOptions& loading = options.load_options;
+  if (!options.load.empty() && runtime::is_weights_file(options.load)) loading.weights_only = true;
   if (options.load.empty() || loading.weights_only || loading.keep_seed) return options;
   if (const auto seed = read_checkpoint_info(options.load).seed) {
     options.runtime.seed = options.source.seed = *seed;

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "checkpoint_rows.hpp"
+#include "file_rows.hpp"
 #include "rowstow/runtime/internal/initial_row.hpp"
 #include "rowstow/runtime/internal/numbers.hpp"
 
@@ -80,14 +81,18 @@ Reference::Reference(Spec spec, const RuntimeOptions& options)
 }
 
 void Reference::start_from(const std::filesystem::path& checkpoint, const LoadOptions& options) {
-  checkpoint_ = std::make_shared<CheckpointRows>(spec_, checkpoint, options);
+  if (runtime::is_weights_file(checkpoint)) {
+    checkpoint_ = std::make_shared<FileRows>(spec_, checkpoint, options);
+  } else {
+    checkpoint_ = std::make_shared<CheckpointRows>(spec_, checkpoint, options);
+  }
   for (std::size_t t = 0; t < remaps_.size(); ++t) {
     if (auto& remap = remaps_[t]) checkpoint_->restore(t, *remap);
     if (auto& keys = keys_[t]) saved_rows_[t] = checkpoint_->restore(t, spec_.tables[t], *keys);
   }
   if (options.weights_only) return;
-  step_ = checkpoint_->manifest().step;
-  skipped_steps_ = checkpoint_->manifest().skipped_steps;
+  step_ = checkpoint_->info().step;
+  skipped_steps_ = checkpoint_->info().skipped_steps;
 }
 
 void Reference::release_checkpoint() {

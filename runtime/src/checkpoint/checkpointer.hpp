@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "rowstow/runtime/checkpoint.hpp"
@@ -30,6 +31,9 @@ class PartialLoad : public EnvironmentError {
  public:
   using EnvironmentError::EnvironmentError;
 };
+
+/// Makes a load's two passes. A failure of the second throws PartialLoad.
+void check_then_apply(const std::function<void(bool apply)>& pass);
 
 // All ranks call these together, and if one fails all throw its error.
 

@@ -6,8 +6,6 @@
 
 #include <cerrno>
 
-#include "rowstow/runtime/internal/manifest.hpp"
-
 namespace rowstow::runtime {
 
 GenerationLock::GenerationLock(const std::filesystem::path& generation, Purpose purpose)
@@ -20,6 +18,18 @@ GenerationLock::GenerationLock(const std::filesystem::path& generation, Purpose 
 
 GenerationLock::~GenerationLock() {
   if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+// A save removes only what the manifest has ceased to name, so a subfolder that is still named once
+// it is locked is whole.
+Manifest read_and_lock(const std::filesystem::path& folder, std::optional<GenerationLock>& lock,
+                       const std::function<void()>& waiting) {
+  for (std::string locked;; waiting()) {
+    Manifest manifest = read_manifest(folder);
+    if (manifest.generation == locked) return manifest;
+    locked = manifest.generation;
+    lock.emplace(folder / locked, GenerationLock::kRead);
+  }
 }
 
 }  // namespace rowstow::runtime

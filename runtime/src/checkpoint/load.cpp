@@ -209,19 +209,17 @@ class Overlap {
   int64_t first_column_, columns_;
 };
 
-/// The manifest, with its subfolder locked. A save removes only what the manifest has ceased to
-/// name, so a subfolder that is still named once it is locked is whole.
-Manifest read_and_lock(const fs::path& folder, std::optional<GenerationLock>& lock,
-                       CollectiveSection& section) {
-  for (std::string locked;; section.heartbeat()) {
-    Manifest manifest = read_manifest(folder);
-    if (manifest.generation == locked) return manifest;
-    locked = manifest.generation;
-    lock.emplace(folder / locked, GenerationLock::kRead);
+}  // namespace
+
+void check_then_apply(const std::function<void(bool apply)>& pass) {
+  pass(/*apply=*/false);
+  try {
+    pass(/*apply=*/true);
+  } catch (const Error& error) {
+    throw PartialLoad(fmt::format("{}; the weights are partly replaced", error.what()),
+                      "make a new runtime, and load again");
   }
 }
-
-}  // namespace
 
 CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
                                const LoadOptions& options) {
@@ -231,7 +229,10 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
   std::optional<GenerationLock> lock;
   std::vector<const SavedTable*> saved(plan.tables.size());
   const std::vector<std::string> generations = section.run([&] {
-    manifest = read_and_lock(folder, lock, section);
+    manifest = read_and_lock(folder, lock, [&] { section.heartbeat(); });
+    if (!options.tensors.empty()) {
+      throw InputError(folder.string() + ": a checkpoint has no tensors to choose from");
+    }
     std::vector<bool> wanted(plan.tables.size(), options.tables.empty());
     for (const std::string& name : options.tables) wanted[plan.table_named(name)] = true;
     for (std::size_t t = 0; t < saved.size(); ++t) {
@@ -268,13 +269,7 @@ CheckpointInfo load_checkpoint(SettledRank rank, const fs::path& folder,
       return std::string();
     });
   };
-  pass(/*apply=*/false);
-  try {
-    pass(/*apply=*/true);
-  } catch (const Error& error) {
-    throw PartialLoad(fmt::format("{}; the weights are partly replaced", error.what()),
-                      "make a new runtime, and load again");
-  }
+  check_then_apply(pass);
   std::size_t whole = 0;
   for (std::size_t t = 0; t < saved.size(); ++t) {
     whole += saved[t] != nullptr && keeps_all_of(*saved[t], plan.tables[t]);

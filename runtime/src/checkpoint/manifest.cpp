@@ -34,16 +34,6 @@ bool only(std::string_view text, const char* characters) {
   return !text.empty() && text.find_first_not_of(characters) == std::string_view::npos;
 }
 
-/// Whether `new_generation` could have made this name.
-bool is_generation(const std::string& name) {
-  constexpr std::size_t kDigits = 8;
-  if (!name.starts_with(kGenerationPrefix)) return false;
-  const std::string_view rest = std::string_view(name).substr(kGenerationPrefix.size());
-  const std::size_t dash = rest.find('-');
-  return dash != std::string_view::npos && only(rest.substr(0, dash), "0123456789") &&
-         rest.size() == dash + 1 + kDigits && only(rest.substr(dash + 1), "0123456789abcdef");
-}
-
 std::int64_t within(const Node& node, std::int64_t least, std::int64_t most) {
   const std::int64_t value = node.count();
   if (value < least || value > most) node.fail(fmt::format("must be from {} to {}", least, most));
@@ -232,6 +222,15 @@ std::string shard_file_name(std::size_t table, int block, int part) {
 
 std::string new_generation(std::int64_t step) {
   return fmt::format("{}{}-{:08x}", kGenerationPrefix, step, std::random_device{}());
+}
+
+bool is_generation(const std::string& name) {
+  constexpr std::size_t kDigits = 8;
+  if (!name.starts_with(kGenerationPrefix)) return false;
+  const std::string_view rest = std::string_view(name).substr(kGenerationPrefix.size());
+  const std::size_t dash = rest.find('-');
+  return dash != std::string_view::npos && only(rest.substr(0, dash), "0123456789") &&
+         rest.size() == dash + 1 + kDigits && only(rest.substr(dash + 1), "0123456789abcdef");
 }
 
 std::vector<std::filesystem::path> generations_in(const std::filesystem::path& folder) {

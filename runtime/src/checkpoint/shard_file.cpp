@@ -23,7 +23,6 @@ constexpr int kEnd = std::tuple_size_v<Tensors>;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
-/// Its length in 8 bytes, and then JSON padded to a multiple of 8.
 std::string header_of(const Tensors& tensors, const SavedShard& shard,
                       const ShardFileShape& shape) {
   nlohmann::ordered_json header{{"__metadata__",
@@ -39,10 +38,7 @@ std::string header_of(const Tensors& tensors, const SavedShard& shard,
   add({"checksums", "I64"}, shape.blocks(), 0, shape.start(0));
   for (int i = 0; i < kEnd; ++i)
     add(tensors[i], shard.size.rows, shape.start(i), shape.start(i + 1));
-  std::string json = header.dump();
-  json.resize((json.size() + 7) / 8 * 8, ' ');
-  const std::uint64_t length = json.size();
-  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json;
+  return framed_header(header.dump());
 }
 
 std::uint64_t checksum_of(const std::string& header, const std::vector<std::uint64_t>& blocks) {
@@ -50,6 +46,12 @@ std::uint64_t checksum_of(const std::string& header, const std::vector<std::uint
 }
 
 }  // namespace
+
+std::string framed_header(std::string json) {
+  json.resize((json.size() + 7) / 8 * 8, ' ');
+  const std::uint64_t length = json.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json;
+}
 
 Tensors row_tensors(const SavedTable& table, const SavedShard& shard) {
   constexpr std::array kTypeNames{"F32", "F16", "BF16"};
@@ -86,8 +88,10 @@ std::uint64_t ShardFileShape::checksum(std::int64_t block, const Block& bytes) c
   return hash;
 }
 
-File::File(std::filesystem::path path, int flags)
-    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+File::File(std::filesystem::path path, int flags, FileHints hints)
+    : path_(std::move(path)),
+      hints_(hints),
+      descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
   if (descriptor_ >= 0) return;
   if ((flags & (O_CREAT | O_DIRECTORY)) != 0) fail_to_write();
   refuse("cannot read: " + last_error());
@@ -114,6 +118,10 @@ void File::read(void* data, Bytes bytes, Bytes offset) {
   }
 }
 
+void File::truncate(Bytes size) {
+  if (::ftruncate(descriptor_, size) != 0) fail_to_write();
+}
+
 void File::sync() {
   // Some file systems cannot sync a folder, and say so with EINVAL.
   if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_to_write();
@@ -126,14 +134,12 @@ Bytes File::size() const {
 }
 
 void File::refuse(const std::string& problem) const {
-  throw InputError(fmt::format("{}: {}", path_.string(), problem),
-                   "restore the checkpoint from a copy");
+  throw InputError(fmt::format("{}: {}", path_.string(), problem), hints_.reading);
 }
 
 void File::fail_to_write() const {
   throw EnvironmentError(fmt::format("{}: cannot write: {}", path_.string(), last_error()),
-                         "the folder must be writable, shared by all ranks, and have room for a "
-                         "second checkpoint; the previous one is whole");
+                         hints_.writing);
 }
 
 ShardWriter::ShardWriter(const std::filesystem::path& folder, const Tensors& tensors,

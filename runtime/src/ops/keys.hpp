@@ -373,6 +373,7 @@ struct RenewKeyRows {
     const FirstValues values = shards[change.shard].first_values;
     const uint64_t key = row_key(shard.table_key, change.key, 0);
     values.fill(shard, shard.home, change.row, key, lane);
+    shard.mark_changed(change.row, lane);
     if (shard.set_count == 0) return;
     // Not by the tags, which the fetch of a later batch may be changing.
     const std::byte* used = lookups.addresses[change.id];
@@ -437,6 +438,7 @@ struct StartKeyRows {
     const FirstValues values = keys->first_values;
     const uint64_t key = row_key(shard->table_key, owner.key, 0);
     values.fill(*shard, shard->home, first + i, key, lane);
+    shard->mark_changed(first + i, lane);
     const int64_t line = find_line(*shard, first + i);
     if (line >= 0) values.fill(*shard, shard->cache, line, key, lane);
   }

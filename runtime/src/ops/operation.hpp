@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "ops/cache.hpp"
+#include "ops/changes.hpp"
 #include "ops/deduplicate.hpp"
 #include "ops/keys.hpp"
 #include "ops/output_dist.hpp"
@@ -23,10 +24,10 @@ struct Operation {
                FillLate, PointAtLines, PlaceInMatrix, PlaceFeatures, PlaceSegments, SumBagGroups,
                Pool, Gather, MergeBags, MergeSequences, WeighGradients, MergeWeightGradients,
                SumGroups, FindOverflow, AdoptOverflow, DecideSkip, PrepareRates, Update, SumSlices,
-               Initialise, TransferRows, Checksum, StartRemap, MapPositions, MapIds, CountShared,
-               CountReassigned, AddUp, Reassign, DropLines, RenewRows, ListScores, ClaimKeys,
-               NumberKeys, FindKeys, ShareKeys, FindSharedKeys, ListNewKeys, AdmitKeys, MapNewKeys,
-               RenewKeyRows, UndoKeyChanges, UndoTouches, FindKeyRows, StartKeyRows>
+               MarkUpdated, Initialise, TransferRows, Checksum, StartRemap, MapPositions, MapIds,
+               CountShared, CountReassigned, AddUp, Reassign, DropLines, RenewRows, ListScores,
+               ClaimKeys, NumberKeys, FindKeys, ShareKeys, FindSharedKeys, ListNewKeys, AdmitKeys,
+               MapNewKeys, RenewKeyRows, UndoKeyChanges, UndoTouches, FindKeyRows, StartKeyRows>
       value;
 };
 

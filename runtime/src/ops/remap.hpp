@@ -293,6 +293,7 @@ struct RenewRows {
     const bool* fresh = upkeep.remaps[s].fresh;
     if (row >= shard.rows || !fresh[row] || upkeep.due(group) == nullptr) return;
     upkeep.remaps[s].first_values.write(shard, row, upkeep.step, lane);
+    shard.mark_changed(row, lane);
   }
 };
 

@@ -99,6 +99,7 @@ struct TransferRows {
     const int64_t line = find_line(*shard, rows[i]);
     if (line >= 0) transfer(shard->cache, line, i, lane);
     if (line < 0 || write) transfer(shard->home, rows[i], i, lane);
+    if (write) shard->mark_changed(rows[i], lane);
   }
 
  private:

@@ -243,7 +243,13 @@ struct ShardView {
   int column_part, column_parts;
   /// A replica among several: its dense gradient, and then a count for each row.
   float* dense;
+  /// A bit for each row that has changed since the last export; null before the first.
+  uint32_t* changed;
 
+  template <class Lane>
+  ROWSTOW_HOST_DEVICE void mark_changed(int64_t row, Lane lane) const {
+    if (changed != nullptr && lane.index == 0) atomic_or(changed + (row >> 5), 1U << (row & 31));
+  }
   ROWSTOW_HOST_DEVICE std::byte* weights_in(RowStorage store, int64_t index) const {
     return store.weights + index * row_bytes;
   }

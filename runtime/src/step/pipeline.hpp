@@ -42,6 +42,8 @@ class Pipeline {
 
   /// Once it has settled, and before the shards' views change.
   void drop_side_lane();
+  /// The side lane's views of the shards, or null.
+  Shards* side_shards() { return side_.buffers() != nullptr ? &side_.buffers()->shards : nullptr; }
 
   int in_flight() const { return queued() + (prepended_ != Prepended::kNo); }
   bool awaits_gradient() const { return started_ > finished_ || prepended_ != Prepended::kNo; }

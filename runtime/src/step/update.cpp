@@ -84,11 +84,18 @@ void Updater::update(const Slot& slot, const StepOptions& options, int64_t step,
     context_.end_stage(Stage::kUpdate, stream);
     share_between_shards(slot, stream);
   }
+  const auto apply = [&] {
+    context_.launch(update, stream);
+    if (!shards_.has_marks()) return;
+    context_.launch(
+        ops::MarkUpdated{{update.grid.items, update.grid.groups, 1, update.grid.count}, update},
+        stream);
+  };
   update.phase = ops::Phase::kApply;
-  context_.launch(update, stream);
+  apply();
   update.phase = ops::Phase::kReplicas;
   update.grid = {replicas.max_rows, replicas.count, lanes};
-  context_.launch(update, stream);
+  apply();
   context_.end_stage(Stage::kUpdate, stream);
 }
 

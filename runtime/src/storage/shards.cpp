@@ -213,6 +213,12 @@ void Shards::reseed() {
   upload_views();
 }
 
+void Shards::set_marks(const std::vector<std::uint32_t*>& marks) {
+  if (has_marks() || marks.empty()) return;
+  for (int shard = 0; shard < count(); ++shard) views_[shard].changed = marks[shard];
+  upload_views();
+}
+
 void Shards::upload_views() {
   context_.copy_array(device_views_, views_.data(), count(), context_.input_stream);
   context_.exchanger.finish(context_.input_stream);

@@ -29,6 +29,9 @@ class Shards {
   void set_frozen(int table, bool frozen);
   /// Keys later rounding and renewed rows by the options' present seed. The pipeline has settled.
   void reseed();
+  /// By shard: where its changed rows are marked from now on. The pipeline has settled.
+  void set_marks(const std::vector<std::uint32_t*>& marks);
+  bool has_marks() const { return count() > 0 && views_[0].changed != nullptr; }
 
   /// Sums over the shards, and what launches need to know.
   struct Summary {

@@ -181,7 +181,8 @@ class Caller {
     }
   }
 
-  void run(Runtime& runtime, bool prefetch_after_forward) {
+  void run(Runtime& runtime, const Setup& setup) {
+    const bool prefetch_after_forward = setup.prefetch_after_forward;
     std::size_t next = 0;
     const auto fill = [&] {
       while (next < script_.size() && runtime.in_flight() < runtime.window()) {
@@ -197,11 +198,13 @@ class Caller {
       if (prefetch_after_forward) fill();
       // By the rank's own choice: a call that is local must not put the ranks out of step.
       if (settles_ && chooses(i + rank_, 10) == 1) runtime.progress();
+      if (setup.at_moment) setup.at_moment(runtime, 2 * i);
       if (step.action == Action::kTrain) {
         backward(runtime, i);
       } else if (step.action != Action::kEvaluate) {
         runtime.skip(streams_[chooses(i, 4)]);
       }
+      if (setup.at_moment) setup.at_moment(runtime, 2 * i + 1);
       if (chooses(i, 5) == 1) take_scores(runtime);
     }
     runtime.synchronize();
@@ -374,7 +377,7 @@ RankOutcome train_rank(const Case& problem, const Script& script, const Setup& s
   Caller caller(*device, problem.spec, script, rank, setup);
   Runtime runtime(setup.planned_for.value_or(problem.spec), problem.plan, options);
   if (!setup.load.empty()) runtime.load(setup.load);
-  caller.run(runtime, setup.prefetch_after_forward);
+  caller.run(runtime, setup);
   if (!setup.save.empty()) runtime.save(setup.save);
 
   RankOutcome outcome{.counters = runtime.counters(), .step = runtime.step()};

@@ -53,6 +53,8 @@ struct Setup {
   /// The spec that the runtime is made for, if it expects smaller batches than it gets.
   std::optional<Spec> planned_for;
   std::function<std::shared_ptr<Device>(std::shared_ptr<Device>)> wrap_device;
+  /// Called on each rank between step i's passes with 2i, and after the step with 2i + 1.
+  std::function<void(Runtime&, std::size_t)> at_moment;
 
   std::filesystem::path load, save;
   /// The steps that led to the loaded checkpoint, for the reference.

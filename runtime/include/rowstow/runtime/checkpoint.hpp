@@ -37,6 +37,8 @@ struct LoadOptions {
   bool weights_only = false;
   /// Goes on under the runtime's own seed instead of the checkpoint's.
   bool keep_seed = false;
+  /// For a safetensors file: the tensor of each table whose name does not settle that.
+  std::map<std::string, std::string> tensors;
 };
 
 /// Reads the manifest alone. Throws InputError.

@@ -12,6 +12,7 @@
 #include "rowstow/runtime/batch.hpp"
 #include "rowstow/runtime/checkpoint.hpp"
 #include "rowstow/runtime/counters.hpp"
+#include "rowstow/runtime/export.hpp"
 #include "rowstow/runtime/options.hpp"
 #include "rowstow/runtime/scores.hpp"
 #include "rowstow/runtime/state.hpp"
@@ -133,8 +134,16 @@ class Runtime {
             const SaveOptions& options = {});
   /// Throws what `save` would be refused for, so that a trainer can ask before its first step.
   void check_save(const std::filesystem::path& folder, const SaveOptions& options = {});
-  /// From a checkpoint of any plan and world size. Nothing changes unless all of it is sound.
+  /// From a checkpoint of any plan and world size, or only weights from a safetensors file. Nothing
+  /// changes unless all of it is sound.
   CheckpointInfo load(const std::filesystem::path& folder, const LoadOptions& options = {});
+
+  /// Writes the weights for serving, into a folder that all ranks share, and replaces the file
+  /// whole or not at all. For deltas, the first export allocates a bit for each row beyond the
+  /// plan's bytes.
+  ExportInfo export_weights(const std::filesystem::path& file, const ExportOptions& options = {});
+  /// Writes only what has changed since the last export, full or not, in that one's type.
+  ExportInfo export_delta(const std::filesystem::path& file);
 
  private:
   struct Parts;

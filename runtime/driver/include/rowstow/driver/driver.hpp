@@ -39,7 +39,7 @@ struct RunOptions {
   bool checksum = true;
   /// If not empty, checkpoints. After a load the seed is the checkpoint's, and drawn ids and the
   /// same trace go on where the saved run stopped; another trace is read from its start. A run that
-  /// meets bad input or is stopped saves its last good step.
+  /// meets bad input or is stopped saves its last good step. `load` may also be a safetensors file.
   std::filesystem::path load, save;
   /// Also saves after each step whose number is a multiple of this.
   std::optional<std::int64_t> save_every;

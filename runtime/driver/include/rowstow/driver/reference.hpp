@@ -16,7 +16,7 @@
 
 namespace rowstow::driver {
 
-class CheckpointRows;
+class LoadedRows;
 
 /// The worst difference from the reference.
 struct Deviation {
@@ -101,7 +101,7 @@ class Reference {
   RuntimeOptions options_;
   BatchLayout layout_;
   std::int64_t step_ = 0, skipped_steps_ = 0;
-  std::shared_ptr<const CheckpointRows> checkpoint_;
+  std::shared_ptr<const LoadedRows> checkpoint_;
   /// By table: if it is pruned, its remap table and the ids that were looked up.
   std::vector<std::optional<ReferenceRemap>> remaps_;
   std::vector<std::set<std::int64_t>> used_;

@@ -1,6 +1,10 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <optional>
+
+#include "rowstow/runtime/internal/manifest.hpp"
 
 namespace rowstow::runtime {
 
@@ -24,5 +28,9 @@ class GenerationLock {
   int descriptor_;
   bool refused_;
 };
+
+/// The manifest, with its subfolder locked. It calls `waiting` between its tries.
+Manifest read_and_lock(const std::filesystem::path& folder, std::optional<GenerationLock>& lock,
+                       const std::function<void()>& waiting);
 
 }  // namespace rowstow::runtime

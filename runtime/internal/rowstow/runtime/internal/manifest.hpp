@@ -68,6 +68,8 @@ CheckpointInfo info_of(const Manifest& manifest);
 
 std::string shard_file_name(std::size_t table, int block, int part);
 std::string new_generation(std::int64_t step);
+/// Whether `new_generation` could have made this name.
+bool is_generation(const std::string& name);
 std::vector<std::filesystem::path> generations_in(const std::filesystem::path& folder);
 
 }  // namespace rowstow::runtime

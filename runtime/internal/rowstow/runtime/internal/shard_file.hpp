@@ -64,16 +64,29 @@ class ShardFileShape {
   std::array<Bytes, 3> row_bytes_;
 };
 
+/// The remedies that a file's errors suggest.
+struct FileHints {
+  const char* reading = "restore the checkpoint from a copy";
+  const char* writing =
+      "the folder must be writable, shared by all ranks, and have room for a second checkpoint; "
+      "the previous one is whole";
+};
+
+/// A safetensors file's start: the JSON's length in 8 bytes, and the JSON padded to a multiple
+/// of 8.
+std::string framed_header(std::string json);
+
 /// An open file or folder. Failures throw errors that name it.
 class File {
  public:
-  File(std::filesystem::path path, int flags);
+  File(std::filesystem::path path, int flags, FileHints hints = {});
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();
 
   void write(const void* data, Bytes bytes, Bytes offset);
   void read(void* data, Bytes bytes, Bytes offset);
+  void truncate(Bytes size);
   /// Waits until it is on the disk.
   void sync();
   Bytes size() const;
@@ -83,6 +96,7 @@ class File {
   [[noreturn]] void fail_to_write() const;
 
   std::filesystem::path path_;
+  FileHints hints_;
   int descriptor_;
 };
 
