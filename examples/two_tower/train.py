@@ -4,15 +4,15 @@
     torchrun --standalone --nproc-per-node 2 train.py [LOG]
 
 The last tenth of the log is held out. Exits 1 if the two AUCs differ by more than 0.005.
+With --export it also tests the tables as PyTorch serves them from an int8 export.
 """
 
 from __future__ import annotations
 
 import argparse
-import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,30 @@ class PlainTables(nn.Module):
             "basket": self.item(*batch["basket"]),
             "item": self.item(batch["item"][:, None]),
             "other_item": self.item(batch["other_item"][:, None]),
+        }
+
+
+class ServedTables(nn.Module):
+    """Looks up rows of int8, as a server would."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self.exported = rowstow.torch.Export(file)
+
+    def summed(self, table: str, ids: Tensor, offsets: Tensor | None = None) -> Tensor:
+        offsets = torch.arange(len(ids) + 1) if offsets is None else offsets.cpu()
+        rows: Tensor = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
+            self.exported[table], ids.cpu(), offsets, include_last_offset=True
+        )
+        return rows.to(ids.device)
+
+    def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        lengths = batch["basket"][1].diff().clamp(min=1)
+        return {
+            "customer": self.summed("customer", batch["customer"]),
+            "basket": self.summed("item", *batch["basket"]) / lengths[:, None],
+            "item": self.summed("item", batch["item"]),
+            "other_item": self.summed("item", batch["other_item"]),
         }
 
 
@@ -104,30 +128,35 @@ def auc(scores: Tensor) -> float:
     return float(below.double().mean() / 2 / len(others))
 
 
-def train_and_test(
-    tables: nn.Module, training: Any, held_out: Any, epochs: int, device: torch.device
-) -> float:
-    torch.manual_seed(1)
-    towers = distributed(Towers().to(device))
-    optimizers = [torch.optim.Adam(towers.parameters(), lr=0.002)]
-    feed: Callable[[Any], Iterable[Any]]
+def feed(tables: nn.Module, loader: Any, device: torch.device) -> Iterable[Any]:
     if isinstance(tables, rowstow.torch.Embeddings):
-        feed = tables.prefetch
-    else:
-        feed = functools.partial(on_device, device=device)
+        return tables.prefetch(loader)
+    return on_device(loader, device)
+
+
+def train(tables: nn.Module, loader: Any, epochs: int, device: torch.device) -> Towers:
+    torch.manual_seed(1)
+    towers = Towers().to(device)
+    model = distributed(towers)
+    optimizers = [torch.optim.Adam(towers.parameters(), lr=0.002)]
+    if not isinstance(tables, rowstow.torch.Embeddings):
         optimizers.append(torch.optim.Adagrad(tables.parameters(), lr=RATE))
         tables = distributed(tables.to(device))
 
     for _ in range(epochs):
-        for batch in feed(training):
-            bought, other = towers(tables(batch))
+        for batch in feed(tables, loader, device):
+            bought, other = model(tables(batch))
             (nn.functional.softplus(-bought) + nn.functional.softplus(other)).mean().backward()
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
+    return towers
+
+
+@torch.no_grad()
+def test(tables: nn.Module, towers: Towers, loader: Any, device: torch.device) -> float:
     tables.eval()
-    with torch.no_grad():
-        return auc(torch.cat([towers(tables(batch)) for batch in feed(held_out)], dim=1))
+    return auc(torch.cat([towers(tables(batch)) for batch in feed(tables, loader, device)], dim=1))
 
 
 def join_ranks(kind: str) -> tuple[int, int, torch.device]:
@@ -158,6 +187,7 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default=found)
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--quick", action="store_true", help="makes up less data")
+    parser.add_argument("--export", type=Path, help="a safetensors file that all ranks share")
     args = parser.parse_args()
     rank, ranks, device = join_ranks(args.device)
 
@@ -173,20 +203,25 @@ def main() -> int:
     plain = PlainTables(customers, items)
     plain.load_state_dict({f"{name}.weight": ours.weights(name) for name in first})
 
-    scores = []
+    held_out = loader_of(samples[split:], batch, shuffle=False)
+    scores = {}
     for name, tables in (("nn.EmbeddingBag", plain), ("rowstow", ours)):
         training = loader_of(samples[rank:split:ranks], batch, shuffle=True)
-        held_out = loader_of(samples[split:], batch, shuffle=False)
-        scores.append(train_and_test(tables, training, held_out, args.epochs, device))
-        if rank == 0:
-            print(f"{name:>15}: held-out AUC {scores[-1]:.4f}", flush=True)
+        towers = train(tables, training, args.epochs, device)
+        scores[name] = test(tables, towers, held_out, device)
+    if args.export:
+        ours.export(args.export, "int8")
+        scores["int8 export"] = test(ServedTables(args.export), towers, held_out, device)
+    if rank == 0:
+        for name, score in scores.items():
+            print(f"{name:>15}: held-out AUC {score:.4f}", flush=True)
     counted = ours.counters().tables["item"]
     if counted.unique_lookups:
         missed = counted.misses / counted.unique_lookups
         print(f"rank {rank}: the item cache missed {missed:.0%} of {counted.unique_lookups:,} rows")
     if ranks > 1:
         dist.destroy_process_group()
-    return 0 if abs(scores[0] - scores[1]) <= 0.005 else 1
+    return 0 if abs(scores["nn.EmbeddingBag"] - scores["rowstow"]) <= 0.005 else 1
 
 
 if __name__ == "__main__":

@@ -33,8 +33,10 @@ def test_two_hosts_of_two_ranks_relay_rows_and_train_as_pytorch_does():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_the_example_learns_as_much_as_embedding_bags_do(count):
-    printed = launch(count, EXAMPLE, "--quick", "--device", DEVICE.type)
-    plain, ours = map(float, re.findall(r"AUC (0\.\d+)", printed))
+def test_the_example_learns_as_much_as_embedding_bags_do_and_is_served_in_int8(count, tmp_path):
+    export = tmp_path / "tables.safetensors"
+    printed = launch(count, EXAMPLE, "--quick", "--device", DEVICE.type, "--export", export)
+    plain, ours, served = map(float, re.findall(r"AUC (0\.\d+)", printed))
     assert plain > 0.7
     assert ours == pytest.approx(plain, abs=0.005)
+    assert served == pytest.approx(ours, abs=0.002)
