@@ -224,8 +224,12 @@ def whole(model):
 
 def save(folder):
     model = Model(tables_of(saved_spec(), seed=3))
+    model.tables.export(folder / "base")
     for step in range(5):
         model(batch_of(step + RANK), twice=False).backward()
+    model.tables.export_delta(folder / "delta")
+    if RANK == 0:
+        rowstow.apply_deltas(folder / "base", [folder / "delta"], folder / "export")
     dcp.save(get_model_state_dict(model), checkpoint_id=folder / "dcp")
     model.tables.save(folder / "own")
     expected = whole(model)
@@ -244,6 +248,10 @@ def load(folder):
     dcp.load(models[3].state_dict(), checkpoint_id=folder / "dcp")
     for model in models:
         torch.testing.assert_close(whole(model), expected, rtol=0, atol=0)
+    served = tables_of(saved_spec())
+    served.load(folder / "export")
+    for name in ("user", "item"):
+        assert torch.equal(served.weights(name), models[1].tables.weights(name))
 
 
 if __name__ == "__main__":
