@@ -40,6 +40,7 @@ std::string_view IdTokens::next() {
 
 bool may_be_one_number(std::string_view cell) {
   constexpr std::string_view kDigits = "0123456789";
+  if (cell.starts_with('-')) cell.remove_prefix(1);
   const std::size_t first = cell.find_first_not_of(kDigits);
   if (first == 0 || first == cell.npos || (cell[first] != ',' && cell[first] != ' ')) return false;
   if (cell[first] == ',' && cell.find_first_not_of('0', first + 1) == cell.npos) return true;

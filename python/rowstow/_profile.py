@@ -217,7 +217,7 @@ def profile(
     exact: bool = False,
     **reading: Any,
 ) -> Profile | SpecProfile:
-    """Measures every table of `spec`, or one table of `rows` rows, or with `hashing` one of raw keys.
+    """Measures every table of `spec`, or one table: of `rows` rows, or with `hashing` of keys.
 
     `ids` is a file or a folder, a list of them, or an iterable of batches. With `spec`, batches may
     have any size. With `rows`, each is one global batch, unless `lookups_per_batch` cuts them anew.

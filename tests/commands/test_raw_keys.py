@@ -67,6 +67,12 @@ def test_a_key_that_lacks_digits_or_has_too_many_is_refused(rowstow_json, tmp_pa
     assert "line 3" in rowstow_json("profile", "bad.csv", *ONE_TABLE, status=2)["error"]
 
 
+def test_negative_keys_with_thousands_separators_are_not_read_as_lists(rowstow_json, tmp_path):
+    (tmp_path / "bad.csv").write_text("user,day\n" + "".join(f'"{key:,}",1\n' for key in SIGNED))
+    error = rowstow_json("profile", "bad.csv", "--column=user", *ONE_TABLE, status=2)["error"]
+    assert "may be one number or several ids" in error
+
+
 @pytest.mark.parametrize("name", ["signed.csv", "unsigned.jsonl", "signed.npy", "unsigned.u64"])
 def test_keys_for_a_plain_table_lead_to_hashing(rowstow_json, name):
     for words in (
