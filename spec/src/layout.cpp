@@ -394,7 +394,7 @@ TierBytes TableLayout::hashing_bytes(std::int64_t shard_rows, std::int64_t ids,
   const Bytes buckets = (shard_rows + hashing_->bucket_rows - 1) / hashing_->bucket_rows;
   // Replicas admit alike because each is told all keys.
   const Bytes told = replica && world_size_ > 1 ? world_size_ * (ids + 2) : 0;
-  return {.pipeline = slots_ * ((ids + told) * kKeyChange + told * (kId + kTouch)),
+  return {.pipeline = slots_ * ((ids + told) * (kTouch + kKeyChange) + told * kId),
           .workspace = (ids + told) * kKeyMiss,
           .keys = padded_bytes(entries * kKeyEntry) + padded_bytes(entries * kKeyTag) +
                   padded_bytes(buckets * kOffset)};
@@ -439,8 +439,8 @@ MemoryBytes TableLayout::shard_bytes(const Split& split, Extent size, double loa
     bytes.hbm.workspace += kRemapView;
   }
   if (per_id_.touch > 0) {
-    bytes.hbm.pipeline += slots_ * (ids * per_id_.touch + kKeyCounts);
-    bytes.host.pipeline += slots_ * kKeyCounts;
+    bytes.hbm.pipeline += slots_ * per_id_.touch;
+    bytes.host.pipeline += slots_ * per_id_.touch;
     bytes.hbm.workspace += kKeyView;
   }
   if (hashing_) bytes.hbm += hashing_bytes(size.rows, ids, replica);
@@ -493,7 +493,7 @@ Layout::Layout(const Spec& spec) {
   for (const Table& table : spec.tables) {
     if (table.weighted) per_id.weight = kFloat;
     if (maps_ids(table)) per_id.position = kId;
-    if (table.hashing) per_id.touch = kTouch;
+    if (table.hashing) per_id.touch = kKeyCounts;
     if (table.pruning && table.pruning->has_scores()) per_id.score = kFloat;
   }
   tables_.reserve(spec.tables.size());

@@ -253,7 +253,8 @@ TEST_CASE("fewest-devices finds a count whose neighbours on both sides are too s
        "tables[*].constraints.sharding_types=row_wise", "tables[*].pooling_factor=200"});
   const double limit = 1.01 * plan(with_settings(spec, {world(4)})).evaluation.cost_ms;
   for (int devices : {1, 2, 3, 8, 12, 16}) REQUIRE_FALSE(passes(spec, {world(devices)}, limit));
-  const Study study = whatif(spec, {.find = Goal::kFewestDevices, .max_cost_ms = limit, .confidence = false});
+  const Study study =
+      whatif(spec, {.find = Goal::kFewestDevices, .max_cost_ms = limit, .confidence = false});
   CHECK(verified_answer(study).spec.topology.world_size == 4);
 
   const Study none =
@@ -268,7 +269,8 @@ TEST_CASE("cheapest beats every cheaper cluster of every priced preset") {
   const double h100 = GENERATE(2.0, 9.0);
   const std::map<std::string, double> prices{
       {"a10-24gb", 1}, {"a100-40gb", 1.9}, {"h100-80gb", h100}};
-  const Study study = whatif(spec, {.find = Goal::kCheapest, .prices = prices, .confidence = false});
+  const Study study =
+      whatif(spec, {.find = Goal::kCheapest, .prices = prices, .confidence = false});
   const Scenario& best = verified_answer(study);
   CHECK((best.spec.topology.hardware == "h100-80gb") == (h100 == 2));
   for (const auto& [preset, price] : prices) {

@@ -276,13 +276,11 @@ TEST_CASE("a checkpoint loads into another capacity with every key, or not at al
 
   Trainer smaller(hashed_case(2900), machine);
   smaller.step(batch_of({{-5}}));
-  CHECK_THROWS_WITH(smaller->load(folder.path()),
-                    mentions("2900 rows of table t have no room"));
+  CHECK_THROWS_WITH(smaller->load(folder.path()), mentions("2900 rows of table t have no room"));
   CHECK(smaller->keys("t") == Keys{-5});
   Case plain = hashed_case(3000);
   plain.spec.tables[0].hashing.reset();
-  CHECK_THROWS_WITH(Trainer(plain, machine)->load(folder.path()),
-                    mentions("was saved with keys"));
+  CHECK_THROWS_WITH(Trainer(plain, machine)->load(folder.path()), mentions("was saved with keys"));
 }
 
 TEST_CASE("keys can be given, and what would lose weights or break the table is refused") {

@@ -9,6 +9,7 @@
 #include <hwy/foreach_target.h>  // must precede highway.h
 #include <hwy/highway.h>
 
+#include "cpu/simd_keys.hpp"
 #include "cpu/simd_lookup.hpp"
 #include "cpu/simd_update.hpp"
 
@@ -23,6 +24,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace rowstow::cpu {
 
+HWY_EXPORT(find_keys);
 HWY_EXPORT(sum_bag_groups);
 HWY_EXPORT(pool);
 HWY_EXPORT(gather);
@@ -32,6 +34,9 @@ HWY_EXPORT(update);
 HWY_EXPORT(send_gradients);
 HWY_EXPORT(target_name);
 
+void run_simd(const ops::FindKeys& op, int group, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(find_keys)(op, group, begin, end);
+}
 void run_simd(const ops::SumBagGroups& op, int group, std::int64_t begin, std::int64_t end) {
   HWY_DYNAMIC_DISPATCH(sum_bag_groups)(op, group, begin, end);
 }

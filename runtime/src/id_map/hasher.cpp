@@ -77,7 +77,8 @@ void Hasher::map(const Slot& slot, const MapBuffers& buffers) {
   context_.device.zero_async(log.counts, shards.count() * Bytes{sizeof *log.counts}, stream);
   context_.device.zero_async(log.totals, sizeof *log.totals, stream);
   context_.launch(
-      ops::FindKeys{{slot.max_ids, 1, 1, slot.received_ids}, batch, slot.positions, maps_all_},
+      ops::FindKeys{
+          {slot.max_ids, 1, 1, slot.received_ids}, batch, slot.segments, slot.positions, maps_all_},
       stream);
   const ops::KeyReplicas& replicas = shards.hashed().replicas;
   const ops::Grid shared{shards.hashed().max_replica_ids,
@@ -96,12 +97,10 @@ void Hasher::unmap(const Slot& slot, const Shards& shards) {
   Stream stream = context_.input_stream;
   const ops::KeyLog& log = slot.key_log;
   const ops::KeyShard* keys = keys_.on_device();
-  const ops::Grid shared{shards.hashed().replicas.share * context_.plan.world_size};
   context_.launch(
       ops::UndoKeyChanges{by_key(slot, shards, &log.totals->changes), keys, log.changes}, stream);
-  context_.launch(ops::UndoTouches{{slot.max_ids, 1, 1, slot.received_ids}, keys, log.touches},
+  context_.launch(ops::UndoTouches{by_key(slot, shards, &log.totals->touches), keys, log.touches},
                   stream);
-  context_.launch(ops::UndoTouches{shared, keys, log.shared_touches}, stream);
 }
 
 void Hasher::admit(const Slot& slot, const Shards& shards, Stream stream) {

@@ -37,7 +37,7 @@ struct KeyShard {
   }
 };
 
-/// An entry's sightings before the batch, or 0 if this id did not change them.
+/// An entry's sightings before the batch.
 struct Touch {
   Sightings before;
   uint64_t row : 41, waits : 1, shard : 22;
@@ -58,13 +58,12 @@ struct KeyCounts {
 };
 
 struct KeyTotals {
-  uint32_t misses, changes;
+  uint32_t misses, touches, changes;
 };
 
 /// One batch's.
 struct KeyLog {
-  /// By received id, and by word of `shared`.
-  Touch *touches, *shared_touches;
+  Touch* touches;
   KeyChange* changes;
   KeyCounts* counts;
   KeyTotals* totals;
@@ -105,33 +104,36 @@ struct KeyBatch {
 
   ROWSTOW_HOST_DEVICE bool sights(int s) const { return admits && lookups.shards[s].trains; }
 
-  /// Counts a sighting, once for all ids with the key. Threads that race write the same.
-  ROWSTOW_HOST_DEVICE void sight(int s, bool waits, int64_t row, Touch& touch) const {
-    uint64_t* word = &shards[s].table(waits).entries[row].seen.word;
-    const Sightings before{load_shared(word)};
-    if (before.last() == now) return;
-    touch = {before, static_cast<uint64_t>(row), waits, static_cast<uint64_t>(s)};
+  /// Counts a sighting of an entry that the batch has not touched yet, and returns its touch.
+  /// Threads that race write the same.
+  ROWSTOW_HOST_DEVICE Touch count(int s, bool waits, int64_t row, Sightings before) const {
     const uint32_t count = waits ? before.count() : shards[s].frequency(before, now);
-    store_shared(word, Sightings::of(min(count + 1, uint32_t{INT32_MAX}), now).word);
+    store_shared(&shards[s].table(waits).entries[row].seen.word,
+                 Sightings::of(min(count + 1, uint32_t{INT32_MAX}), now).word);
+    return {before, static_cast<uint64_t>(row), waits, static_cast<uint64_t>(s)};
+  }
+  ROWSTOW_HOST_DEVICE void sight(int s, bool waits, int64_t row) const {
+    const Sightings before{load_shared(&shards[s].table(waits).entries[row].seen.word)};
+    if (before.last() == now) return;
+    log.touches[atomic_add(&log.totals->touches, 1U)] = count(s, waits, row, before);
   }
 
   /// The key's row; or -1, and then it is listed as a miss.
-  ROWSTOW_HOST_DEVICE int64_t look_up(int s, int64_t key, uint32_t id, Touch& touch) const {
+  ROWSTOW_HOST_DEVICE int64_t look_up(int s, int64_t key, uint32_t id) const {
     const KeyShard& shard = shards[s];
     const KeyPlace place = shard.owners.place_of(key);
     // After an aborted exchange the keys are whatever was there before.
     if (!shard.owners.holds(place) || (shard.padded && key == shard.padding)) return -1;
     const int64_t row = shard.owners.find(key, place);
-    if (row < 0) return miss(s, key, place, id, touch);
-    if (sights(s)) sight(s, false, row, touch);
+    if (row < 0) return miss(s, key, place, id);
+    if (sights(s)) sight(s, false, row);
     return row;
   }
 
-  ROWSTOW_HOST_DEVICE int64_t miss(int s, int64_t key, KeyPlace place, uint32_t id,
-                                   Touch& touch) const {
+  ROWSTOW_HOST_DEVICE int64_t miss(int s, int64_t key, KeyPlace place, uint32_t id) const {
     const bool waits = sights(s) && shards[s].admit_after > 1;
     const int64_t row = waits ? shards[s].candidates.find(key, place) : -1;
-    if (row >= 0) sight(s, true, row, touch);
+    if (row >= 0) sight(s, true, row);
     const int64_t m = atomic_add(&log.totals->misses, 1U);
     scratch.misses[m] = {key, row, id, s};
     scratch.cells[2 * m] = scratch.cells[2 * m + 1] = 0;
@@ -141,8 +143,11 @@ struct KeyBatch {
 
 /// By received id, of any shard: the part of DescribeIds that depends on the keys.
 struct FindKeys {
+  /// Threads that work far apart seldom share a table, and so the entries of its hot keys.
+  static constexpr int64_t kGrain = 16384;
   Grid grid;
   KeyBatch batch;
+  const SegmentView* segments;
   const int64_t* given;
   /// False if another map has seen to the shards that are not hashed.
   bool maps_all;
@@ -152,14 +157,12 @@ struct FindKeys {
     const auto id = static_cast<uint32_t>(i);
     const int s = batch.lookups.uses[i].shard;
     const ShardView& shard = batch.lookups.shards[s];
-    if (batch.admits) batch.log.touches[i].before = {};
     if (!shard.hashed) {
       if (maps_all) batch.keys.set(batch.lookups, id, shard, given[i]);
       return;
     }
     const bool sound = batch.fault->kind == FaultKind::kNone;
-    batch.keys.set(batch.lookups, id, shard,
-                   sound ? batch.look_up(s, given[i], id, batch.log.touches[i]) : -1);
+    batch.keys.set(batch.lookups, id, shard, sound ? batch.look_up(s, given[i], id) : -1);
   }
 };
 
@@ -211,10 +214,8 @@ struct FindSharedKeys {
     const KeyReplica replica = replicas.list[group % replicas.count];
     if (rank == replicas.rank || i >= batch.lookups.shards[replica.shard].id_capacity) return;
     const int64_t first = rank * replicas.share + replica.first_word;
-    Touch& touch = batch.log.shared_touches[first + 1 + i];
-    touch.before = {};
     if (i >= batch.log.shared[first]) return;
-    batch.look_up(replica.shard, batch.log.shared[first + 1 + i], KeyMiss::kForeign, touch);
+    batch.look_up(replica.shard, batch.log.shared[first + 1 + i], KeyMiss::kForeign);
   }
 };
 
@@ -403,7 +404,6 @@ struct UndoTouches {
 
   template <class Lane>
   ROWSTOW_HOST_DEVICE void operator()(int, int64_t i, Lane) const {
-    if (touches[i].before.word == 0) return;
     const Touch touch = touches[i];
     const KeyTable& table = shards[touch.shard].table(touch.waits);
     const auto row = static_cast<int64_t>(touch.row);

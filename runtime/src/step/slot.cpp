@@ -34,12 +34,10 @@ ops::Requests allocate_requests(Context& context) {
 
 ops::KeyLog allocate_key_log(Context& context, const Shards& shards) {
   const int64_t shared = shards.hashed().replicas.share * context.plan.world_size;
-  return {context.arena.on_device<ops::Touch>(kItem, shards.summary().id_capacity),
-          context.zeroed<ops::Touch>(kItem, shared),
+  return {context.arena.on_device<ops::Touch>(kItem, shards.hashed().id_capacity),
           context.arena.on_device<ops::KeyChange>(kItem, shards.hashed().id_capacity),
           context.zeroed<ops::KeyCounts>(kItem, shards.count()),
-          context.zeroed<ops::KeyTotals>(kItem, 1),
-          context.zeroed<int64_t>(kItem, shared)};
+          context.zeroed<ops::KeyTotals>(kItem, 1), context.zeroed<int64_t>(kItem, shared)};
 }
 
 }  // namespace
