@@ -274,6 +274,12 @@ TEST_CASE("a checkpoint loads into another capacity with every key, or not at al
     CHECK(weights(trainer) == weights(full));
   }
 
+  Case padded = hashed_case(3000);
+  padded.spec.tables[0].padding_idx = keys[0];
+  Trainer without(padded, machine);
+  without->load(folder.path());
+  CHECK(without->keys("t") == Keys(keys.begin() + 1, keys.end()));
+
   Trainer smaller(hashed_case(2900), machine);
   smaller.step(batch_of({{-5}}));
   CHECK_THROWS_WITH(smaller->load(folder.path()), mentions("2900 rows of table t have no room"));

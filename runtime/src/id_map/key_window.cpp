@@ -15,7 +15,10 @@ ops::KeyTable key_table_of(const Table& table, int64_t first_row, int64_t rows) 
 }
 
 KeyWindow::KeyWindow(const Table& table, int64_t first_row, int64_t rows)
-    : entries_(rows), tags_(tag_words(rows)), view_(key_table_of(table, first_row, rows)) {
+    : entries_(rows),
+      tags_(tag_words(rows)),
+      view_(key_table_of(table, first_row, rows)),
+      padding_(table.padding_idx) {
   view_.entries = entries_.data();
   view_.tags = tags_.data();
 }
@@ -30,8 +33,9 @@ int64_t KeyWindow::row_of(int64_t key) const {
 }
 
 void KeyWindow::put(int64_t row, StoredKey owner) {
-  if (owner.count == 0) owner = {};
-  view_.put(row, {owner.key, ops::Sightings::of(owner.count, owner.age)});
+  if (owner.count == 0 || owner.key == padding_) owner = {};
+  view_.put(row, {owner.key,
+                  ops::Sightings::of(ops::min(owner.count, ops::Sightings::kMost), owner.age)});
 }
 
 bool KeyWindow::insert(StoredKey owner) {

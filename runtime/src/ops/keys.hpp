@@ -109,7 +109,7 @@ struct KeyBatch {
   ROWSTOW_HOST_DEVICE Touch count(int s, bool waits, int64_t row, Sightings before) const {
     const uint32_t count = waits ? before.count() : shards[s].frequency(before, now);
     store_shared(&shards[s].table(waits).entries[row].seen.word,
-                 Sightings::of(min(count + 1, uint32_t{INT32_MAX}), now).word);
+                 Sightings::of(min(count + 1, Sightings::kMost), now).word);
     return {before, static_cast<uint64_t>(row), waits, static_cast<uint64_t>(s)};
   }
   ROWSTOW_HOST_DEVICE void sight(int s, bool waits, int64_t row) const {

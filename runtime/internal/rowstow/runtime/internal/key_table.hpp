@@ -13,6 +13,7 @@ namespace rowstow::ops {
 
 /// How a key has been sighted. One word, so that threads can read and write it whole.
 struct Sightings {
+  static constexpr uint32_t kMost = INT32_MAX;
   uint64_t word;
 
   ROWSTOW_HOST_DEVICE static Sightings of(uint32_t count, uint32_t last) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "rowstow/runtime/internal/key_table.hpp"
@@ -26,6 +27,7 @@ class KeyWindow {
   /// Or -1.
   std::int64_t row_of(std::int64_t key) const;
 
+  /// The padding key gets no row, even if it was saved with one.
   void put(std::int64_t row, StoredKey owner);
   /// Gives a row to a key that the window `holds`, moving others between their two sets if need be.
   /// Returns false if no such moves make room.
@@ -41,6 +43,7 @@ class KeyWindow {
   std::vector<ops::KeyEntry> entries_;
   std::vector<std::uint64_t> tags_;
   ops::KeyTable view_;
+  std::optional<std::int64_t> padding_;
 };
 
 /// The view of these rows of a hashed table, without its arrays.
