@@ -28,6 +28,7 @@ rowstow_library(spec
     src/simplify_curve.cpp
     src/spec.cpp
     src/spec_files.cpp
+    src/split.cpp
     src/spreadsheet_numbers.cpp
     src/sheet_headings.cpp
     src/sheet_totals.cpp

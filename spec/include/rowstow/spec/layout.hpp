@@ -236,7 +236,9 @@ class TableLayout {
   /// What every id of the spec takes because some table is weighted, keeps scores, is pruned or is
   /// hashed.
   struct IdBytes {
-    int weight, score, position, touch;
+    int weight, score, position;
+    /// For each shard, not each id.
+    int key_counts;
   };
   TableLayout(const Spec& spec, const Table& table, const IdBytes& per_id);
   double even_share(std::int64_t shard_rows) const;
