@@ -136,7 +136,7 @@ def feed(tables: nn.Module, loader: Any, device: torch.device) -> Iterable[Any]:
 
 def train(tables: nn.Module, loader: Any, epochs: int, device: torch.device) -> Towers:
     torch.manual_seed(1)
-    towers = Towers().to(device)
+    towers: Towers = Towers().to(device)
     model = distributed(towers)
     optimizers = [torch.optim.Adam(towers.parameters(), lr=0.002)]
     if not isinstance(tables, rowstow.torch.Embeddings):

@@ -34,7 +34,7 @@ def export(
     *,
     tables: Iterable[str] = (),
 ) -> ExportInfo:
-    """Writes the checkpoint's tables as safetensors: in fp32, fp16, bf16, int8, or their own type."""
+    """Writes its tables as safetensors: in fp32, fp16, bf16, int8, or their own type."""
     names = [tables] if isinstance(tables, str) else list(tables)
     return info_of(_core.export_checkpoint(checkpoint, file, data_type, names))
 

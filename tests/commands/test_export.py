@@ -1,7 +1,6 @@
 """`export`, and `run --load` of its files."""
 
 import json
-import os
 import signal
 import subprocess
 import time
@@ -115,5 +114,5 @@ def test_a_large_scrambled_table_takes_bounded_memory_and_can_be_stopped(
             status = Path(f"/proc/{export.pid}/status").read_text()
             peak = max([peak, *(int(x.split()[1]) for x in status.split("\n") if "VmHWM" in x)])
             time.sleep(0.01)
-    assert os.path.getsize(tmp_path / "out") > 195 << 20
+    assert (tmp_path / "out").stat().st_size > 195 << 20
     assert 0 < peak < 100 << 10

@@ -212,6 +212,25 @@ TEST_CASE("a row that is renewed without an update is in the delta") {
   CHECK(list_of(folder.path("delta"), "t.evicted").empty());
 }
 
+TEST_CASE("a pruned id that wins a row brings that row and two entries of the map") {
+  Table table = small_table("t", 20, 4);
+  table.pruning = {.physical_rows = 4, .interval = 1, .sample_interval = 1, .bucket_rows = 4};
+  const ScratchFolder folder;
+  const std::string delta = folder.path("delta");
+  Trainer trainer(on_one_rank(spec_of({table}, 1, kSgd), kFused), GENERATE(from_range(machines())));
+  trainer->export_weights(folder.path("base"));
+  constexpr std::int64_t kSharedRow = 3;
+  const Ids before = list_of(folder.path("base"), "t.map");
+  const std::int64_t winner = std::ranges::find(before, kSharedRow) - before.begin();
+  trainer.step(batch_of({{winner}}));
+  trainer->export_delta(delta);
+  const std::int64_t row = trainer->rows_of("t", Ids{winner})[0];
+  const std::int64_t loser = std::ranges::find(before, row) - before.begin();
+  CHECK(list_of(delta, "t.changed") == Ids{row, kSharedRow});
+  CHECK(list_of(delta, "t.remapped") == Ids{std::min(winner, loser), std::max(winner, loser)});
+  CHECK(list_of(delta, "t.map") == (winner < loser ? Ids{row, kSharedRow} : Ids{kSharedRow, row}));
+}
+
 TEST_CASE("deltas are applied only in their order, and to their base") {
   const ScratchFolder folder;
   const fs::path base = folder.path("base"), one = folder.path("1"), two = folder.path("2"),

@@ -75,7 +75,7 @@ class RankExport {
                          "start with a full export");
       }
       if (tracks_ && base_.id.empty()) allocate_marks();
-      if (plan_.rank != 0) return call;
+      if (plan_.rank != 0) return std::string(call);
       if (delta_ && holds_full_export(file)) {
         throw InputError(file.string() + ": a delta would replace a full export",
                          "give each delta a file of its own");
