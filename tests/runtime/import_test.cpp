@@ -110,6 +110,8 @@ TEST_CASE("a file that one rank cannot take is refused by all, and changes nothi
       {edited("shape", "shame"), "entry for tensor b is damaged"},
       {edited("}}", "}]"), "the header is damaged"},
       {edited("\"b\"", "\"c\""), "table b is not in the file"},
+      {matrices_file({{"a", {1, 2, 3, 4}}, {"b/weight", {1, 2, 3, 4}}, {"b/ledger", {0, 0}}}),
+       "table b cannot take tensor b/weight"},
       {sound.substr(0, sound.size() - 1), "the file is truncated"},
       {sound.substr(0, 20), "the file is truncated"},
       {"", "the file is truncated"},

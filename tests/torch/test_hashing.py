@@ -87,6 +87,44 @@ def test_a_batch_is_one_sighting_however_its_gradient_comes(habit):
         assert len(tables.keys("user")) == admitted
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("then_trains", [False, True])
+def test_a_checkpoint_is_one_sighting_whatever_is_looked_up_after_it(reentrant, then_trains):
+    tables, scale = hashed(admit_after=2), torch.ones((), device=DEVICE, requires_grad=True)
+
+    def loss_of(scale, keys):
+        return (scale * tables({"user": keys})["user"]).sin().sum()
+
+    for step in range(2):
+        loss = checkpoint(loss_of, scale, KEYS[:16], use_reentrant=reentrant)
+        with torch.set_grad_enabled(then_trains):
+            later = loss_of(scale, KEYS[[50 + step]])
+        (loss + later).backward()
+        assert tables.keys("user").tolist() == sorted(KEYS[: 16 * step].tolist())
+
+
+def test_a_key_is_the_same_in_every_integer_type():
+    tables, signed = hashed(), torch.tensor([-5, 7], device=DEVICE)
+    unsigned = torch.tensor([2**64 - 5, 7], dtype=torch.uint64, device=DEVICE)
+    for batch in tables.prefetch([{"user": keys} for keys in (unsigned, signed, signed.int())]):
+        tables(batch)["user"].sum().backward()
+    assert tables.keys("user").tolist() == [-5, 7]
+    assert tables.counters().prepended_batches == 0
+    tables.set_weights("user", torch.ones(1, 8), unsigned[:1])
+    assert tables.keys("user").tolist() == [-5]
+
+
+def test_a_state_dict_never_parts_rows_from_their_keys():
+    tables, saved = train(hashed(64), range(3)), train(hashed(64), range(3, 6)).state_dict()
+    for key in ("user/weight", "user/ledger"):
+        with pytest.raises(RuntimeError, match="load only together"):
+            tables.load_state_dict({key: saved[key]}, strict=False)
+    assert_equal(tables, train(hashed(64), range(3)))
+    plain = tables_of(spec_of([{"name": "user", "num_embeddings": 64, "embedding_dim": 8}], "sgd"))
+    with pytest.raises(RuntimeError, match="not in id order"):
+        plain.load_state_dict(saved, strict=False)
+
+
 @pytest.mark.parametrize("hashing", [{}, {"admit_after": 2, "evict_by": "frequency"}])
 def test_a_copy_goes_on_as_the_original_does(hashing):
     tables = train(hashed(40, **hashing), range(8))

@@ -32,7 +32,7 @@ class Engine:
         return cls._live[number]
 
     def look_up(self, request: Request, training: bool) -> tuple[list[Tensor], int]:
-        repeats = self.updates.before_lookup(training)
+        repeats = self.updates.before_lookup()
         outputs, serial = self.updates.lanes.look_up(request, training, repeats)
         return list(outputs.values()), serial
 

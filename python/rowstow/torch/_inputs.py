@@ -83,6 +83,12 @@ class Request:
     repeats: bool = False
 
 
+def as_signed(keys: Any) -> Any:
+    """An unsigned key is the signed one with its bits."""
+    unsigned = isinstance(keys, Tensor) and keys.dtype == torch.uint64
+    return keys.view(torch.int64) if unsigned else keys
+
+
 def is_jagged(batch: object) -> bool:
     """Whether it is TorchRec's KeyedJaggedTensor, which need not be installed."""
     return hasattr(batch, "offset_per_key")
@@ -180,7 +186,7 @@ class Reader:
         return ids._replace(weights=None)
 
     def _checked(self, name: str, values: Any, offsets: Any = None, weights: Any = None) -> Ids:
-        values = self._array(name, "ids", values)
+        values = self._array(name, "ids", as_signed(values))
         if offsets is not None:
             offsets = self._array(name, "offsets", offsets)
             if offsets.numel() < (2 if values.numel() else 1):

@@ -13,7 +13,7 @@ from torch import Tensor
 from rowstow import _core
 from rowstow._errors import InputError
 from rowstow.torch._group import Group
-from rowstow.torch._inputs import DTYPES, unknown
+from rowstow.torch._inputs import DTYPES, as_signed, unknown
 from rowstow.torch._lanes import Lanes
 from rowstow.torch._meeting import Errand
 from rowstow.torch._parts import Mover, Part
@@ -89,7 +89,7 @@ class State:
             self.write({})
             self._lanes.release()
             self._lanes.forget_outputs()
-            self.mover.write_by_key(parts["weight"], weights, keys)
+            self.mover.write_by_key(parts["weight"], weights, as_signed(keys))
             return
         if keys is not None:
             raise InputError(f"table {table} takes no keys, since it is not hashed")
@@ -150,8 +150,25 @@ class State:
 
     def load(self, saved: Mapping[str, Tensor]) -> None:
         """Takes the keys that there are."""
+        for key, part in self.parts.items():
+            if part.name == "weight":
+                ledger = key.removesuffix("weight") + "ledger"
+                self._check_ledger(part.table, key in saved, ledger in saved)
         known = {PROGRESS: None, **self.parts}
         self.write({part: saved[key] for key, part in known.items() if key in saved})
+
+    def _check_ledger(self, table: str, has_weights: bool, has_ledger: bool) -> None:
+        """Only the ledger says whose each row is, so either alone would mix the rows up."""
+        if table in self._hashed and has_weights != has_ledger:
+            raise InputError(
+                f"table {table} is hashed, so its weight and its ledger load only together",
+                "load both, or give set_weights the weights and their keys",
+            )
+        if has_weights and has_ledger and "ledger" not in self._tables[table]:
+            raise InputError(
+                f"table {table} was saved hashed or pruned, so its rows are not in id order",
+                "keep its `hashing` or `pruning`",
+            )
 
     @cached_property
     def _mesh(self) -> Any:

@@ -37,6 +37,13 @@ def _in_rows(gradient: Tensor) -> Tensor:
     return gradient if gradient.stride(1) == 1 else gradient.contiguous()
 
 
+def _recomputes() -> bool:
+    """Whether a checkpoint is running code again that first ran with gradients. A reentrant one
+    first runs without them, so its second run is the one that admits keys."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")
+
+
 class Updates:
     def __init__(
         self, lanes: Lanes, state: State, anchor: Anchor, optimizer: FusedOptimizer
@@ -59,21 +66,18 @@ class Updates:
         self._trains = False
         #: Whether the pass looks ids up again, as a checkpoint does, and so may nest others.
         self._nests = False
-        #: Whether the last lookup outside a pass was for training. A reentrant checkpoint's is not.
-        self._forward_trained = False
         watch_scalers(self)
 
-    def before_lookup(self, training: bool) -> bool:
+    def before_lookup(self) -> bool:
         """Returns whether the lookup repeats one that was made for training."""
         self._state.take_back()
         self._anchor.watch()
         if current_pass() < 0:
             self._close()  # a pass that failed left its gradients
-            self._forward_trained = training
             return False
         self._open()
         self._nests = True
-        return self._forward_trained
+        return _recomputes()
 
     def add(
         self, serial: int, ids: Mapping[int, Ids], gradients: ByFeature, trains: bool, weighs: bool

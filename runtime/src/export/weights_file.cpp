@@ -134,6 +134,12 @@ TableTensors checked_tensors(const SafetensorsFile& file, const Table& table,
   const auto refuse = [&](const std::string& problem, const char* hint) {
     file.refuse(fmt::format("table {} {}", qualified_name(table), problem), hint);
   };
+  if (const std::size_t slash = rows.name.rfind("/weight");
+      slash != std::string::npos && file.find(rows.name.substr(0, slash) + "/ledger") != nullptr) {
+    refuse(
+        fmt::format("cannot take tensor {}, whose rows are a hashed or pruned table's", rows.name),
+        "load this state dict with load_state_dict, or take an export");
+  }
   const auto require = [&](bool needed, const TensorEntry* list, const char* kind,
                            const char* suffix, const char* hint) {
     if (needed == (list != nullptr)) return;

@@ -11,7 +11,8 @@ using std::int64_t;
 InputError no_room_for_keys(const std::string& source, const TableGrid& grid) {
   return InputError(fmt::format("{}: the {} rows of table {} have no room for some of the keys",
                                 source, grid.table->num_embeddings, grid.name),
-                    "raise its num_embeddings until the keys fill at most four fifths of it");
+                    "raise its num_embeddings until the keys fill at most four fifths of it, in "
+                    "whole buckets of at least 1024 rows");
 }
 
 std::vector<StoredKey> KeyIo::read(int shard, int64_t first, int64_t count, bool waits) {
