@@ -171,3 +171,15 @@ TEST_CASE("Adam leaves a row alone that only features without a gradient used") 
   CHECK(after[0] != before[0]);
   CHECK(after[1] == before[1]);
 }
+
+TEST_CASE("a model whose output has no bytes needs no memory for it") {
+  Table table{.name = "t", .num_embeddings = 4, .embedding_dim = 4, .pooling = Pooling::kNone};
+  table.pooling_factor = 0;
+  Trainer trainer(on_one_rank(spec_of({table}, 1, OptimizerType::kSgd), ComputeKernel::kFused),
+                  GENERATE(from_range(machines())));
+  REQUIRE(trainer->layout().output_bytes == 0);
+  trainer.prefetch(batch_of({{}}));
+  trainer->forward(nullptr);
+  trainer->backward(nullptr);
+  CHECK(trainer->step() == 1);
+}

@@ -190,7 +190,7 @@ def keep_replicas_equal():
 
 
 def hash_alike():
-    """Sharded hashed tables end with the keys and weights of one rank that trains on all batches."""
+    """Hashed shards end with the keys and weights of one rank that trains on all batches."""
     alone = [dist.new_group([rank]) for rank in range(RANKS)][RANK]
     table = {"name": "user", "num_embeddings": 100, "embedding_dim": 8}
     table["hashing"] = {"bucket_rows": 32}

@@ -1,6 +1,7 @@
 #include "cut_plan.hpp"
 
 #include <algorithm>
+#include <span>
 #include <tuple>
 #include <utility>
 

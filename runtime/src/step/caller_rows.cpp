@@ -13,7 +13,7 @@ Bytes address_of(const void* data) { return reinterpret_cast<std::intptr_t>(data
 
 void CallerRows::check(const RankPlan& plan, const char* name) const {
   if (!by_feature) {
-    if (matrix != nullptr && address_of(matrix) % 16 == 0) return;
+    if ((matrix != nullptr || plan.batch.output_bytes == 0) && address_of(matrix) % 16 == 0) return;
     throw InputError(fmt::format("the {} must be device memory aligned to 16 bytes", name));
   }
   if (features.size() != plan.batch.features.size()) {
