@@ -9,6 +9,7 @@
 
 #include "problem.hpp"
 #include "rowstow/cost_model/step_time.hpp"
+#include "rowstow/proposers/internal/bound.hpp"
 #include "rowstow/proposers/internal/parallel.hpp"
 #include "rowstow/spec/capacity.hpp"
 

@@ -10,8 +10,11 @@
 #include "chart.hpp"
 #include "figures.hpp"
 #include "page.hpp"
+#include "rowstow/base/internal/text.hpp"
+#include "rowstow/report/internal/format.hpp"
 #include "rowstow/spec/capacity.hpp"
 #include "sheets.hpp"
+#include "summary_text.hpp"
 
 namespace rowstow::internal {
 namespace {
