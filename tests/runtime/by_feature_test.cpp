@@ -30,8 +30,12 @@ TEST_CASE("batches by feature, prefetched or prepended, give the bits of joint b
   setup.options.microbatches = 1 + seed % 2;
   const Outcome joint = train(problem, script, setup);
 
+  const bool hashes = std::ranges::any_of(
+      problem.spec.tables, [](const Table& table) { return table.hashing.has_value(); });
   std::int64_t prepended = 0;
   for (std::size_t i = 0; i < script.size(); ++i) {
+    // A prepended batch admits its keys even if it is never looked up.
+    if (hashes && script[i].action == Action::kSkipBeforeForward) continue;
     prepended += script[i].prepended = (i * i + seed) % 5 < 2;
   }
   setup.by_feature = true;

@@ -4,6 +4,7 @@
 #include "emulator/emulator.hpp"
 #include "emulator/include/nccl.h"
 #include "ops/deduplicate.hpp"
+#include "rowstow/runtime/internal/key_window.hpp"
 #include "rowstow/spec/row_order.hpp"
 #include "support/catch.hpp"
 #include "support/ranks.hpp"
@@ -22,7 +23,7 @@ std::vector<std::int64_t> ids_in(const Spec& spec, const Table& table, const Tab
     first = buckets.position_at_cut(first);
     end = buckets.position_at_cut(end);
   }
-  const RowMap map(table.pruning ? RowOrder::kScrambled : plan.row_order, table.num_embeddings,
+  const RowMap map(maps_ids(table) ? RowOrder::kScrambled : plan.row_order, table.num_embeddings,
                    qualified_name(table));
   std::vector<std::int64_t> ids;
   std::int64_t bag = 0;
@@ -30,7 +31,10 @@ std::vector<std::int64_t> ids_in(const Spec& spec, const Table& table, const Tab
     for (auto i = batch.offsets[bag]; i < batch.offsets[bag + feature.samples]; ++i) {
       if (&spec.tables[feature.table] != &table || feature.sequence != sequence) break;
       if (!sequence && batch.ids[i] == padding_id(table)) continue;
-      const std::int64_t position = map.position_of(batch.ids[i]);
+      const std::int64_t position =
+          table.hashing
+              ? runtime::key_table_of(table, 0, table.num_embeddings).place_of(batch.ids[i]).home
+              : map.position_of(batch.ids[i]);
       if (position >= first && position < end) ids.push_back(batch.ids[i]);
     }
     bag += feature.samples;
@@ -58,7 +62,7 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
   const Bytes id_bytes =
       (std::ranges::any_of(spec.tables, &Table::weighted) ? 12 : 8) + (keeps_scores(spec) ? 4 : 0);
   const auto quads = [](Bytes floats) { return (floats + 3) / 4 * 4; };
-  Bytes replicated = 0;
+  Bytes replicated = 0, shared_words = 0;
   // By owner: the lengths that each source sends it.
   std::vector<Bytes> lengths(ranks);
   for (std::size_t t = 0; t < spec.tables.size(); ++t) {
@@ -66,6 +70,7 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
     const TablePlan& plan = problem.plan.tables[t];
     const OptimizerType optimizer = optimizer_of(spec, table).type;
     if (plan.sharding_type == ShardingType::kDataParallel) {
+      if (table.hashing) shared_words += (Layout(spec).table(t).id_capacity() + 2) / 2 * 2;
       if (optimizer == OptimizerType::kNone) continue;
       replicated += quads(table.num_embeddings * (table.embedding_dim + 1));
       continue;
@@ -123,6 +128,7 @@ void add_implied_bytes(const Case& problem, const Step& step, std::vector<Bytes>
   }
   constexpr Bytes kVerdict = 32;
   for (Bytes& bytes : sent) {
+    bytes += 8 * shared_words * (ranks - 1);
     bytes += (ranks - 1) * (kVerdict + 2 * 4 * quads((replicated + ranks - 1) / ranks));
   }
 }

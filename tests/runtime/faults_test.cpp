@@ -89,7 +89,10 @@ TEST_CASE("synchronize and poll report a bad batch") {
 TEST_CASE("bad ids can be skipped and counted") {
   const int seed = GENERATE(range(0, seeds(12)));
   Case problem{random_runtime_spec(seed, 1 + seed % 3)};
-  for (Table& table : problem.spec.tables) table.max_pooling_factor = 6;
+  for (Table& table : problem.spec.tables) {
+    table.max_pooling_factor = 6;
+    table.hashing.reset();  // no key is bad
+  }
   problem.plan = random_plan(problem.spec, seed);
   Script script = plain_script(problem.spec, 4, seed);
   std::int64_t spoiled = 0;

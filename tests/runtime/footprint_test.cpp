@@ -30,9 +30,11 @@ TEST_CASE("a steady step allocates nothing, and does not wait for its own work")
   const int seed = GENERATE(range(0, 24));
   Case problem{random_runtime_spec(seed, 1 + seed % 4)};
   // Its steady steps include sampled ones, reassignments and exports.
-  if (seed % 3 == 0)
+  if (seed % 3 == 0) {
+    problem.spec.tables[0].hashing.reset();
     problem.spec.tables[0].pruning = {
         1 + problem.spec.tables[0].num_embeddings / 4, 4, 2, 0.5, EvictBy::kScores, true, 8};
+  }
   problem.plan = random_plan(problem.spec, seed);
   problem.spec.training.pipeline = Pipeline::kPrefetch;
   const int ranks = problem.spec.topology.world_size;

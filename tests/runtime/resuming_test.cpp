@@ -225,6 +225,7 @@ TEST_CASE("a loaded run is verified, under any plan and world size", "[no-gpu]")
   // Drawn ids may all fall on one shard.
   for (Table& table : spec.tables) table.max_pooling_factor = 64;
   if (seed % 2 == 0) {
+    spec.tables[0].hashing.reset();
     spec.tables[0].pruning = {1 + spec.tables[0].num_embeddings / 4,
                               2,
                               1 + seed / 2 % 2,

@@ -123,7 +123,11 @@ struct KeyBatch {
     const KeyShard& shard = shards[s];
     const KeyPlace place = shard.owners.place_of(key);
     // After an aborted exchange the keys are whatever was there before.
-    if (!shard.owners.holds(place) || (shard.padded && key == shard.padding)) return -1;
+    if (!shard.owners.holds(place)) return -1;
+    if (shard.padded && key == shard.padding) {
+      if (id != KeyMiss::kForeign) atomic_add(&log.counts[s].rowless_lookups, 1U);
+      return -1;
+    }
     const int64_t row = shard.owners.find(key, place);
     if (row < 0) return miss(s, key, place, id);
     if (sights(s)) sight(s, false, row);
