@@ -212,6 +212,25 @@ TEST_CASE("a row that is renewed without an update is in the delta") {
   CHECK(list_of(folder.path("delta"), "t.evicted").empty());
 }
 
+TEST_CASE("a key that a written ledger brings is in the delta") {
+  Table table = small_table("t", 40, 4, 32);
+  table.hashing = {.bucket_rows = 32};
+  const Case problem = on_one_rank(spec_of({table}, 1, kSgd), kFused);
+  const ScratchFolder folder;
+  Trainer trainer(problem, GENERATE(from_range(machines())));
+  const Extent size = extent_of(problem.spec, table, TablePart::kLedger);
+  std::vector<std::uint32_t> ledger(size.rows * size.columns);
+  trainer->set_keys("t", Ids{-7, 2, 5});
+  trainer->read_part("t", TablePart::kLedger, 0, ledger);
+  trainer->set_keys("t", Ids{9});
+  trainer->export_weights(folder.path("base"));
+
+  trainer->write_part("t", TablePart::kLedger, 0, ledger);
+  trainer->export_delta(folder.path("delta"));
+  CHECK(list_of(folder.path("delta"), "t.changed") == Ids{-7, 2, 5});
+  CHECK(list_of(folder.path("delta"), "t.evicted") == Ids{9});
+}
+
 TEST_CASE("a pruned id that wins a row brings that row and two entries of the map") {
   Table table = small_table("t", 20, 4);
   table.pruning = {.physical_rows = 4, .interval = 1, .sample_interval = 1, .bucket_rows = 4};

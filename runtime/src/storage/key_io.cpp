@@ -54,6 +54,12 @@ void KeyIo::write(int shard, const KeyWindow& window, bool waits, bool renews) {
                                       first},
                     stream);
   }
+  // Even a row that keeps its weights may now be another key's, which a delta must tell.
+  std::vector<std::uint32_t> marks;
+  if (std::uint32_t* changed = shards_[shard].changed; changed != nullptr && !waits && !renews) {
+    marks.assign((from.rows + 31) / 32, ~0U);
+    context_.copy_array(changed + first / 32, marks.data(), std::ssize(marks), stream);
+  }
   context_.exchanger.finish(stream);
 }
 
