@@ -195,3 +195,26 @@ TEST_CASE("a table with no lookups is planned, and leaves the HBM to the others"
   CHECK(evaluation.tables[1].cost.memory.host.weights == 0);
   CHECK(std::isfinite(evaluation.cost_ms));
 }
+
+TEST_CASE("no cut of a pruned table takes less memory than the bound assumes") {
+  Table table = zipf_table("t", kGiB, 50);
+  table.num_embeddings = 1'000'000;
+  const std::int64_t rows = GENERATE(513, 600, 768, 1025);
+  table.pruning = {.physical_rows = rows};
+  table.access->zipf = GENERATE(0.0, 1.05);
+  const Spec spec = native(2, 2, {table});
+  const auto model = make_cost_model(spec);
+  const Split split{.sharding_type = kRowWise, .row_parts = 2};
+  const auto block = [&](std::int64_t first, std::int64_t end) {
+    return ShardQuery{
+        .split = split, .first_row = first, .size = {end - first, table.embedding_dim}};
+  };
+  const auto hbm_of = [&](const ShardQuery& shard) {
+    return model->shard_cost(shard).memory.hbm.total();
+  };
+  const Bytes least = model->least_cost(block(0, rows)).parts.front().memory.hbm.total();
+  for (std::int64_t cut = row_unit(table); cut < rows; cut += row_unit(table)) {
+    CAPTURE(rows, cut);
+    CHECK(least <= hbm_of(block(0, cut)) + hbm_of(block(cut, rows)));
+  }
+}
