@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "ops/requests.hpp"
 #include "ops/views.hpp"
 #include "sharding/rank_plan.hpp"
 
