@@ -135,6 +135,7 @@ def run_rank(rank: int, store: str, arguments: argparse.Namespace) -> None:
     observed = json.loads(trainers["pooled"].tables.observed_spec().to_json())
     del observed["tables"][0]["constraints"]["exchanges"]
     met = rank > 0 or report(trainers, seconds, rowstow.plan(observed).tables[0].exchange)
+    distributed.barrier()  # lets gloo's threads free their tensors while Python still runs
     distributed.destroy_process_group()
     sys.exit(0 if met else 1)
 

@@ -1,4 +1,4 @@
-"""Times a step on hashed tables beside one on plain tables, and beside TorchRec's managed collisions.
+"""Times a step on hashed tables beside one on plain tables, and TorchRec's managed collisions.
 
 The keys are the plain ids, scattered over 63 bits. In the first rows of the result the tables have
 met all keys. In the others, a share of each batch's ids are keys that never come again, so full

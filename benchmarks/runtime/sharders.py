@@ -144,6 +144,7 @@ def run_rank(rank: int, folder: str) -> None:
         if rank == 0:
             peer = f"{theirs:.1f} ({theirs / ours:.2f}x)"
             print(f"| {' | '.join(cells)} | {peer} | {difference:.0e} |", flush=True)
+    distributed.barrier()  # lets gloo's threads free their tensors while Python still runs
     distributed.destroy_process_group()
     sys.exit(0 if sound else 1)
 

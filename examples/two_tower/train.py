@@ -220,6 +220,7 @@ def main() -> int:
         missed = counted.misses / counted.unique_lookups
         print(f"rank {rank}: the item cache missed {missed:.0%} of {counted.unique_lookups:,} rows")
     if ranks > 1:
+        dist.barrier()  # lets gloo's threads free their tensors while Python still runs
         dist.destroy_process_group()
     return 0 if abs(scores["nn.EmbeddingBag"] - scores["rowstow"]) <= 0.005 else 1
 

@@ -283,4 +283,5 @@ if __name__ == "__main__":
         keep_replicas_equal()
         hash_alike()
         save(Path(sys.argv[2]))
+    dist.barrier()  # lets gloo's threads free their tensors while Python still runs
     dist.destroy_process_group()

@@ -259,6 +259,7 @@ def run_rank(rank, ranks, checks, folder):
     )
     for check in checks:
         check(folder)
+    distributed.barrier()  # lets gloo's threads free their tensors while Python still runs
     distributed.destroy_process_group()
 
 

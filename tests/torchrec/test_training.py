@@ -141,6 +141,7 @@ def run_rank(rank, store):
     crowded.dense = nn.Linear(10**5, 10**5, device=META)
     with pytest.raises(PlannerError, match="negative available hbm"):
         Planner(Topology(RANKS, "cuda")).collective_plan(crowded)
+    distributed.barrier()  # lets gloo's threads free their tensors while Python still runs
     distributed.destroy_process_group()
 
 
