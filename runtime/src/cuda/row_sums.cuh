@@ -274,6 +274,7 @@ struct GroupTiles {
         for (int start = 0; start < width; start += teams.stride()) {
           const Columns columns = teams.columns(type, packed, start, width);
           const ops::Vec4 sum = sums.sum(round, columns);
+          if (!leaves) sync_warp();  // the sum replaces its first child, which another team read
           columns.as(DataType::kFp32, true).store(round.of_item(targets), sum);
         }
       }

@@ -30,6 +30,9 @@ struct Shuffles {
   int turn;
 } shuffles;
 
+/// What the running warp's lanes meet at, in each turn. Its own, so that other warps still race.
+const void* meetings[2];
+
 /// A tracer needs the lanes in step more often, to tell which accesses are one request.
 bool traced = false;
 
@@ -104,6 +107,13 @@ unsigned match(int key) {
   return same;
 }
 
+void sync_warp() {
+  const void* meeting = meetings[shuffles.turn];
+  release(meeting);
+  show(nullptr, 0);
+  acquire(meeting);
+}
+
 Warps::Warps(int fibers) : fibers_(fibers) {}
 
 void Warps::run(dim3 blocks, int block_threads, const std::function<void()>& thread,
@@ -125,6 +135,8 @@ void Warps::run(dim3 blocks, int block_threads, const std::function<void()>& thr
       if (!fiber) fiber = std::make_unique<Fiber>();
       lane = fiber.get();
     }
+    meetings[0] = lanes[0];
+    meetings[1] = lanes[1];
     for (bool first = true;; first = false, shuffles.turn ^= 1) {
       int finished = 0;
       for (unsigned i = 0; i < kWarp; ++i) {

@@ -8,7 +8,7 @@ namespace rowstow::gpu {
 
 inline constexpr int kBlockThreads = 256;
 
-// Every lane of the warp takes part in these three.
+// Every lane of the warp takes part in these four.
 
 /// The value of another lane, which is taken modulo 32.
 template <class Value>
@@ -24,6 +24,8 @@ __device__ __forceinline__ Value shuffle(Value value, int lane) {
 __device__ __forceinline__ unsigned ballot(bool vote) { return __ballot_sync(0xFFFFFFFF, vote); }
 /// The lanes that have the same key.
 __device__ __forceinline__ unsigned match(int key) { return __match_any_sync(0xFFFFFFFF, key); }
+/// Orders the lanes' loads and stores, which the others do not.
+__device__ __forceinline__ void sync_warp() { __syncwarp(); }
 
 /// A value for each lane, which the others can read. It lies in shared memory, which spares a
 /// register. A thread has one of each `Name` at a time, and the whole warp calls `set`.

@@ -13,6 +13,7 @@ inline constexpr int kMaxShuffledBytes = 64;
 
 void shuffle_bytes(void* value, int bytes, int lane);
 unsigned match(int key);
+void sync_warp();
 
 template <class Value>
 Value shuffle(Value value, int lane) {
