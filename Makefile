@@ -7,7 +7,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 planner_benchmarks = $(addprefix benchmark-,ablation host-traffic limits misses native scale)
 runtime_benchmarks = $(addprefix benchmark-,copy-schedule lookahead pruning step-time)
 
-.PHONY: demo command test test-docs test-pages test-torch test-torchrec gpu-kit lint format clean \
+.PHONY: demo command test test-docs test-long test-pages test-torch test-torchrec gpu-kit lint format clean \
   $(planner_benchmarks) $(runtime_benchmarks) \
   $(addprefix benchmark-,cpu exchanges guards hashing kernel-counts planner profile \
     profile-accuracy profile-parquet profile-tail random-models sharders torch whatif)
@@ -27,10 +27,12 @@ with_package = -DROWSTOW_PYTHON=ON \
   -DPython_EXECUTABLE=$$(scripts/venv tests/python/requirements.txt)/bin/python
 torchrec_requirements = benchmarks/planner/requirements.txt benchmarks/planner/requirements-no-deps.txt
 
-test:
+test: TESTS = --label-exclude long
+test-long: TESTS = --label-regex long
+test test-long:
 	@scripts/install-packages build test
 	scripts/build dev all $(with_package) $(CMAKE_FLAGS)
-	ctest --test-dir build/dev --output-on-failure --no-tests=error
+	ctest --test-dir build/dev --output-on-failure --no-tests=error $(TESTS)
 
 test-pages:
 	@scripts/install-packages build test browser

@@ -30,6 +30,7 @@ if(ROWSTOW_BUILD_TESTS AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT ROWSTOW_
   rowstow_executable(benchmark_kernel_counts
     SOURCES kernel_counts.cpp kernel_tracer.cpp ${emulator}/kernels.cpp
     LIBRARIES rowstow::driver rowstow_emulator)
+  set_target_properties(benchmark_kernel_counts PROPERTIES EXCLUDE_FROM_ALL ON) # slow to compile
   target_include_directories(benchmark_kernel_counts PRIVATE ${emulator} ${PROJECT_SOURCE_DIR}/runtime/src)
   set_source_files_properties(${emulator}/kernels.cpp PROPERTIES
     COMPILE_DEFINITIONS ROWSTOW_GPU=emulated

@@ -86,6 +86,7 @@ def test_a_saved_scenario_keeps_the_size_of_a_host(rowstow_json, write, host):
     assert grown == rowstow_json("plan", spec)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("key", "model", "least"), [("embedding_dim", "torchrec", 2.0), ("pooling_factor", "native", 9)]
 )

@@ -253,6 +253,7 @@ def name_of(line, option, *_):
     return f"{line.split()[0]} {option.split('=')[0]}"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("line", "option", "part"), CHANGES, ids=[name_of(*c) for c in CHANGES])
 def test_an_option_changes_its_part_of_the_answer(answer, line, option, part):
     without, given = answer(line, part), answer(f"{line} {option}", part)

@@ -85,6 +85,7 @@ def test_a_trained_checkpoint_is_replaced_only_on_request(run, saved_step, words
     assert run("--steps=1", "--save=d", "--overwrite", *words)["last_step"] == saved_step() != 2001
 
 
+@pytest.mark.long
 def test_200_pairs_of_runs_that_save_at_once(command, weights, tmp_path):
     expected = [weights("--steps=3", f"--seed={seed}") for seed in (0, 1)]
     for pair in range(200):

@@ -247,7 +247,7 @@ TEST_CASE("the bound sees that one of four shards must take a small, slow device
   CHECK(estimate_for(spec).gap() < 0.1);
 }
 
-TEST_CASE("more effort never gives a dearer plan") {
+TEST_CASE("more effort never gives a dearer plan", "[long]") {
   const CostModelKind model = each_model();
   int gains = 0;
   for (int seed = 0; seed < 12; ++seed) {

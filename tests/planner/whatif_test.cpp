@@ -246,7 +246,7 @@ TEST_CASE("a lone host of a preset fills up before a second is added") {
   CHECK(verified_answer(study).spec.topology.local_world_size == 3);
 }
 
-TEST_CASE("fewest-devices finds a count whose neighbours on both sides are too slow") {
+TEST_CASE("fewest-devices finds a count whose neighbours on both sides are too slow", "[long]") {
   Spec spec = with_settings(
       resident_spec(each_model(), 1),
       {"training.global_batch_size=49152", "topology.inter_host_bandwidth=1GB/s",

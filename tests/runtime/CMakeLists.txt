@@ -18,15 +18,15 @@ rowstow_executable(runtime_child SOURCES child.cpp
 
 rowstow_test(runtime SOURCES cache_test.cpp checkpoint_test.cpp faults_test.cpp pruning_test.cpp
                              training_test.cpp
-             LIBRARIES rowstow_runtime_support rowstow_file_calls hwy::hwy LABELS runtime)
+             LIBRARIES rowstow_runtime_support rowstow_file_calls hwy::hwy LABELS runtime LONG)
 rowstow_test(runtime_features SOURCES by_feature_test.cpp guards_test.cpp hashing_test.cpp
                                       rows_test.cpp
              LIBRARIES rowstow_runtime_support LABELS runtime)
 rowstow_test(runtime_ranks SOURCES device_test.cpp exchange_test.cpp ordering_test.cpp
                                    processes_test.cpp random_plans_test.cpp
-             LIBRARIES rowstow_runtime_support LABELS runtime)
+             LIBRARIES rowstow_runtime_support LABELS runtime LONG)
 rowstow_test(runtime_runs SOURCES resuming_test.cpp saving_test.cpp
-             LIBRARIES rowstow_runtime_support LABELS runtime)
+             LIBRARIES rowstow_runtime_support LABELS runtime LONG)
 rowstow_test(runtime_export SOURCES export_test.cpp import_test.cpp
              LIBRARIES rowstow_runtime_support rowstow_file_calls LABELS runtime)
 add_dependencies(test_runtime runtime_child)

@@ -135,7 +135,7 @@ TEST_CASE("uncached tables are served when every cached row hits") {
   CHECK(train_everywhere(problem, plain_script(problem.spec, 12)).misses == 20);
 }
 
-TEST_CASE("one id a million times at width 4") {
+TEST_CASE("one id a million times at width 4", "[long]") {
   const Machine machine = GENERATE(from_range(machines()));
   const int bags = machine == Machine::kEmulator ? seeds(1024) : 1024;
   Trainer trainer(

@@ -6,7 +6,7 @@
 using namespace rowstow;
 using namespace rowstow::testing;
 
-TEST_CASE("leaving out any one kind of wait for an event is noticed", "[no-gpu]") {
+TEST_CASE("leaving out any one kind of wait for an event is noticed", "[no-gpu][long]") {
   const CommandResult whole = run_child({"train-without", "nothing"});
   INFO(whole.err);
   REQUIRE(whole.status == 0);

@@ -99,7 +99,7 @@ TEST_CASE("a checkpoint whose manifest cannot be read is replaced only on reques
   CHECK(weights_in(folder.path()) == trainer->weights_checksum());
 }
 
-TEST_CASE("200 pairs of overlapping saves lose nothing") {
+TEST_CASE("200 pairs of overlapping saves lose nothing", "[long]") {
   const bool overwrite = GENERATE(false, true);
   std::array<Trainer, 2> trainers{Trainer(user_and_item(), Machine::kCpu, {.seed = 1}),
                                   Trainer(user_and_item(), Machine::kCpu, {.seed = 2})};
