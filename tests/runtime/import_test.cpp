@@ -1,3 +1,4 @@
+#include <atomic>
 #include <limits>
 
 #include "rowstow/runtime/internal/safetensors.hpp"
